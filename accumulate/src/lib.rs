@@ -1,0 +1,1 @@
+//! The accumulate kernels of farspan.

@@ -1,0 +1,1 @@
+//! The strided kernels of farspan.
