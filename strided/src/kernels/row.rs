@@ -1,0 +1,167 @@
+//! Ways to copy one row. Each behaves like `memmove`.
+
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+
+/// Bytes that fit in registers, so that all are read before any is written.
+pub(super) trait Chunk: Copy {
+    /// # Safety
+    /// `size_of::<Self>()` bytes at `src` are readable.
+    unsafe fn load(src: *const u8) -> Self;
+
+    /// # Safety
+    /// `size_of::<Self>()` bytes at `dst` are writable.
+    unsafe fn store(self, dst: *mut u8);
+}
+
+/// One register. It may hold padding, which is why it may be uninitialized.
+impl<T: Copy> Chunk for MaybeUninit<T> {
+    #[inline(always)]
+    unsafe fn load(src: *const u8) -> Self {
+        // SAFETY: the caller's contract.
+        unsafe { src.cast::<Self>().read_unaligned() }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, dst: *mut u8) {
+        // SAFETY: the caller's contract.
+        unsafe { dst.cast::<Self>().write_unaligned(self) }
+    }
+}
+
+/// Two chunks side by side. An array would be copied through the stack.
+impl<C: Chunk> Chunk for (C, C) {
+    #[inline(always)]
+    unsafe fn load(src: *const u8) -> Self {
+        // SAFETY: both halves are within the caller's bytes.
+        unsafe { (C::load(src), C::load(src.add(size_of::<C>()))) }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, dst: *mut u8) {
+        // SAFETY: both halves are within the caller's bytes.
+        unsafe {
+            self.0.store(dst);
+            self.1.store(dst.add(size_of::<C>()));
+        }
+    }
+}
+
+pub(super) type B1 = MaybeUninit<u8>;
+pub(super) type B2 = MaybeUninit<u16>;
+pub(super) type B4 = MaybeUninit<u32>;
+pub(super) type B8 = MaybeUninit<u64>;
+// The compiler splits these into the widest registers that the enclosing function may use.
+cfg_select! {
+    target_arch = "x86_64" => {
+        pub(super) type B16 = MaybeUninit<std::arch::x86_64::__m128i>;
+        pub(super) type B32 = MaybeUninit<std::arch::x86_64::__m256i>;
+        pub(super) type B64 = MaybeUninit<std::arch::x86_64::__m512i>;
+    }
+    target_arch = "aarch64" => {
+        pub(super) type B16 = MaybeUninit<std::arch::aarch64::uint8x16_t>;
+        pub(super) type B32 = (B16, B16);
+        pub(super) type B64 = (B32, B32);
+    }
+    _ => {
+        pub(super) type B16 = (B8, B8);
+        pub(super) type B32 = (B16, B16);
+        pub(super) type B64 = (B32, B32);
+    }
+}
+pub(super) type B128 = (B64, B64);
+pub(super) type B256 = (B128, B128);
+
+/// A way to copy rows of certain lengths.
+pub(super) trait Row {
+    /// # Safety
+    /// `len` is one of those lengths, and that many bytes are readable at `src` and writable at
+    /// `dst`.
+    unsafe fn copy(src: *const u8, dst: *mut u8, len: usize);
+}
+
+/// Rows exactly as long as `C`.
+pub(super) struct Exact<C>(PhantomData<C>);
+
+impl<C: Chunk> Row for Exact<C> {
+    #[inline(always)]
+    unsafe fn copy(src: *const u8, dst: *mut u8, _len: usize) {
+        // SAFETY: the row is one chunk.
+        unsafe { C::load(src).store(dst) }
+    }
+}
+
+/// Rows once to twice as long as `C`, copied as a head and a tail that may overlap.
+pub(super) struct Ends<C>(PhantomData<C>);
+
+impl<C: Chunk> Row for Ends<C> {
+    #[inline(always)]
+    unsafe fn copy(src: *const u8, dst: *mut u8, len: usize) {
+        let last = len - size_of::<C>();
+        // SAFETY: the row holds at least one chunk.
+        unsafe {
+            let (head, tail) = (C::load(src), C::load(src.add(last)));
+            head.store(dst);
+            tail.store(dst.add(last));
+        }
+    }
+}
+
+/// Rows of any length, left to the C library.
+pub(super) struct Memmove;
+
+impl Row for Memmove {
+    #[inline(always)]
+    unsafe fn copy(src: *const u8, dst: *mut u8, len: usize) {
+        // SAFETY: the caller's contract.
+        unsafe { std::ptr::copy(src, dst, len) }
+    }
+}
+
+/// Copies one integer. Where aligned it is volatile, so that the compiler neither splits it nor
+/// lifts it out of a loop that polls.
+#[inline(always)]
+unsafe fn copy_word<W: Chunk>(src: *const u8, dst: *mut u8) {
+    // SAFETY: the caller passes one `W` on each side, and alignment is checked.
+    unsafe {
+        if (src.addr() | dst.addr()).is_multiple_of(size_of::<W>()) {
+            dst.cast::<W>()
+                .write_volatile(src.cast::<W>().read_volatile());
+        } else {
+            W::load(src).store(dst);
+        }
+    }
+}
+
+/// Copies `len` bytes like `memmove`, up to 64 of them without a call.
+///
+/// A naturally aligned copy of 1, 2, 4 or 8 bytes is one load and one store.
+///
+/// # Safety
+/// `len` bytes must be readable at `src` and writable at `dst`. If `len` is 0, any pointers do.
+#[inline(always)]
+pub unsafe fn copy_bytes(src: *const u8, dst: *mut u8, len: usize) {
+    // SAFETY: each arm gets only lengths that it handles.
+    unsafe {
+        if len == 8 {
+            copy_word::<B8>(src, dst);
+        } else if len > 64 {
+            Memmove::copy(src, dst, len);
+        } else if len > 32 {
+            Ends::<B32>::copy(src, dst, len);
+        } else if len > 16 {
+            Ends::<B16>::copy(src, dst, len);
+        } else if len > 8 {
+            Ends::<B8>::copy(src, dst, len);
+        } else {
+            match len {
+                0 => {}
+                1 => copy_word::<B1>(src, dst),
+                2 => copy_word::<B2>(src, dst),
+                3 => Ends::<B2>::copy(src, dst, len),
+                4 => copy_word::<B4>(src, dst),
+                _ => Ends::<B4>::copy(src, dst, len),
+            }
+        }
+    }
+}
