@@ -1,0 +1,292 @@
+//! What each kernel does to one pair of elements, written once for every instruction set.
+//!
+//! Rust never contracts a product and a sum into a fused multiply-add, so the vector code that
+//! the compiler makes of these rules gives the bits of the scalar code.
+
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+
+use bytemuck::Pod;
+
+use crate::{Complex, bf16, f16};
+
+/// The bytes of a scale of any element type, in a form that travels in two registers.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Scale(pub u64, pub u64);
+
+impl Scale {
+    #[inline(always)]
+    pub fn new<T: Pod>(value: T) -> Self {
+        let mut words = [0_u64; 2];
+        bytemuck::bytes_of_mut(&mut words)[..size_of::<T>()]
+            .copy_from_slice(bytemuck::bytes_of(&value));
+        Self(words[0], words[1])
+    }
+
+    #[inline(always)]
+    pub fn get<T: Pod>(self) -> T {
+        bytemuck::pod_read_unaligned(&bytemuck::bytes_of(&[self.0, self.1])[..size_of::<T>()])
+    }
+}
+
+/// The most bytes in one [`Rule::step`]: a cache line, and an AVX-512 register.
+pub(crate) const LINE: usize = 64;
+
+/// A function of two elements. For an update, `left` is the destination and `right` the source.
+pub(crate) trait Rule: Copy {
+    type Item: Pod;
+
+    fn new(scale: Scale) -> Self;
+
+    fn one(self, left: Self::Item, right: Self::Item) -> Self::Item;
+
+    /// Combines `BYTES` bytes, at most a [`LINE`]. It reads all before it writes any, so the
+    /// compiler can use vectors without knowing whether `out` is also an input.
+    ///
+    /// # Safety
+    /// The pointers are valid for `BYTES` bytes. If `F16C` is set, the CPU has that feature.
+    #[inline(always)]
+    unsafe fn step<const F16C: bool, const BYTES: usize>(self, at: Operands) {
+        // SAFETY: the caller's contract.
+        unsafe { step_by_elements::<Self, BYTES>(self, at) }
+    }
+}
+
+/// Where a kernel reads and writes.
+#[derive(Clone, Copy)]
+pub(crate) struct Operands {
+    pub left: *const u8,
+    pub right: *const u8,
+    pub out: *mut u8,
+}
+
+impl Operands {
+    #[inline(always)]
+    pub fn update(src: *const u8, dst: *mut u8) -> Self {
+        Self {
+            left: dst,
+            right: src,
+            out: dst,
+        }
+    }
+
+    #[inline(always)]
+    pub fn skip(self, bytes: usize) -> Self {
+        Self {
+            left: self.left.wrapping_add(bytes),
+            right: self.right.wrapping_add(bytes),
+            out: self.out.wrapping_add(bytes),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn step_by_elements<R: Rule, const BYTES: usize>(rule: R, at: Operands) {
+    let count = BYTES / size_of::<R::Item>();
+    let mut line = MaybeUninit::<[u64; LINE / 8]>::uninit();
+    let results = line.as_mut_ptr().cast::<R::Item>();
+    let mut index = 0;
+    // SAFETY: `count` elements fit in the operands and in `line`, which is aligned for any of
+    // them; the copy reads only those written.
+    unsafe {
+        while index < count {
+            let left = at.left.cast::<R::Item>().add(index).read_unaligned();
+            let right = at.right.cast::<R::Item>().add(index).read_unaligned();
+            results.add(index).write(rule.one(left, right));
+            index += 1;
+        }
+        at.out
+            .copy_from_nonoverlapping(results.cast(), count * size_of::<R::Item>());
+    }
+}
+
+pub(crate) trait Ring: Pod {
+    fn plus(self, other: Self) -> Self;
+    fn times(self, other: Self) -> Self;
+}
+
+pub(crate) trait Ordered: Pod {
+    fn lesser(self, other: Self) -> Self;
+    fn greater(self, other: Self) -> Self;
+}
+
+macro_rules! operations {
+    ($trait:ident for $($type:ty),*: $methods:tt) => {
+        $(operations!(@one $trait, $type, $methods);)*
+    };
+    (@one $trait:ident, $type:ty, { $($name:ident($a:ident, $b:ident) = $value:expr;)* }) => {
+        impl $trait for $type {
+            $(#[inline(always)]
+            fn $name(self, $b: Self) -> Self {
+                let $a = self;
+                $value
+            })*
+        }
+    };
+}
+
+// Signed integers wrap to the same bits as unsigned ones, and share their kernels.
+operations!(Ring for u8, u16, u32, u64: {
+    plus(a, b) = a.wrapping_add(b);
+    times(a, b) = a.wrapping_mul(b);
+});
+operations!(Ring for f32, f64: {
+    plus(a, b) = a + b;
+    times(a, b) = a * b;
+});
+// Adding a negated product rounds like subtracting it, and gives both parts the same form.
+operations!(Ring for Complex<f32>, Complex<f64>: {
+    plus(a, b) = Complex::new(a.re + b.re, a.im + b.im);
+    times(a, b) = Complex::new(a.re * b.re + -a.im * b.im, a.re * b.im + a.im * b.re);
+});
+operations!(Ordered for i8, i16, i32, i64, u8, u16, u32, u64: {
+    lesser(a, b) = a.min(b);
+    greater(a, b) = a.max(b);
+});
+
+/// Orders floats by their bits, because CPUs disagree about NaN and signed zero.
+macro_rules! ordered_floats {
+    ($($type:ty: $signed:ty),*) => {$(
+        const _: () = {
+            #[inline(always)]
+            fn choose<const LESSER: bool>(a: $type, b: $type) -> $type {
+                const MAGNITUDE: $signed = <$signed>::MAX;
+                const INFINITY: $signed = <$type>::INFINITY.to_bits() as $signed;
+                let is_nan = |bits: $signed| bits & MAGNITUDE > INFINITY;
+                let rank = |bits: $signed| if bits < 0 { bits ^ MAGNITUDE } else { bits };
+                let (a, b) = (a.to_bits() as $signed, b.to_bits() as $signed);
+                let a_wins = is_nan(a) | (!is_nan(b) & ((rank(a) < rank(b)) == LESSER));
+                <$type>::from_bits(if a_wins { a } else { b } as _)
+            }
+            operations!(Ordered for $type: {
+                lesser(a, b) = choose::<true>(a, b);
+                greater(a, b) = choose::<false>(a, b);
+            });
+        };
+    )*};
+}
+ordered_floats!(f16: i16, bf16: i16, f32: i32, f64: i64);
+
+macro_rules! unscaled_rules {
+    ($($name:ident<T: $bound:path>($left:ident, $right:ident) = $value:expr;)*) => {$(
+        #[derive(Clone, Copy)]
+        pub(crate) struct $name<T>(PhantomData<T>);
+
+        impl<T: Pod + $bound> Rule for $name<T> {
+            type Item = T;
+
+            #[inline(always)]
+            fn new(_: Scale) -> Self {
+                Self(PhantomData)
+            }
+
+            #[inline(always)]
+            fn one(self, $left: T, $right: T) -> T {
+                $value
+            }
+        }
+    )*};
+}
+
+unscaled_rules! {
+    Sum<T: Ring>(left, right) = left.plus(right);
+    Product<T: Ring>(left, right) = left.times(right);
+    Min<T: Ordered>(left, right) = left.lesser(right);
+    Max<T: Ordered>(left, right) = left.greater(right);
+    And<T: std::ops::BitAnd<Output = T>>(left, right) = left & right;
+    Or<T: std::ops::BitOr<Output = T>>(left, right) = left | right;
+    Xor<T: std::ops::BitXor<Output = T>>(left, right) = left ^ right;
+}
+
+/// `left + scale * right`.
+#[derive(Clone, Copy)]
+pub(crate) struct Axpy<T>(T);
+
+impl<T: Ring> Rule for Axpy<T> {
+    type Item = T;
+
+    #[inline(always)]
+    fn new(scale: Scale) -> Self {
+        Self(scale.get())
+    }
+
+    #[inline(always)]
+    fn one(self, left: T, right: T) -> T {
+        left.plus(self.0.times(right))
+    }
+}
+
+/// An `f32` rule applied to `bf16`.
+#[derive(Clone, Copy)]
+pub(crate) struct OnBf16<R>(R);
+
+#[inline(always)]
+fn widen_bf16(bits: u16) -> f32 {
+    f32::from_bits(u32::from(bits) << 16)
+}
+
+impl<R: Rule<Item = f32>> Rule for OnBf16<R> {
+    type Item = u16;
+
+    #[inline(always)]
+    fn new(scale: Scale) -> Self {
+        Self(R::new(Scale::new(widen_bf16(scale.get()))))
+    }
+
+    #[inline(always)]
+    fn one(self, left: u16, right: u16) -> u16 {
+        let bits = self.0.one(widen_bf16(left), widen_bf16(right)).to_bits();
+        // A NaN made from widened operands has a zero low half, so rounding leaves it a NaN.
+        (bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16
+    }
+}
+
+/// An `f32` rule applied to `f16`.
+#[derive(Clone, Copy)]
+pub(crate) struct OnF16<R>(R);
+
+impl<R: Rule<Item = f32>> Rule for OnF16<R> {
+    type Item = f16;
+
+    #[inline(always)]
+    fn new(scale: Scale) -> Self {
+        Self(R::new(Scale::new(scale.get::<f16>().to_f32_const())))
+    }
+
+    #[inline]
+    fn one(self, left: f16, right: f16) -> f16 {
+        f16::from_f32(self.0.one(left.to_f32(), right.to_f32()))
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    unsafe fn step<const F16C: bool, const BYTES: usize>(self, at: Operands) {
+        use std::arch::x86_64::{
+            _MM_FROUND_TO_NEAREST_INT, _mm_setzero_si128, _mm256_cvtph_ps, _mm256_cvtps_ph,
+        };
+        if !F16C {
+            // SAFETY: the caller's contract.
+            return unsafe { step_by_elements::<Self, BYTES>(self, at) };
+        }
+        let group = BYTES.min(16);
+        for index in 0..BYTES / group {
+            let at = at.skip(index * group);
+            // SAFETY: the CPU has F16C, and `group` bytes fit in the operands and in a register.
+            unsafe {
+                let (mut left, mut right) = (_mm_setzero_si128(), _mm_setzero_si128());
+                at.left
+                    .copy_to_nonoverlapping((&raw mut left).cast(), group);
+                at.right
+                    .copy_to_nonoverlapping((&raw mut right).cast(), group);
+                let mut wide: [f32; 8] = bytemuck::cast(_mm256_cvtph_ps(left));
+                let right: [f32; 8] = bytemuck::cast(_mm256_cvtph_ps(right));
+                for lane in 0..8 {
+                    wide[lane] = self.0.one(wide[lane], right[lane]);
+                }
+                let out = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(wide));
+                at.out
+                    .copy_from_nonoverlapping((&raw const out).cast(), group);
+            }
+        }
+    }
+}
