@@ -32,6 +32,17 @@ impl Isa {
         Self::Portable
     }
 
+    #[cfg(test)]
+    pub(crate) fn available() -> Vec<Self> {
+        let mut all = vec![Self::Portable, Self::best()];
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") {
+            all.push(Self::Avx2);
+        }
+        all.dedup();
+        all
+    }
+
     /// # Safety
     /// As for the kernel.
     #[inline(always)]

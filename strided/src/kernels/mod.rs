@@ -1,6 +1,8 @@
 //! The copy kernels. They take raw pointers because a peer may be writing the memory.
 
 mod row;
+#[cfg(test)]
+mod tests;
 mod transfer;
 
 use std::ops::Range;

@@ -1,0 +1,85 @@
+//! Every row copier under every instruction set, which the public functions cannot select.
+
+use super::transfer::{self, Part};
+use super::{Isa, copy_bytes};
+use crate::{Level, Places, Plan, Vector};
+
+fn lengths() -> impl Iterator<Item = usize> {
+    (1..=330).chain([
+        511, 512, 513, 1000, 1024, 2047, 2048, 2049, 4096, 4097, 9000,
+    ])
+}
+
+fn noise(len: usize) -> Vec<u8> {
+    let mut rng = fastrand::Rng::with_seed(len as u64);
+    (0..len).map(|_| rng.u8(..)).collect()
+}
+
+/// Pairs of starts for rows of `len`: apart, touching and overlapping, in both directions.
+fn starts(len: usize) -> impl Iterator<Item = (usize, usize)> {
+    [0, 1, len / 2, len - 1, len, 4 * len + 77]
+        .into_iter()
+        .flat_map(|gap| [(3, 3 + gap), (gap, 0)])
+}
+
+#[test]
+fn copy_bytes_is_memmove() {
+    for len in lengths() {
+        let before = noise(6 * len + 200);
+        for (from, to) in starts(len) {
+            let (mut actual, mut expected) = (before.clone(), before.clone());
+            expected.copy_within(from..from + len, to);
+            let base = actual.as_mut_ptr();
+            // SAFETY: `copy_within` has checked the same ranges.
+            unsafe { copy_bytes(base.add(from), base.add(to), len) };
+            assert!(actual == expected, "{len} bytes from {from} to {to}");
+        }
+    }
+}
+
+#[test]
+fn rows_are_memmoves_in_order() {
+    const ROWS: usize = 3;
+    for len in lengths() {
+        let before = noise(8 * len + 200);
+        let (src_stride, dst_stride) = (len + 1, len + 5);
+        let level = Level {
+            count: ROWS,
+            src_stride: src_stride as isize,
+            dst_stride: dst_stride as isize,
+        };
+        let plan = Plan::new(len, [level]).unwrap();
+        let listed = |unit| Places::Listed {
+            indices: &[0, 1, 2],
+            origin: 0,
+            unit,
+        };
+        let vector = Vector::new(len, ROWS, listed(src_stride), listed(dst_stride)).unwrap();
+        for (from, to) in starts(len) {
+            let mut expected = before.clone();
+            for row in 0..ROWS {
+                let start = from + row * src_stride;
+                expected.copy_within(start..start + len, to + row * dst_stride);
+            }
+            for isa in Isa::available() {
+                for form in ["plan", "part", "vector"] {
+                    let mut actual = before.clone();
+                    let base = actual.as_mut_ptr();
+                    // SAFETY: `copy_within` has checked the same ranges.
+                    unsafe {
+                        let (src, dst) = (base.add(from), base.add(to));
+                        match form {
+                            "plan" => transfer::run(isa, &plan, src, dst),
+                            "part" => transfer::run(isa, &Part(&plan, 0..plan.bytes()), src, dst),
+                            _ => transfer::run(isa, &vector, src, dst),
+                        }
+                    }
+                    assert!(
+                        actual == expected,
+                        "{isa:?} {form}: {len} B from {from} to {to}"
+                    );
+                }
+            }
+        }
+    }
+}
