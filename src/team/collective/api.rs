@@ -1,0 +1,325 @@
+//! The public collectives: checks of their arguments, and the step from elements to bytes.
+
+use super::call::Call;
+use super::reduce::{Combiner, Operands};
+use crate::team::Team;
+use crate::{Error, Result};
+use bytemuck::{cast_slice, cast_slice_mut};
+use farspan_accumulate::{Element, ElementType, Op, Real, Reduction};
+
+/// # Collectives
+///
+/// Every member of the team must make the same collective calls in the same order, with the same
+/// element type, length, operation and root; members that differ end the job with a message that
+/// names both calls. When a call returns, its slices are free for reuse and hold their results,
+/// and every member has entered it. None of these calls completes earlier puts or accumulates:
+/// [`barrier`](Team::barrier) does. A call that returns an error for its arguments has changed
+/// nothing, and has not met the other members.
+impl Team {
+    /// Waits until every member has called it. Stores made before it to memory that members share
+    /// are visible after it. Collective.
+    pub fn sync(&self) -> Result<()> {
+        self.collective(|engine| engine.sync("sync"))
+    }
+
+    /// Copies the `data` of member `root` into the `data` of all others. Collective.
+    pub fn broadcast<T: Element>(&self, root: usize, data: &mut [T]) -> Result<()> {
+        self.check_root("broadcast", root)?;
+        let call = describe::<T>("broadcast", data.len()).with_root(root);
+        self.collective(|engine| engine.enter(call).broadcast(root, cast_slice_mut(data)))
+    }
+
+    /// Fills `all` with every member's `mine`, in team order. All give the same length. Collective.
+    pub fn fcollect<T: Element>(&self, mine: &[T], all: &mut [T]) -> Result<()> {
+        if mine.len().checked_mul(self.size()) != Some(all.len()) {
+            return Err(Error::invalid(format!(
+                "fcollect: {} members give {} elements each, but the result holds {}",
+                self.size(),
+                mine.len(),
+                all.len()
+            )));
+        }
+        let call = describe::<T>("fcollect", mine.len());
+        let start = |member: usize| member * size_of_val(mine);
+        self.collective(|engine| {
+            engine
+                .enter(call)
+                .gather(cast_slice(mine), cast_slice_mut(all), &start)
+        })
+    }
+
+    /// Returns every member's `mine`, joined in team order. Their lengths may differ. Collective.
+    pub fn collect<T: Element>(&self, mine: &[T]) -> Result<Vec<T>> {
+        self.collective(|engine| {
+            let collective = engine.enter(Call::named("collect").with_element(T::TYPE));
+            let mut starts = vec![0u64; self.size() + 1];
+            let bytes = (size_of_val(mine) as u64).to_ne_bytes();
+            let lengths = cast_slice_mut(&mut starts[1..]);
+            collective.gather(&bytes, lengths, &|member| member * bytes.len())?;
+            for member in 0..self.size() {
+                starts[member + 1] += starts[member];
+            }
+            let start = |member: usize| starts[member] as usize;
+            let mut all = vec![T::zeroed(); start(self.size()) / size_of::<T>()];
+            collective.gather(cast_slice(mine), cast_slice_mut(&mut all), &start)?;
+            Ok(all)
+        })
+    }
+
+    /// Both slices hold one block for each member. Block `n` of `src` goes to member `n`, and
+    /// block `n` of `dst` comes from it. Collective.
+    pub fn all_to_all<T: Element>(&self, src: &[T], dst: &mut [T]) -> Result<()> {
+        check_same_length("all_to_all", src.len(), dst.len())?;
+        if !src.len().is_multiple_of(self.size()) {
+            return Err(Error::invalid(format!(
+                "all_to_all: {} elements do not make equal blocks for {} members",
+                src.len(),
+                self.size()
+            )));
+        }
+        let call = describe::<T>("all_to_all", src.len());
+        self.collective(|engine| {
+            engine
+                .enter(call)
+                .all_to_all(cast_slice(src), cast_slice_mut(dst))
+        })
+    }
+
+    /// [`all_to_all`](Team::all_to_all) with blocks of `count` elements, among every
+    /// `src_stride`th element of `src` and every `dst_stride`th of `dst`. The elements between are
+    /// left alone, and strides may differ from member to member. Collective.
+    pub fn all_to_all_strided<T: Element>(
+        &self,
+        src: &[T],
+        src_stride: usize,
+        dst: &mut [T],
+        dst_stride: usize,
+        count: usize,
+    ) -> Result<()> {
+        self.check_strided("source", src.len(), src_stride, count)?;
+        self.check_strided("destination", dst.len(), dst_stride, count)?;
+        let total = count * self.size();
+        let outgoing: Vec<T> = src
+            .iter()
+            .step_by(src_stride)
+            .take(total)
+            .copied()
+            .collect();
+        let mut incoming = vec![T::zeroed(); total];
+        let call = describe::<T>("all_to_all_strided", total);
+        self.collective(|engine| {
+            engine
+                .enter(call)
+                .all_to_all(cast_slice(&outgoing), cast_slice_mut(&mut incoming))
+        })?;
+        for (to, value) in dst.iter_mut().step_by(dst_stride).zip(incoming) {
+            *to = value;
+        }
+        Ok(())
+    }
+
+    /// Combines the members' `src`, element by element, into the `dst` of member `root`. The
+    /// others' `dst` is left alone, and may be empty. Collective.
+    pub fn reduce<T: Element>(&self, root: usize, op: Op, src: &[T], dst: &mut [T]) -> Result<()> {
+        self.check_root("reduce", root)?;
+        let operands = if self.rank() == root {
+            check_same_length("reduce", src.len(), dst.len())?;
+            Operands::Apart(cast_slice(src), cast_slice_mut(dst))
+        } else {
+            Operands::InputOnly(cast_slice(src))
+        };
+        let call = describe::<T>("reduce", src.len()).with_root(root);
+        self.reduce_bytes(call, op, T::TYPE, operands)
+    }
+
+    /// [`reduce`](Team::reduce), replacing the root's `data`. The others' is left alone. Members
+    /// may mix the two forms. Collective.
+    pub fn reduce_in_place<T: Element>(&self, root: usize, op: Op, data: &mut [T]) -> Result<()> {
+        self.check_root("reduce", root)?;
+        let call = describe::<T>("reduce", data.len()).with_root(root);
+        let operands = match self.rank() == root {
+            true => Operands::InPlace(cast_slice_mut(data)),
+            false => Operands::InputOnly(cast_slice(data)),
+        };
+        self.reduce_bytes(call, op, T::TYPE, operands)
+    }
+
+    /// Combines the members' `src`, element by element, into every member's `dst`. All get the
+    /// same bits, on every run that places the members on nodes in the same way. Collective.
+    pub fn all_reduce<T: Element>(&self, op: Op, src: &[T], dst: &mut [T]) -> Result<()> {
+        check_same_length("all_reduce", src.len(), dst.len())?;
+        let operands = Operands::Apart(cast_slice(src), cast_slice_mut(dst));
+        self.reduce_bytes(
+            describe::<T>("all_reduce", src.len()),
+            op,
+            T::TYPE,
+            operands,
+        )
+    }
+
+    /// [`all_reduce`](Team::all_reduce), replacing `data`. Members may mix the two forms.
+    /// Collective.
+    pub fn all_reduce_in_place<T: Element>(&self, op: Op, data: &mut [T]) -> Result<()> {
+        let call = describe::<T>("all_reduce", data.len());
+        self.reduce_bytes(call, op, T::TYPE, Operands::InPlace(cast_slice_mut(data)))
+    }
+
+    /// Replaces each value by the largest that any member has there, and each location by the one
+    /// given with that value; by the lowest, among equal values. A NaN wins over any number, as
+    /// it does for [`Op::Max`]. Collective.
+    pub fn max_location<T: Real>(&self, values: &mut [T], locations: &mut [u64]) -> Result<()> {
+        self.locate::<T, true>("max_location", values, locations)
+    }
+
+    /// [`max_location`](Team::max_location) for the smallest values. Collective.
+    pub fn min_location<T: Real>(&self, values: &mut [T], locations: &mut [u64]) -> Result<()> {
+        self.locate::<T, false>("min_location", values, locations)
+    }
+
+    /// Replaces each element by its sum over the members up to and including this one. Collective.
+    pub fn prefix_sum<T: Element>(&self, data: &mut [T]) -> Result<()> {
+        let call = describe::<T>("prefix_sum", data.len());
+        self.prefix_sum_bytes(call, T::TYPE, cast_slice_mut(data), true)
+    }
+
+    /// Replaces each element by its sum over the members before this one; by zero on the first.
+    /// Collective.
+    pub fn exclusive_prefix_sum<T: Element>(&self, data: &mut [T]) -> Result<()> {
+        let call = describe::<T>("exclusive_prefix_sum", data.len());
+        self.prefix_sum_bytes(call, T::TYPE, cast_slice_mut(data), false)
+    }
+}
+
+impl Team {
+    fn reduce_bytes(
+        &self,
+        call: Call,
+        op: Op,
+        element: ElementType,
+        operands: Operands<'_>,
+    ) -> Result<()> {
+        let call = call.with_op(op);
+        let combiner = combiner(call, op, element)?;
+        self.collective(|engine| engine.enter(call).reduce(combiner, operands))
+    }
+
+    fn prefix_sum_bytes(
+        &self,
+        call: Call,
+        element: ElementType,
+        data: &mut [u8],
+        inclusive: bool,
+    ) -> Result<()> {
+        let sum = combiner(call, Op::Sum, element)?;
+        self.collective(|engine| engine.enter(call).prefix_sum(sum, data, inclusive))
+    }
+
+    fn locate<T: Real, const LARGEST: bool>(
+        &self,
+        name: &str,
+        values: &mut [T],
+        locations: &mut [u64],
+    ) -> Result<()> {
+        if values.len() != locations.len() {
+            return Err(Error::invalid(format!(
+                "{name}: there are {} values but {} locations",
+                values.len(),
+                locations.len()
+            )));
+        }
+        let pair = |(&value, &location): (&T, &u64)| {
+            let mut pair: Located = [0, location];
+            cast_slice_mut(&mut pair)[0] = value;
+            pair
+        };
+        let mut pairs: Vec<Located> = values.iter().zip(locations.iter()).map(pair).collect();
+        let call = describe::<T>(name, values.len());
+        let combiner = Combiner::Custom(keep_extreme::<T, LARGEST>);
+        let operands = Operands::InPlace(cast_slice_mut(&mut pairs));
+        self.collective(|engine| engine.enter(call).reduce(combiner, operands))?;
+        for ((value, location), pair) in values.iter_mut().zip(locations).zip(pairs) {
+            (*value, *location) = (cast_slice(&pair)[0], pair[1]);
+        }
+        Ok(())
+    }
+
+    fn check_root(&self, name: &str, root: usize) -> Result<()> {
+        if root < self.size() {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "{name}: root {root} is not in a team of {}",
+            self.size()
+        )))
+    }
+
+    fn check_strided(&self, side: &str, length: usize, stride: usize, count: usize) -> Result<()> {
+        if stride == 0 {
+            return Err(Error::invalid(format!(
+                "all_to_all_strided: the {side} stride is 0"
+            )));
+        }
+        if count <= length.div_ceil(stride) / self.size() {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "all_to_all_strided: {} blocks of {count} elements at stride {stride} do not fit in a \
+             {side} of {length}",
+            self.size()
+        )))
+    }
+}
+
+#[inline]
+fn describe<T: Element>(name: &str, count: usize) -> Call {
+    Call::named(name).with_count(count).with_element(T::TYPE)
+}
+
+fn combiner(call: Call, op: Op, element: ElementType) -> Result<Combiner> {
+    Reduction::new(op, element)
+        .map(Combiner::Plain)
+        .ok_or_else(|| Error::invalid(format!("{call}: {element} has no such operation")))
+}
+
+fn check_same_length(name: &str, src: usize, dst: usize) -> Result<()> {
+    if src == dst {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "{name}: the source has {src} elements, but the destination has {dst}"
+    )))
+}
+
+/// A value, at the start of the first word, and its location.
+type Located = [u64; 2];
+
+/// Keeps the better of each two [`Located`] values.
+///
+/// # Safety
+/// All three are aligned and valid for `bytes`.
+unsafe fn keep_extreme<T: Real, const LARGEST: bool>(
+    left: *const u8,
+    right: *const u8,
+    out: *mut u8,
+    bytes: usize,
+) {
+    use std::cmp::Ordering;
+    const { assert!(size_of::<T>() <= size_of::<u64>()) };
+    let is_nan = |value: T| value.partial_cmp(&value).is_none();
+    for index in 0..bytes / size_of::<Located>() {
+        // SAFETY: the caller's promise.
+        let [left, right] = [left, right].map(|side| unsafe { *side.cast::<Located>().add(index) });
+        let [a, b]: [T; 2] = [cast_slice(&left)[0], cast_slice(&right)[0]];
+        let better_first = match a.partial_cmp(&b) {
+            Some(order) if LARGEST => order.reverse(),
+            Some(order) => order,
+            None => is_nan(b).cmp(&is_nan(a)),
+        };
+        let best = match better_first.then(left[1].cmp(&right[1])) {
+            Ordering::Greater => right,
+            _ => left,
+        };
+        // SAFETY: the caller's promise.
+        unsafe { *out.cast::<Located>().add(index) = best };
+    }
+}
