@@ -4,25 +4,36 @@
 //! Each function requires that the bytes it is told to visit are valid and are whole elements,
 //! and that the CPU has F16C if that parameter is set.
 
+use std::sync::atomic::{Ordering, compiler_fence};
+
 use farspan_strided::{Block, Vector};
 
 use crate::rule::{LINE, Operands, Rule, Scale};
+
+/// Emits nothing, but stops the compiler from vectorizing the loop around it. Each step is a
+/// vector already; vectorizing across steps takes gathers, and runs 10 to 30 times slower.
+#[inline(always)]
+fn keep_steps_apart() {
+    compiler_fence(Ordering::Release);
+}
 
 #[inline(always)]
 pub(crate) unsafe fn row<R: Rule, const F16C: bool>(rule: R, mut at: Operands, bytes: usize) {
     // SAFETY: the lines and the rest add up to `bytes`.
     unsafe {
-        for _ in 0..bytes / LINE {
+        for _ in 0..bytes / (2 * LINE) {
             rule.step::<F16C, LINE>(at);
-            at = at.skip(LINE);
+            rule.step::<F16C, LINE>(at.skip(LINE));
+            keep_steps_apart();
+            at = at.skip(2 * LINE);
         }
-        part_of_line::<R, F16C>(rule, at, bytes % LINE);
+        rest::<R, F16C>(rule, at, bytes % (2 * LINE));
     }
 }
 
-/// Covers less than a line with one step for each bit of `bytes`.
+/// Covers less than two lines with one step for each bit of `bytes`.
 #[inline(always)]
-unsafe fn part_of_line<R: Rule, const F16C: bool>(rule: R, at: Operands, bytes: usize) {
+unsafe fn rest<R: Rule, const F16C: bool>(rule: R, at: Operands, bytes: usize) {
     macro_rules! steps {
         ($($width:literal)*) => {$(
             if const { $width >= size_of::<R::Item>() } && bytes & $width != 0 {
@@ -32,7 +43,7 @@ unsafe fn part_of_line<R: Rule, const F16C: bool>(rule: R, at: Operands, bytes: 
         )*};
     }
     if bytes != 0 {
-        steps!(32 16 8 4 2 1);
+        steps!(64 32 16 8 4 2 1);
     }
 }
 
@@ -58,6 +69,7 @@ pub(crate) unsafe fn block<R: Rule, const F16C: bool>(
                 let $at = Operands::update(src, dst);
                 // SAFETY: the body covers `row_bytes` bytes of one of the block's rows.
                 unsafe { $body };
+                keep_steps_apart();
                 src = src.wrapping_offset(src_stride);
                 dst = dst.wrapping_offset(dst_stride);
             }
@@ -77,13 +89,40 @@ pub(crate) unsafe fn block<R: Rule, const F16C: bool>(
     }
 }
 
+/// Like [`row`], with the shortest way for the commonest small update.
+#[inline(always)]
+pub(crate) unsafe fn row_or_element<R: Rule, const F16C: bool>(
+    rule: R,
+    at: Operands,
+    bytes: usize,
+) {
+    // SAFETY: both ways cover `bytes` bytes.
+    unsafe {
+        if bytes == size_of::<R::Item>() {
+            return element(rule, at);
+        }
+        row::<R, F16C>(rule, at, bytes);
+    }
+}
+
+#[inline(always)]
+unsafe fn element<R: Rule>(rule: R, at: Operands) {
+    // SAFETY: the operands hold one element.
+    unsafe {
+        let left = at.left.cast::<R::Item>().read_unaligned();
+        let right = at.right.cast::<R::Item>().read_unaligned();
+        at.out
+            .cast::<R::Item>()
+            .write_unaligned(rule.one(left, right));
+    }
+}
+
 /// Updates a vector whose pieces are single elements, which no instruction set makes faster.
 pub(crate) unsafe fn scatter<R: Rule>(scale: Scale, vector: &Vector, src: *const u8, dst: *mut u8) {
     let rule = R::new(scale);
     vector.for_each_piece(move |src_offset, dst_offset| {
-        let src = src.wrapping_add(src_offset).cast::<R::Item>();
-        let dst = dst.wrapping_add(dst_offset).cast::<R::Item>();
+        let at = Operands::update(src.wrapping_add(src_offset), dst.wrapping_add(dst_offset));
         // SAFETY: each piece is one valid element.
-        unsafe { dst.write_unaligned(rule.one(dst.read_unaligned(), src.read_unaligned())) };
+        unsafe { element(rule, at) };
     });
 }

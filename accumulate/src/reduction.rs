@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::rule::{And, Max, Min, OnBf16, OnF16, Or, Product, Rule, Scale, Sum, Xor};
 use crate::version::{CombineRow, InstructionSet, Version, for_each_version};
-use crate::{Complex32, Complex64, Element, ElementType, bf16, f16};
+use crate::{Complex32, Complex64, Element, ElementType};
 
 /// Evaluates `$value` with `$rule` naming the rule of an operation on a type, if there is one.
 /// Bitwise rules work on `$bits`, whatever the integer.
@@ -44,8 +44,8 @@ macro_rules! with_rule {
                     U16 => using!($name<u16>),
                     U32 => using!($name<u32>),
                     U64 => using!($name<u64>),
-                    F16 => using!($name<f16>),
-                    Bf16 => using!($name<bf16>),
+                    F16 => using!(OnF16<$name<f32>>),
+                    Bf16 => using!(OnBf16<$name<f32>>),
                     F32 => using!($name<f32>),
                     F64 => using!($name<f64>),
                     C32 | C64 => None,

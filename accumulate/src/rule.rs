@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 
 use bytemuck::Pod;
 
-use crate::{Complex, bf16, f16};
+use crate::{Complex, f16};
 
 /// The bytes of a scale of any element type, in a form that travels in two registers.
 #[derive(Clone, Copy, Default)]
@@ -144,28 +144,14 @@ operations!(Ordered for i8, i16, i32, i64, u8, u16, u32, u64: {
     greater(a, b) = a.max(b);
 });
 
-/// Orders floats by their bits, because CPUs disagree about NaN and signed zero.
-macro_rules! ordered_floats {
-    ($($type:ty: $signed:ty),*) => {$(
-        const _: () = {
-            #[inline(always)]
-            fn choose<const LESSER: bool>(a: $type, b: $type) -> $type {
-                const MAGNITUDE: $signed = <$signed>::MAX;
-                const INFINITY: $signed = <$type>::INFINITY.to_bits() as $signed;
-                let is_nan = |bits: $signed| bits & MAGNITUDE > INFINITY;
-                let rank = |bits: $signed| if bits < 0 { bits ^ MAGNITUDE } else { bits };
-                let (a, b) = (a.to_bits() as $signed, b.to_bits() as $signed);
-                let a_wins = is_nan(a) | (!is_nan(b) & ((rank(a) < rank(b)) == LESSER));
-                <$type>::from_bits(if a_wins { a } else { b } as _)
-            }
-            operations!(Ordered for $type: {
-                lesser(a, b) = choose::<true>(a, b);
-                greater(a, b) = choose::<false>(a, b);
-            });
-        };
-    )*};
-}
-ordered_floats!(f16: i16, bf16: i16, f32: i32, f64: i64);
+// The two choices differ only for NaN and for zeros of unlike sign, where the OR of their bits is
+// a NaN or `-0.0`. The standard `min` leaves the sign of zero to the CPU, and drops NaN.
+operations!(Ordered for f32, f64: {
+    lesser(a, b) = Self::from_bits(
+        (if a < b { a } else { b }).to_bits() | (if b < a { b } else { a }).to_bits()
+    );
+    greater(a, b) = -(-a).lesser(-b);
+});
 
 macro_rules! unscaled_rules {
     ($($name:ident<T: $bound:path>($left:ident, $right:ident) = $value:expr;)*) => {$(

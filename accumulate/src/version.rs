@@ -27,7 +27,7 @@ macro_rules! version {
             unsafe fn update_row<R: Rule>(scale: Scale, src: *const u8, dst: *mut u8, bytes: usize) {
                 let at = Operands::update(src, dst);
                 // SAFETY: the caller's contract.
-                unsafe { loops::row::<R, $f16c>(R::new(scale), at, bytes) }
+                unsafe { loops::row_or_element::<R, $f16c>(R::new(scale), at, bytes) }
             }
 
             $(#[target_feature(enable = $features)])?
