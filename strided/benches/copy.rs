@@ -11,8 +11,8 @@ use farspan_strided::{Layout, Level, Places, Plan, Vector, copy, copy_vector, pa
 const KIB: usize = 1024;
 const MIB: usize = KIB * KIB;
 const BUFFER_BYTES: usize = 64 * MIB;
-const BATCHES: usize = 7;
-const BATCH: Duration = Duration::from_millis(1);
+const BATCHES: usize = 15;
+const BATCH: Duration = Duration::from_micros(400);
 
 fn time_batch(reps: u32, operation: &mut impl FnMut()) -> Duration {
     let start = Instant::now();
@@ -61,7 +61,7 @@ impl Bench {
         if name.contains(&self.filter) {
             let mut sample = sampler(operation);
             println!(
-                "{name:32}{:12.1}",
+                "{name:40}{:12.1}",
                 median(std::array::from_fn(|_| sample()))
             );
         }
@@ -72,7 +72,7 @@ impl Bench {
             let (mut kernel, mut plain) = (sampler(kernel), sampler(plain));
             let pairs: [_; BATCHES] = std::array::from_fn(|_| (kernel(), plain()));
             let (kernel, plain) = (median(pairs.map(|p| p.0)), median(pairs.map(|p| p.1)));
-            println!("{name:32}{kernel:12.1}{plain:12.1}{:8.2}", kernel / plain);
+            println!("{name:40}{kernel:12.1}{plain:12.1}{:8.2}", kernel / plain);
         }
     }
 
@@ -221,7 +221,7 @@ fn main() {
         .unwrap_or_default();
     let bench = Bench { filter, near, far };
 
-    println!("{:32}{:>12}{:>12}{:>8}", "case", "ns", "plain ns", "ratio");
+    println!("{:40}{:>12}{:>12}{:>8}", "case", "ns", "plain ns", "ratio");
     bench.shape::<{ 4 * KIB }>("4 KiB", &[]);
     bench.shape::<MIB>("1 MiB", &[]);
     bench.shape::<BUFFER_BYTES>("64 MiB", &[]);
@@ -230,12 +230,20 @@ fn main() {
     bench.shape::<24>("24 B x 1024", &[(1024, 64)]);
     bench.shape::<64>("64 B x 1024", &[(1024, 256)]);
     bench.shape::<200>("200 B x 25", &[(25, 8000)]);
+    bench.shape::<320>("320 B x 40", &[(40, 8000)]);
     bench.shape::<512>("512 B x 64", &[(64, 8000)]);
     bench.shape::<1000>("1000 B x 125", &[(125, 8008)]);
     bench.shape::<KIB>("1 KiB x 128", &[(128, 2048)]);
     bench.shape::<{ 4 * KIB }>("4 KiB x 64", &[(64, 8192)]);
     bench.shape::<128>("128 B x 16^3", &[(16, 256), (16, 8 << 10), (16, 256 << 10)]);
     bench.shape::<8>("8 B x 512^2 transposed", &[(512, 4096), (512, 8)]);
+    bench.shape::<8>("8 B x 500^2 transposed", &[(500, 4000), (500, 8)]);
+    bench.shape::<8>("8 B x 40^2 transposed", &[(40, 320), (40, 8)]);
+    bench.shape::<8>("8 B x 2000^2 transposed", &[(2000, 16000), (2000, 8)]);
+    bench.shape::<8>(
+        "8 B x 64^3 transposed",
+        &[(64, 32 << 10), (64, 512), (64, 8)],
+    );
     bench.scatter();
     bench.planning();
 }

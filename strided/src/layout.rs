@@ -121,6 +121,16 @@ impl Layout {
         self.reach.check(self.offset, len)
     }
 
+    /// The count and stride of each dimension, innermost first.
+    #[inline]
+    pub(crate) fn dims(&self) -> impl Iterator<Item = (usize, isize)> {
+        self.shape
+            .iter()
+            .zip(&self.strides)
+            .rev()
+            .map(|(&count, &stride)| (count, stride))
+    }
+
     /// The index, count and stride of each dimension that repeats, innermost first.
     #[inline]
     pub(crate) fn repeating_dims(&self) -> impl Iterator<Item = (usize, usize, isize)> {

@@ -1,20 +1,9 @@
 use std::fmt;
 
-use arrayvec::ArrayVec;
-
 use crate::error::checked_size;
-use crate::{Layout, LayoutError, MAX_DIMS, MAX_EXTENT, Reach};
-
-/// A repetition of everything inside it, with strides in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Level {
-    /// The number of repetitions.
-    pub count: usize,
-    /// The distance between repetitions in the source.
-    pub src_stride: isize,
-    /// The distance between repetitions in the destination.
-    pub dst_stride: isize,
-}
+use crate::levels::{Draft, Levels};
+use crate::normalize::{Sizes, normalize};
+use crate::{Layout, LayoutError, Level, MAX_EXTENT, Reach};
 
 /// A validated, normalized transfer in bytes: a contiguous row, repeated by levels.
 ///
@@ -24,70 +13,28 @@ pub struct Level {
 /// 2. The size, and the extent of each side, are at most `isize::MAX`.
 /// 3. An empty plan has a row of no bytes and no levels.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[repr(C)] // In a `Result`, the error then shares no bytes with the levels.
 pub struct Plan {
-    row_bytes: usize,
-    bytes: usize,
-    src_reach: Reach,
-    dst_reach: Reach,
-    levels: ArrayVec<Level, MAX_DIMS>,
+    sizes: Sizes,
+    levels: Levels,
 }
 
 impl Plan {
     /// Validates and normalizes `levels`, given innermost first. Any numbers are safe to pass.
     ///
-    /// Fails if a size overflows or more than [`MAX_DIMS`] levels remain. The strides of a level
-    /// with count 1 are ignored, and so is everything in a transfer with a count of 0.
-    #[inline]
+    /// Fails if a size overflows or more than [`MAX_DIMS`](crate::MAX_DIMS) levels remain. The
+    /// strides of a level with count 1 are ignored, as is all of a transfer with a count of 0.
+    #[inline(always)]
     pub fn new(
         row_bytes: usize,
         levels: impl IntoIterator<Item = Level>,
     ) -> Result<Self, LayoutError> {
-        let mut plan = Self::contiguous(row_bytes.min(MAX_EXTENT));
-        let mut outcome = checked_size(1, row_bytes).map(drop);
-        for level in levels {
-            if level.count == 0 || row_bytes == 0 {
-                return Ok(Self::contiguous(0));
-            }
-            if level.count == 1 {
-                continue;
-            }
-            // A fault is only held, because a later count of 0 would excuse it.
-            match &mut outcome {
-                Ok(()) => outcome = plan.repeat(level),
-                Err(LayoutError::TooManyDims { dims }) => *dims += 1,
-                Err(_) => {}
-            }
-        }
-        outcome?;
-        Ok(plan)
-    }
-
-    /// Adds an outermost level of at least two repetitions to a plan that is not empty.
-    #[inline(always)]
-    fn repeat(&mut self, level: Level) -> Result<(), LayoutError> {
-        let Level {
-            count,
-            src_stride,
-            dst_stride,
-        } = level;
-        self.bytes = checked_size(count, self.bytes)?;
-        self.src_reach = self.src_reach.repeated(count, src_stride)?;
-        self.dst_reach = self.dst_reach.repeated(count, dst_stride)?;
-        let continues = |count: usize, inner_src: isize, inner_dst: isize| {
-            inner_src.checked_mul(count as isize) == Some(src_stride)
-                && inner_dst.checked_mul(count as isize) == Some(dst_stride)
-        };
-        match self.levels.last_mut() {
-            None if continues(self.row_bytes, 1, 1) => self.row_bytes = self.bytes,
-            Some(inner) if continues(inner.count, inner.src_stride, inner.dst_stride) => {
-                inner.count *= count;
-            }
-            _ => {
-                let too_many = |_| LayoutError::TooManyDims { dims: MAX_DIMS + 1 };
-                self.levels.try_push(level).map_err(too_many)?;
-            }
-        }
-        Ok(())
+        let mut draft = Draft::new();
+        let sizes = normalize(row_bytes, levels, &mut draft)?;
+        Ok(Self {
+            sizes,
+            levels: Levels::new(&draft),
+        })
     }
 
     /// A single row.
@@ -97,13 +44,9 @@ impl Plan {
     #[inline]
     pub fn contiguous(bytes: usize) -> Self {
         assert!(bytes <= MAX_EXTENT, "no buffer holds {bytes} bytes");
-        let reach = Reach::contiguous(bytes);
         Self {
-            row_bytes: bytes,
-            bytes,
-            src_reach: reach,
-            dst_reach: reach,
-            levels: ArrayVec::new(),
+            sizes: Sizes::contiguous(bytes),
+            levels: Levels::NONE,
         }
     }
 
@@ -111,7 +54,7 @@ impl Plan {
     ///
     /// The shapes must be equal apart from dimensions of count 1, unless one side is contiguous
     /// and has as many elements as the other.
-    #[inline]
+    #[inline(always)]
     pub fn between(src: &Layout, dst: &Layout, element_bytes: usize) -> Result<Self, LayoutError> {
         if src.len() != dst.len() {
             return Err(LayoutError::LengthsDiffer {
@@ -119,31 +62,26 @@ impl Plan {
                 dst: dst.len(),
             });
         }
-        if src.is_empty() {
-            return Ok(Self::contiguous(0));
-        }
-        let dims = || src.repeating_dims().zip(dst.repeating_dims());
-        if let Some(((dim, src_count, _), (_, dst_count, _))) = dims().find(|(s, d)| s.1 != d.1) {
-            return if dst.is_contiguous() {
-                Self::gathering(src, element_bytes)
-            } else if src.is_contiguous() {
-                Self::scattering(dst, element_bytes)
-            } else {
-                Err(LayoutError::ShapesDiffer {
-                    dim,
-                    src: src_count,
-                    dst: dst_count,
-                })
-            };
-        }
-        let dims = dims().map(|((_, count, src), (_, _, dst))| (count, src, dst));
         check_span(src, element_bytes)?;
         check_span(dst, element_bytes)?;
-        Self::new(element_bytes, in_bytes(dims, element_bytes))
+        let mut draft = Draft::new();
+        let sizes = if src.shape().iter().eq(dst.shape()) {
+            let dims = src
+                .dims()
+                .zip(dst.dims())
+                .map(|((count, src), (_, dst))| (count, src, dst));
+            normalize(element_bytes, in_bytes(dims, element_bytes), &mut draft)?
+        } else {
+            reshape(src, dst, element_bytes, &mut draft)?
+        };
+        Ok(Self {
+            sizes,
+            levels: Levels::new(&draft),
+        })
     }
 
     /// The transfer from `src` into a packed buffer.
-    #[inline]
+    #[inline(always)]
     pub fn gathering(src: &Layout, element_bytes: usize) -> Result<Self, LayoutError> {
         check_span(src, element_bytes)?;
         let dims = src
@@ -156,7 +94,7 @@ impl Plan {
     }
 
     /// The transfer from a packed buffer into `dst`.
-    #[inline]
+    #[inline(always)]
     pub fn scattering(dst: &Layout, element_bytes: usize) -> Result<Self, LayoutError> {
         check_span(dst, element_bytes)?;
         let dims = dst
@@ -176,8 +114,8 @@ impl Plan {
             .iter()
             .map(|level| (level.count, level.src_stride));
         Self::new(
-            self.row_bytes,
-            in_bytes(beside_packed(self.row_bytes, dims), 1),
+            self.sizes.row_bytes,
+            in_bytes(beside_packed(self.sizes.row_bytes, dims), 1),
         )
         .expect("a packed side is as long as the plan's size, which is valid")
     }
@@ -190,8 +128,8 @@ impl Plan {
             .iter()
             .map(|level| (level.count, level.dst_stride));
         Self::new(
-            self.row_bytes,
-            in_bytes(beside_packed(self.row_bytes, dims).map(swapped), 1),
+            self.sizes.row_bytes,
+            in_bytes(beside_packed(self.sizes.row_bytes, dims).map(swapped), 1),
         )
         .expect("a packed side is as long as the plan's size, which is valid")
     }
@@ -199,7 +137,7 @@ impl Plan {
     /// The length of a row, which is contiguous on both sides.
     #[inline]
     pub fn row_bytes(&self) -> usize {
-        self.row_bytes
+        self.sizes.row_bytes
     }
 
     /// The levels, innermost first.
@@ -211,13 +149,13 @@ impl Plan {
     /// The size of the whole transfer.
     #[inline]
     pub fn bytes(&self) -> usize {
-        self.bytes
+        self.sizes.bytes
     }
 
     /// The number of rows; 0 if the plan is empty.
     #[inline]
     pub fn rows(&self) -> usize {
-        let innermost = usize::from(self.bytes != 0);
+        let innermost = usize::from(self.sizes.bytes != 0);
         self.levels
             .iter()
             .fold(innermost, |rows, level| rows * level.count)
@@ -232,13 +170,13 @@ impl Plan {
     /// The bytes that are read, relative to the source pointer.
     #[inline]
     pub fn src_reach(&self) -> Reach {
-        self.src_reach
+        self.sizes.src_reach
     }
 
     /// The bytes that are written, relative to the destination pointer.
     #[inline]
     pub fn dst_reach(&self) -> Reach {
-        self.dst_reach
+        self.sizes.dst_reach
     }
 
     /// Whether every destination stride is a multiple of `align`.
@@ -252,11 +190,11 @@ impl Plan {
     /// Whether provably no byte is written twice: each stride clears all the smaller ones.
     /// Levels that interleave without touching give `false`.
     pub fn dst_is_disjoint(&self) -> bool {
-        let mut levels = self.levels.clone();
+        let mut levels: Draft = self.levels.iter().copied().collect();
         levels.sort_unstable_by_key(|level| level.dst_stride.unsigned_abs());
         levels
             .iter()
-            .try_fold(self.row_bytes, |extent, level| {
+            .try_fold(self.sizes.row_bytes, |extent, level| {
                 let stride = level.dst_stride.unsigned_abs();
                 (stride >= extent).then(|| extent + stride * (level.count - 1))
             })
@@ -264,11 +202,37 @@ impl Plan {
     }
 }
 
+/// Normalizes a transfer between layouts of one length whose shapes are not written alike.
+fn reshape(
+    src: &Layout,
+    dst: &Layout,
+    element_bytes: usize,
+    kept: &mut Draft,
+) -> Result<Sizes, LayoutError> {
+    if src.is_empty() {
+        return Ok(Sizes::contiguous(0));
+    }
+    if dst.is_contiguous() {
+        let dims = beside_packed(1, src.dims());
+        return normalize(element_bytes, in_bytes(dims, element_bytes), kept);
+    }
+    if src.is_contiguous() {
+        let dims = beside_packed(1, dst.dims()).map(swapped);
+        return normalize(element_bytes, in_bytes(dims, element_bytes), kept);
+    }
+    let pairs = || src.repeating_dims().zip(dst.repeating_dims());
+    if let Some(((dim, src, _), (_, dst, _))) = pairs().find(|(src, dst)| src.1 != dst.1) {
+        return Err(LayoutError::ShapesDiffer { dim, src, dst });
+    }
+    let dims = pairs().map(|((_, count, src), (_, _, dst))| (count, src, dst));
+    normalize(element_bytes, in_bytes(dims, element_bytes), kept)
+}
+
 /// A count, a source stride and a destination stride.
 type Dim = (usize, isize, isize);
 
 /// Checks that the size and every position of `layout` can be given in bytes. The arithmetic in
-/// [`beside_packed`] and [`in_bytes`] then wraps only in empty layouts, whose strides are ignored.
+/// [`beside_packed`] and [`in_bytes`] then wraps only in strides that are ignored.
 #[inline]
 fn check_span(layout: &Layout, element_bytes: usize) -> Result<(), LayoutError> {
     checked_size(layout.span().end.max(layout.len()), element_bytes).map(drop)
@@ -305,7 +269,7 @@ fn in_bytes(dims: impl Iterator<Item = Dim>, unit: usize) -> impl Iterator<Item 
 /// The row and the counts, innermost first, as in `64 B x 1024 x 8`.
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} B", self.row_bytes)?;
+        write!(f, "{} B", self.sizes.row_bytes)?;
         self.levels
             .iter()
             .try_for_each(|level| write!(f, " x {}", level.count))

@@ -3,11 +3,13 @@
 mod row;
 #[cfg(test)]
 mod tests;
+mod tiles;
 mod transfer;
 
 use std::ops::Range;
 
 pub use row::copy_bytes;
+use tiles::Tiles;
 use transfer::Part;
 
 use crate::isa::Isa;
@@ -15,6 +17,7 @@ use crate::{Plan, Vector};
 
 /// Copies the rows of `plan` in order, each like `memmove`.
 ///
+/// Where the order cannot change the result, a transposition is done in tiles instead.
 /// A naturally aligned row of 1, 2, 4 or 8 bytes is one load and one store.
 ///
 /// # Safety
@@ -36,7 +39,12 @@ pub unsafe fn copy(plan: &Plan, src: *const u8, dst: *mut u8) {
 #[inline(never)]
 unsafe fn copy_strided(plan: &Plan, src: *const u8, dst: *mut u8) {
     // SAFETY: the contract of `copy`.
-    unsafe { transfer::run(Isa::best(), plan, src, dst) }
+    unsafe {
+        match Tiles::new(plan, src, dst) {
+            Some(tiles) => transfer::run(Isa::Portable, &tiles, src, dst),
+            None => transfer::run(Isa::best(), plan, src, dst),
+        }
+    }
 }
 
 /// Copies the pieces of `vector` in order, each like a row of [`copy`].

@@ -29,12 +29,12 @@ impl<T: Copy> Chunk for MaybeUninit<T> {
     }
 }
 
-/// Two chunks side by side. An array would be copied through the stack.
-impl<C: Chunk> Chunk for (C, C) {
+/// Two chunks side by side, which must leave no padding. An array would be copied through the stack.
+impl<A: Chunk, B: Chunk> Chunk for (A, B) {
     #[inline(always)]
     unsafe fn load(src: *const u8) -> Self {
         // SAFETY: both halves are within the caller's bytes.
-        unsafe { (C::load(src), C::load(src.add(size_of::<C>()))) }
+        unsafe { (A::load(src), B::load(src.add(size_of::<A>()))) }
     }
 
     #[inline(always)]
@@ -42,7 +42,7 @@ impl<C: Chunk> Chunk for (C, C) {
         // SAFETY: both halves are within the caller's bytes.
         unsafe {
             self.0.store(dst);
-            self.1.store(dst.add(size_of::<C>()));
+            self.1.store(dst.add(size_of::<A>()));
         }
     }
 }
@@ -91,16 +91,16 @@ impl<C: Chunk> Row for Exact<C> {
     }
 }
 
-/// Rows once to twice as long as `C`, copied as a head and a tail that may overlap.
-pub(super) struct Ends<C>(PhantomData<C>);
+/// Rows copied as a head and a tail, which may overlap but must each fit and leave no gap.
+pub(super) struct Ends<Head, Tail = Head>(PhantomData<(Head, Tail)>);
 
-impl<C: Chunk> Row for Ends<C> {
+impl<Head: Chunk, Tail: Chunk> Row for Ends<Head, Tail> {
     #[inline(always)]
     unsafe fn copy(src: *const u8, dst: *mut u8, len: usize) {
-        let last = len - size_of::<C>();
-        // SAFETY: the row holds at least one chunk.
+        let last = len - size_of::<Tail>();
+        // SAFETY: each chunk fits in the row.
         unsafe {
-            let (head, tail) = (C::load(src), C::load(src.add(last)));
+            let (head, tail) = (Head::load(src), Tail::load(src.add(last)));
             head.store(dst);
             tail.store(dst.add(last));
         }

@@ -49,8 +49,17 @@ pub(super) unsafe fn run<T: Transfer>(isa: Isa, transfer: &T, src: *const u8, ds
             64 => rows!(isa, Exact<B64>),
             65..128 => rows!(isa, Ends<B64>),
             128 => rows!(isa, Exact<B128>),
-            129..256 => rows!(isa, Ends<B128>),
+            129..=192 => rows!(isa, Ends<B128, B64>),
+            193..=224 => rows!(isa, Ends<(B128, B64), B32>),
+            225..256 => rows!(isa, Ends<(B128, B64), B64>),
             256 => rows!(isa, Exact<B256>),
+            // Only AVX-512 has the registers to hold longer rows.
+            #[cfg(target_arch = "x86_64")]
+            len @ 257..=512 if isa == Isa::Avx512 => match len {
+                ..=320 => rows!(Isa::Avx512, Ends<B256, B64>),
+                321..=384 => rows!(Isa::Avx512, Ends<B256, B128>),
+                _ => rows!(Isa::Avx512, Ends<B256>),
+            },
             _ => rows!(Isa::Portable, Memmove),
         }
     }
@@ -75,7 +84,7 @@ impl<T: Transfer, R: Row> Kernel for CopyRows<'_, T, R> {
 }
 
 #[inline(always)]
-unsafe fn copy_block<R: Row>(block: Block, src: *const u8, dst: *mut u8) {
+pub(super) unsafe fn copy_block<R: Row>(block: Block, src: *const u8, dst: *mut u8) {
     let mut src = src.wrapping_offset(block.src_offset);
     let mut dst = dst.wrapping_offset(block.dst_offset);
     for _ in 0..block.rows {
