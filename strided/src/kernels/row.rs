@@ -74,6 +74,9 @@ pub(super) type B256 = (B128, B128);
 
 /// A way to copy rows of certain lengths.
 pub(super) trait Row {
+    /// Whether to prefetch the destination, which measures better for rows of one cache line.
+    const PREFETCH: bool = false;
+
     /// # Safety
     /// `len` is one of those lengths, and that many bytes are readable at `src` and writable at
     /// `dst`.
@@ -84,6 +87,8 @@ pub(super) trait Row {
 pub(super) struct Exact<C>(PhantomData<C>);
 
 impl<C: Chunk> Row for Exact<C> {
+    const PREFETCH: bool = size_of::<C>() == 64;
+
     #[inline(always)]
     unsafe fn copy(src: *const u8, dst: *mut u8, _len: usize) {
         // SAFETY: the row is one chunk.

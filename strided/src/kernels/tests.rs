@@ -5,9 +5,7 @@ use super::{Isa, copy_bytes};
 use crate::{Level, Places, Plan, Vector};
 
 fn lengths() -> impl Iterator<Item = usize> {
-    (1..=330).chain([
-        511, 512, 513, 1000, 1024, 2047, 2048, 2049, 4096, 4097, 9000,
-    ])
+    (1..=520).chain([1000, 4096, 9000])
 }
 
 fn noise(len: usize) -> Vec<u8> {

@@ -6,8 +6,8 @@ use crate::{Block, Level, Plan};
 
 const CACHE_LINE: usize = 64;
 
-/// The most rows that are copied along the innermost level before moving across. When its stride
-/// is a multiple of the page size, their lines share one cache set, so they must be few.
+/// The most rows that are copied in a run before moving across. When their stride is a multiple
+/// of the page size their lines share one cache set, so they must be few.
 const TILE_ROWS: usize = 8;
 
 /// A plan whose innermost level strides over cache lines that an outer level fills in.
@@ -86,7 +86,7 @@ fn for_each_start<'a>(
 
 #[inline(always)]
 unsafe fn copy_plane<R: Row>(row_bytes: usize, a: Level, b: Level, src: *const u8, dst: *mut u8) {
-    // Writing in short runs is cheaper than reading in them.
+    // A run fills a line of the destination, while the lines that it reads stay in the cache.
     let (run, across) = if a.dst_stride.abs() <= b.dst_stride.abs() {
         (a, b)
     } else {

@@ -83,15 +83,44 @@ impl<T: Transfer, R: Row> Kernel for CopyRows<'_, T, R> {
     }
 }
 
+/// How far ahead of the row being written the destination is prefetched.
+const ROWS_AHEAD: isize = 16;
+
+#[inline(always)]
+fn prefetch(address: *const u8) {
+    cfg_select! {
+        target_arch = "x86_64" => {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            // SAFETY: every x86-64 has SSE, and a prefetch never faults.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) };
+        }
+        _ => { let _ = address; }
+    }
+}
+
 #[inline(always)]
 pub(super) unsafe fn copy_block<R: Row>(block: Block, src: *const u8, dst: *mut u8) {
     let mut src = src.wrapping_offset(block.src_offset);
     let mut dst = dst.wrapping_offset(block.dst_offset);
-    for _ in 0..block.rows {
-        // SAFETY: the caller vouches for every row of the block.
-        unsafe { R::copy(src, dst, block.row_bytes) };
-        src = src.wrapping_offset(block.src_stride);
-        dst = dst.wrapping_offset(block.dst_stride);
+    // Lines past the block are left alone: they may never be written, or be in use by a peer.
+    let early = if R::PREFETCH {
+        block.rows.saturating_sub(ROWS_AHEAD as usize)
+    } else {
+        0
+    };
+    // SAFETY: the caller vouches for every row of the block.
+    unsafe {
+        for _ in 0..early {
+            prefetch(dst.wrapping_offset(block.dst_stride * ROWS_AHEAD));
+            R::copy(src, dst, block.row_bytes);
+            src = src.wrapping_offset(block.src_stride);
+            dst = dst.wrapping_offset(block.dst_stride);
+        }
+        for _ in early..block.rows {
+            R::copy(src, dst, block.row_bytes);
+            src = src.wrapping_offset(block.src_stride);
+            dst = dst.wrapping_offset(block.dst_stride);
+        }
     }
 }
 

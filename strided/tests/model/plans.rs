@@ -213,6 +213,48 @@ fn kernels_match_the_model() {
 }
 
 #[test]
+fn transpositions_give_the_result_of_rows_in_order() {
+    for_seeds(400, |rng| {
+        let row_bytes = rng.choice([1, 4, 8, 8, 12, 16]).unwrap();
+        let mut counts = [32..45, 8..20, 1..3, 1..3].map(|counts| rng.usize(counts));
+        rng.shuffle(&mut counts[1..]);
+        // Each side nests the levels in an order of its own, and some sides overlap themselves.
+        let [src, dst] = [(); 2].map(|()| {
+            let (mut order, mut strides) = ([0, 1, 2, 3], [0; 4]);
+            rng.shuffle(&mut order);
+            let mut stride = (row_bytes - usize::from(rng.u8(..5) == 0)) as isize;
+            for dim in order {
+                strides[dim] = if rng.u8(..4) == 0 { -stride } else { stride };
+                stride *= counts[dim] as isize;
+            }
+            strides
+        });
+        let levels = (0..4).map(|dim| level(counts[dim], src[dim], dst[dim]));
+        let plan = Plan::new(row_bytes, levels).unwrap();
+        if plan.row_bytes() > row_bytes {
+            return; // Merged rows overlap as one `memmove`, which this model does not describe.
+        }
+        let sides = [src, dst].map(|side| counts.into_iter().zip(side));
+        let [src, dst] = sides.map(|dims| repeated(vec![0], dims));
+
+        // One buffer holds both sides, which sometimes overlap.
+        let bytes = plan.bytes();
+        let from = reach(&src).below;
+        let to = reach(&dst).below + rng.choice([0, bytes / 2, bytes, bytes, bytes]).unwrap();
+        let mut actual = noise(rng, 2 * bytes + 64);
+        let mut expected = actual.clone();
+        for (src, dst) in src.into_iter().zip(dst) {
+            let start = from.strict_add_signed(src);
+            expected.copy_within(start..start + row_bytes, to.strict_add_signed(dst));
+        }
+        let base = actual.as_mut_ptr();
+        // SAFETY: `copy_within` has checked the same rows.
+        unsafe { copy(&plan, base.add(from), base.add(to)) };
+        assert!(actual == expected);
+    });
+}
+
+#[test]
 fn disjointness_and_alignment_are_never_claimed_falsely() {
     for_seeds(1500, |rng| {
         let Case { plan, dst, .. } = Case::new(rng);
