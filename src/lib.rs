@@ -1,1 +1,50 @@
-//! One-sided strided remote memory access.
+//! One-sided strided remote memory access, in the style of ARMCI and Global Arrays.
+//!
+//! [`run`] starts the ranks and hands each the world [`Team`]. A team allocates [`Window`]s, and
+//! its [`Context`] puts, gets and accumulates on any rank's part of them, without that rank's help.
+//!
+//! ```no_run
+//! use farspan::Layout;
+//!
+//! farspan::run(|world| {
+//!     let matrix = world.allocate::<f64>(1024 * 1024)?;
+//!     let peer = (world.rank() + 1) % world.size();
+//!     let tile = Layout::new(0, [64, 64], [1024, 1])?;
+//!     world.accumulate(matrix.at(peer, &tile)?, 0.5, &vec![2.0; 64 * 64])?;
+//!     world.barrier()?;
+//!     assert_eq!(world.get_value(matrix.at(world.rank(), 1024)?)?, 1.0);
+//!     Ok(())
+//! })?;
+//! # Ok::<(), farspan::Error>(())
+//! ```
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("farspan runs on 64-bit Linux only");
+
+mod access;
+mod boot;
+mod error;
+mod job;
+mod memory;
+#[doc(hidden)]
+pub mod raw;
+mod route;
+mod settings;
+mod team;
+
+pub use access::{
+    Aggregate, Atomic, Blocks, Compare, Context, Destination, Explanation, MutexGuard, Mutexes,
+    Operation, Part, Pending, Remote, Scope, Selection, Source, Watch, Window, Word,
+};
+pub use error::{Error, Result};
+pub use farspan_accumulate::{
+    Complex, Complex32, Complex64, Element, Integer, Op, Real, bf16, f16,
+};
+pub use farspan_strided::{Layout, LayoutError};
+pub use job::run;
+/// The MPI binding whose communicators [`Options::run_on`] takes.
+#[cfg(feature = "mpi")]
+pub use mpi;
+pub use route::{Route, Signal, Stats};
+pub use settings::{Link, Options, Rdma};
+pub use team::Team;

@@ -1,0 +1,96 @@
+//! Contexts: streams of operations, and completing them.
+
+use std::sync::Arc;
+
+use crate::route::{self, Group, Runtime, Stream};
+use crate::{Result, Stats};
+
+/// A stream of one-sided operations, ordered and completed apart from those of other contexts.
+///
+/// Every [`Team`](crate::Team) dereferences to the rank's default context. None of these methods
+/// is collective, and any number of threads may call them at once. Threads on one context take
+/// turns at each remote node; [`Context::new_context`] gives one its own connections.
+///
+/// An operation that has returned, or been waited for, takes effect before any later one from the
+/// same context on the same target. A clone is the same stream.
+#[derive(Clone)]
+pub struct Context {
+    pub(crate) stream: Arc<Stream>,
+    /// Gives rank numbers their meaning.
+    pub(crate) group: Arc<Group>,
+}
+
+impl Context {
+    #[inline(always)]
+    pub(crate) fn runtime(&self) -> &Arc<Runtime> {
+        &self.stream.runtime
+    }
+
+    /// An independent context with the same rank numbers. Dropping its last clone completes its
+    /// operations; barriers do not.
+    pub fn new_context(&self) -> Self {
+        Self {
+            stream: Stream::new(self.runtime()),
+            group: self.group.clone(),
+        }
+    }
+
+    /// This process's rank in the team.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.group.rank
+    }
+
+    /// The number of ranks in the team.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.group.members.len()
+    }
+
+    /// What `rank` of this team is called in the whole job.
+    #[inline]
+    pub fn world_rank(&self, rank: usize) -> Result<usize> {
+        Ok(self.group.member(rank)?.world_rank as usize)
+    }
+
+    /// The node of `rank`. Nodes are numbered from 0 across the job; a node's ranks share memory.
+    #[inline]
+    pub fn node_of(&self, rank: usize) -> Result<usize> {
+        Ok(self.group.member(rank)?.node as usize)
+    }
+
+    /// Completes this context's operations on `rank`, waited for or not: afterwards their buffers
+    /// are reusable and every rank sees their data. It sends nothing if there are none.
+    #[inline(always)]
+    pub fn fence(&self, rank: usize) -> Result<()> {
+        self.stream.fence(self.group.member(rank)?.node)
+    }
+
+    /// As [`fence`](Self::fence), for all ranks of the job at once.
+    #[inline(always)]
+    pub fn fence_all(&self) -> Result<()> {
+        self.stream.fence_all(route::Coverage::Program)
+    }
+
+    /// What this rank has issued on all its contexts, if [`Options::stats`](crate::Options::stats)
+    /// is on.
+    pub fn stats(&self) -> Stats {
+        self.runtime().counters.read()
+    }
+
+    /// Prints `message` with this rank's number, and ends every rank with a status of 1.
+    pub fn abort(&self, message: &str) -> ! {
+        self.runtime().boot.abort(message)
+    }
+}
+
+impl std::fmt::Debug for Context {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            formatter,
+            "Context(rank {} of {})",
+            self.rank(),
+            self.size()
+        )
+    }
+}

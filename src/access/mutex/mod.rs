@@ -1,0 +1,240 @@
+//! Mutexes that any rank can lock.
+
+mod queue;
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use queue::{Cell, Cells};
+
+use super::{Allocation, Atomic, Context};
+use crate::memory::{Wakeup, lock};
+use crate::route::{Mode, Place};
+use crate::{Error, Result};
+
+/// The most mutexes of one set that a rank holds or awaits at a time.
+const SEATS: usize = 1 << 16;
+/// A rank's part holds its seats, two words each, and then the tail of each mutex that it owns.
+const TAILS_OFFSET: usize = 16 * SEATS;
+
+/// Fair mutexes, named by owner and index. [`Team::mutexes`](crate::Team::mutexes) makes them.
+///
+/// Ranks and threads get a mutex in the order in which they asked, and wait without network
+/// traffic. A mutex is not reentrant.
+pub struct Mutexes {
+    pub(crate) allocation: Allocation,
+    /// Seats that were used before, and how many have ever been.
+    seats: Mutex<(Vec<usize>, usize)>,
+}
+
+impl Mutexes {
+    /// The bytes of a rank that owns `count` mutexes.
+    pub(crate) fn bytes(count: usize) -> usize {
+        count.saturating_mul(8).saturating_add(TAILS_OFFSET)
+    }
+
+    pub(crate) fn new(allocation: Allocation) -> Self {
+        Self {
+            allocation,
+            seats: Mutex::default(),
+        }
+    }
+
+    /// How many mutexes `owner` has.
+    pub fn count_at(&self, owner: usize) -> Result<usize> {
+        Ok((self.allocation.target(owner)?.bytes() - TAILS_OFFSET) / 8)
+    }
+
+    fn take_seat<'a>(
+        &'a self,
+        context: &'a Context,
+        owner: usize,
+        index: usize,
+    ) -> Result<Seat<'a>> {
+        let count = self.count_at(owner)?;
+        if index >= count {
+            return Err(Error::invalid(format!(
+                "there is no mutex {index} on rank {owner}, which has {count}"
+            )));
+        }
+        let (spare, used) = &mut *lock(&self.seats);
+        if spare.is_empty() && *used < SEATS {
+            spare.push(*used);
+            *used += 1;
+        }
+        let full = || {
+            Error::invalid(format!(
+                "a rank can hold at most {SEATS} mutexes of a set at a time"
+            ))
+        };
+        Ok(Seat {
+            mutexes: self,
+            context,
+            owner,
+            index,
+            local: spare.pop().ok_or_else(full)?,
+        })
+    }
+}
+
+impl std::fmt::Debug for Mutexes {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "Mutexes({} ranks)", self.allocation.ranks())
+    }
+}
+
+impl Context {
+    /// Waits for mutex `index` of `owner`, a rank of the team that made `mutexes`. Not collective.
+    pub fn lock<'a>(
+        &'a self,
+        mutexes: &'a Mutexes,
+        owner: usize,
+        index: usize,
+    ) -> Result<MutexGuard<'a>> {
+        let seat = mutexes.take_seat(self, owner, index)?;
+        queue::lock(&seat, seat.number())?;
+        Ok(MutexGuard(Some(seat)))
+    }
+
+    /// As [`lock`](Self::lock), but `None` at once if the mutex is held.
+    pub fn try_lock<'a>(
+        &'a self,
+        mutexes: &'a Mutexes,
+        owner: usize,
+        index: usize,
+    ) -> Result<Option<MutexGuard<'a>>> {
+        let seat = mutexes.take_seat(self, owner, index)?;
+        if queue::try_lock(&seat, seat.number())? {
+            return Ok(Some(MutexGuard(Some(seat))));
+        }
+        seat.vacate();
+        Ok(None)
+    }
+}
+
+/// One attempt's place in the queue of one mutex.
+#[derive(Debug)]
+struct Seat<'a> {
+    mutexes: &'a Mutexes,
+    context: &'a Context,
+    owner: usize,
+    index: usize,
+    local: usize,
+}
+
+impl Seat<'_> {
+    fn number(&self) -> u64 {
+        (self.mutexes.allocation.context.rank() * SEATS + self.local + 1) as u64
+    }
+
+    fn vacate(self) {
+        lock(&self.mutexes.seats).0.push(self.local);
+    }
+
+    fn place(&self, cell: Cell) -> Result<Place<'_>> {
+        let in_seat = |seat: u64, word| {
+            (
+                (seat as usize - 1) / SEATS,
+                (seat as usize - 1) % SEATS * 16 + word,
+            )
+        };
+        let (rank, offset) = match cell {
+            Cell::Tail => (self.owner, TAILS_OFFSET + 8 * self.index),
+            Cell::Next(seat) => in_seat(seat, 0),
+            Cell::Granted(seat) => in_seat(seat, 8),
+        };
+        Ok(self.mutexes.allocation.target(rank)?.at(offset))
+    }
+
+    fn own(&self, cell: Cell) -> &AtomicU64 {
+        let offset = 16 * self.local + if matches!(cell, Cell::Next(_)) { 0 } else { 8 };
+        // SAFETY: an aligned word among this rank's seats, which only atomics touch.
+        unsafe { AtomicU64::from_ptr(self.mutexes.allocation.as_ptr().add(offset).cast()) }
+    }
+
+    fn fetch(&self, cell: Cell, atomic: Atomic<u64>) -> Result<u64> {
+        let mut previous = 0_u64;
+        // SAFETY: the call blocks, and `previous` is as wide as the word.
+        unsafe {
+            self.context.stream.atomic(
+                self.place(cell)?,
+                atomic.into(),
+                (&raw mut previous).cast(),
+                Mode::Internal,
+            )
+        }?;
+        Ok(previous)
+    }
+}
+
+impl Cells for Seat<'_> {
+    type Error = Error;
+
+    fn swap(&self, cell: Cell, new: u64) -> Result<u64> {
+        self.fetch(cell, Atomic::Set(new))
+    }
+
+    fn compare_swap(&self, cell: Cell, expected: u64, new: u64) -> Result<u64> {
+        self.fetch(cell, Atomic::CompareSwap { expected, new })
+    }
+
+    fn set(&self, cell: Cell, new: u64) -> Result<()> {
+        // SAFETY: nothing is fetched.
+        unsafe {
+            self.context.stream.atomic(
+                self.place(cell)?,
+                Atomic::Set(new).into(),
+                std::ptr::null_mut(),
+                Mode::Internal,
+            )
+        }
+        .map(drop)
+    }
+
+    fn take(&self, cell: Cell) -> Result<u64> {
+        let what = || format!("mutex {} of rank {}", self.index, self.owner);
+        self.context
+            .wait_local(Wakeup::Announced, &what, || self.is_set(cell))?;
+        Ok(self.own(cell).swap(0, Ordering::SeqCst))
+    }
+
+    fn is_set(&self, cell: Cell) -> bool {
+        self.own(cell).load(Ordering::Acquire) != 0
+    }
+}
+
+/// A held mutex. Dropping it unlocks, and ends the job if that fails.
+#[derive(Debug)]
+#[must_use = "the mutex is unlocked at once unless the guard is kept"]
+pub struct MutexGuard<'a>(Option<Seat<'a>>);
+
+impl MutexGuard<'_> {
+    /// Completes the operations of the locking context on all ranks, so that the next holder sees
+    /// them, and then unlocks. Not collective.
+    pub fn unlock(mut self) -> Result<()> {
+        self.release()
+    }
+
+    fn release(&mut self) -> Result<()> {
+        let Some(seat) = self.0.take() else {
+            return Ok(());
+        };
+        seat.context.fence_all()?;
+        queue::unlock(&seat, seat.number())?;
+        seat.vacate();
+        Ok(())
+    }
+}
+
+impl Drop for MutexGuard<'_> {
+    fn drop(&mut self) {
+        let Some(context) = self.0.as_ref().map(|seat| seat.context) else {
+            return;
+        };
+        match self.release() {
+            Ok(()) | Err(Error::Ended) => {}
+            // The other ranks would wait for ever.
+            Err(error) => context.abort(&format!("cannot unlock a mutex: {error}")),
+        }
+    }
+}

@@ -1,0 +1,379 @@
+//! Non-blocking operations, whose buffers stay borrowed until they complete.
+
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+
+use farspan_accumulate::{Element, Integer, Update};
+
+use super::buffer::Lend;
+use super::transfer::notice;
+use super::{Atomic, Context, Destination, Remote, Source, Word};
+use crate::memory::{Awaited, Poll, Wakeup};
+use crate::route::{Action, Mode, Notice, Ticket};
+use crate::{Result, Signal};
+
+/// Starts non-blocking operations: see [`Context::scope`].
+///
+/// No method is collective. A buffer is reusable once [`Pending::wait`] hands it back or the scope
+/// ends; a write then arrives without further calls, and every rank sees it after a fence or a
+/// barrier. Until then operations are unordered, and small writes may be held back to travel
+/// together. Any number may be outstanding: a call waits when the target falls behind.
+#[derive(Debug)]
+pub struct Scope<'env> {
+    context: &'env Context,
+    /// Invariant, so that a buffer cannot be borrowed for less than the whole scope.
+    borrows: PhantomData<fn(&'env ()) -> &'env ()>,
+}
+
+impl Context {
+    /// Runs `body`, which may start non-blocking operations, and then waits for all of them,
+    /// however `body` ends. So a handle may be ignored, or even forgotten.
+    ///
+    /// ```no_run
+    /// # farspan::run(|world| {
+    /// let window = world.allocate::<f64>(8)?;
+    /// let mut values = [0.0; 4];
+    /// world.scope(|scope| {
+    ///     let pending = scope.get(window.at(0, ..4)?, &mut values)?;
+    ///     let values = pending.wait()?; // hands the borrow back
+    ///     scope.accumulate(window.at(0, 4..)?, 0.5, values)?;
+    ///     Ok(())
+    /// })
+    /// # })?;
+    /// # Ok::<(), farspan::Error>(())
+    /// ```
+    pub fn scope<'env, R>(&'env self, body: impl FnOnce(&Scope<'env>) -> Result<R>) -> Result<R> {
+        let scope = Scope {
+            context: self,
+            borrows: PhantomData,
+        };
+        let outcome = body(&scope);
+        let drained = scope.wait_all();
+        std::mem::forget(scope);
+        outcome.and_then(|value| drained.map(|()| value))
+    }
+}
+
+/// Runs only while a panic unwinds.
+impl Drop for Scope<'_> {
+    fn drop(&mut self) {
+        // A failed connection lets go of its buffers too.
+        let _ = self.wait_all();
+    }
+}
+
+impl<'env> Scope<'env> {
+    #[inline(always)]
+    fn start<T: Element, B: Lend<T> + 'env>(
+        &self,
+        action: Action,
+        remote: Remote<T>,
+        buffer: B,
+        notice: Option<Notice>,
+        mode: Mode,
+    ) -> Result<Pending<'_, B>> {
+        let mut buffer = MaybeUninit::new(buffer);
+        // SAFETY: the buffer is borrowed for `'env`, which outlasts the scope's last wait, and only
+        // `Pending::wait` hands it back sooner. Callers pass a destination for a get.
+        let ticket = unsafe {
+            self.context
+                .start(action, remote, buffer.assume_init_mut(), notice, mode)?
+        };
+        Ok(Pending {
+            context: self.context,
+            ticket,
+            buffer,
+        })
+    }
+
+    /// Starts a [`Context::put`].
+    #[inline(always)]
+    pub fn put<T: Element, B: Source<T> + 'env>(
+        &self,
+        to: Remote<T>,
+        from: B,
+    ) -> Result<Pending<'_, B>> {
+        self.start(Action::Put, to, from, None, Mode::NonBlocking)
+    }
+
+    /// Starts a [`Context::get`].
+    #[inline(always)]
+    pub fn get<T: Element, B: Destination<T> + 'env>(
+        &self,
+        from: Remote<T>,
+        into: B,
+    ) -> Result<Pending<'_, B>> {
+        self.start(Action::Get, from, into, None, Mode::NonBlocking)
+    }
+
+    /// Starts a [`Context::accumulate`].
+    #[inline(always)]
+    pub fn accumulate<T: Element, B: Source<T> + 'env>(
+        &self,
+        to: Remote<T>,
+        scale: T,
+        from: B,
+    ) -> Result<Pending<'_, B>> {
+        self.start(
+            Action::Accumulate(&Update::add(scale)),
+            to,
+            from,
+            None,
+            Mode::NonBlocking,
+        )
+    }
+
+    /// Starts a [`Context::accumulate_xor`].
+    #[inline(always)]
+    pub fn accumulate_xor<T: Integer, B: Source<T> + 'env>(
+        &self,
+        to: Remote<T>,
+        from: B,
+    ) -> Result<Pending<'_, B>> {
+        self.start(
+            Action::Accumulate(&Update::xor::<T>()),
+            to,
+            from,
+            None,
+            Mode::NonBlocking,
+        )
+    }
+
+    /// Starts a [`Context::put_value`]. The value is copied at once.
+    #[inline(always)]
+    pub fn put_value<T: Element>(&self, to: Remote<T>, value: T) -> Result<Pending<'_, ()>> {
+        // SAFETY: every route copies a put of one element before it returns.
+        let ticket = unsafe {
+            self.context
+                .start(Action::Put, to, &mut &[value], None, Mode::NonBlocking)?
+        };
+        Ok(self.pending(ticket, ()))
+    }
+
+    /// Starts a [`Context::put_signal`].
+    #[inline(always)]
+    pub fn put_signal<T: Element, B: Source<T> + 'env>(
+        &self,
+        to: Remote<T>,
+        from: B,
+        word: Remote<u64>,
+        signal: Signal,
+    ) -> Result<Pending<'_, B>> {
+        self.start(
+            Action::Put,
+            to,
+            from,
+            notice(word, signal)?,
+            Mode::NonBlocking,
+        )
+    }
+
+    /// Starts a [`Context::accumulate_signal`].
+    #[inline(always)]
+    pub fn accumulate_signal<T: Element, B: Source<T> + 'env>(
+        &self,
+        to: Remote<T>,
+        scale: T,
+        from: B,
+        word: Remote<u64>,
+        signal: Signal,
+    ) -> Result<Pending<'_, B>> {
+        self.start(
+            Action::Accumulate(&Update::add(scale)),
+            to,
+            from,
+            notice(word, signal)?,
+            Mode::NonBlocking,
+        )
+    }
+
+    /// Starts a [`Context::atomic`].
+    #[inline(always)]
+    pub fn atomic<T: Word>(&self, word: Remote<T>, atomic: Atomic<T>) -> Result<Pending<'_, ()>> {
+        // SAFETY: nothing is fetched.
+        let ticket = unsafe {
+            self.context.stream.atomic(
+                word.single()?,
+                atomic.into(),
+                std::ptr::null_mut(),
+                Mode::NonBlocking,
+            )?
+        };
+        Ok(self.pending(ticket, ()))
+    }
+
+    /// Starts a [`Context::fetch_atomic`], whose result goes to `previous`.
+    #[inline(always)]
+    pub fn fetch_atomic<T: Word>(
+        &self,
+        word: Remote<T>,
+        atomic: Atomic<T>,
+        previous: &'env mut T,
+    ) -> Result<Pending<'_, &'env mut T>> {
+        let mut pending = self.pending(Ticket::DONE, previous);
+        // SAFETY: as in `start`; `previous` is as wide as the word.
+        pending.ticket = unsafe {
+            let previous = std::ptr::from_mut::<T>(pending.buffer.assume_init_mut()).cast();
+            self.context.stream.atomic(
+                word.single()?,
+                atomic.into(),
+                previous,
+                Mode::NonBlocking,
+            )?
+        };
+        Ok(pending)
+    }
+
+    #[inline(always)]
+    fn pending<B>(&self, ticket: Ticket, buffer: B) -> Pending<'_, B> {
+        Pending {
+            context: self.context,
+            ticket,
+            buffer: MaybeUninit::new(buffer),
+        }
+    }
+
+    /// A handle that gathers many small transfers into one message for each node.
+    pub fn aggregate(&self) -> Aggregate<'_, 'env> {
+        Aggregate {
+            scope: self,
+            ticket: Ticket::DONE,
+        }
+    }
+
+    /// Waits for one of `handles`, removes it, and returns its former index and its buffer.
+    /// `None` if there are none.
+    pub fn wait_any<B>(&self, handles: &mut Vec<Pending<'_, B>>) -> Result<Option<(usize, B)>> {
+        if handles.is_empty() {
+            return Ok(None);
+        }
+        let mut race = Race { handles, winner: 0 };
+        let what = || "any of several transfers".to_owned();
+        self.context
+            .runtime()
+            .waiter
+            .wait(Wakeup::Silent, &what, &mut race)?;
+        let winner = race.winner;
+        Ok(Some((winner, handles.remove(winner).wait()?)))
+    }
+
+    /// Waits for the context's operations on `rank`, as if for each of their handles.
+    pub fn wait_rank(&self, rank: usize) -> Result<()> {
+        self.context
+            .stream
+            .wait_node(self.context.group.member(rank)?.node)
+    }
+
+    /// Waits for all the context's operations, as if for each of their handles.
+    #[inline]
+    pub fn wait_all(&self) -> Result<()> {
+        self.context.stream.wait(Ticket::ALL)
+    }
+}
+
+struct Race<'a, 'scope, B> {
+    handles: &'a [Pending<'scope, B>],
+    winner: usize,
+}
+
+impl<B> Awaited for Race<'_, '_, B> {
+    fn poll(&mut self) -> Result<Poll> {
+        for (index, handle) in self.handles.iter().enumerate() {
+            if handle.test()? {
+                self.winner = index;
+                return Ok(Poll::Ready);
+            }
+        }
+        Ok(Poll::Idle)
+    }
+
+    fn sleep(&mut self, at_most: std::time::Duration) -> Result<()> {
+        std::thread::sleep(at_most);
+        Ok(())
+    }
+}
+
+/// A non-blocking operation, and the buffer that it has borrowed. Dropping it is harmless: the
+/// scope completes the operation.
+#[derive(Debug)]
+pub struct Pending<'scope, B> {
+    context: &'scope Context,
+    ticket: Ticket,
+    /// Hidden from the compiler's aliasing rules while the route writes through it.
+    buffer: MaybeUninit<B>,
+}
+
+impl<B> Pending<'_, B> {
+    /// Whether [`wait`](Self::wait) would return at once. It also moves the operation along.
+    #[inline]
+    pub fn test(&self) -> Result<bool> {
+        self.context.stream.test(self.ticket)
+    }
+
+    /// Waits until the buffer is reusable, which for a get means filled, and hands it back.
+    #[inline]
+    pub fn wait(self) -> Result<B> {
+        self.context.stream.wait(self.ticket)?;
+        // SAFETY: it was initialized when the operation started, which is now done with it.
+        Ok(unsafe { self.buffer.assume_init() })
+    }
+}
+
+/// Gathers small transfers until [`wait`](Self::wait), or until a message is full.
+///
+/// Its buffers stay borrowed for the whole scope; otherwise it behaves as [`Scope`] does.
+#[derive(Debug)]
+pub struct Aggregate<'scope, 'env> {
+    scope: &'scope Scope<'env>,
+    ticket: Ticket,
+}
+
+impl<'env> Aggregate<'_, 'env> {
+    #[inline(always)]
+    fn add<T: Element>(
+        &mut self,
+        action: Action,
+        remote: Remote<T>,
+        buffer: impl Lend<T> + 'env,
+    ) -> Result<()> {
+        let pending = self
+            .scope
+            .start(action, remote, buffer, None, Mode::Aggregate)?;
+        self.ticket = self.ticket.and(pending.ticket);
+        Ok(())
+    }
+
+    /// Adds a [`Context::put`].
+    pub fn put<T: Element>(&mut self, to: Remote<T>, from: impl Source<T> + 'env) -> Result<()> {
+        self.add(Action::Put, to, from)
+    }
+
+    /// Adds a [`Context::get`].
+    pub fn get<T: Element>(
+        &mut self,
+        from: Remote<T>,
+        into: impl Destination<T> + 'env,
+    ) -> Result<()> {
+        self.add(Action::Get, from, into)
+    }
+
+    /// Adds a [`Context::accumulate`].
+    pub fn accumulate<T: Element>(
+        &mut self,
+        to: Remote<T>,
+        scale: T,
+        from: impl Source<T> + 'env,
+    ) -> Result<()> {
+        self.add(Action::Accumulate(&Update::add(scale)), to, from)
+    }
+
+    /// Sends what it has gathered, and says whether all of it is complete.
+    pub fn test(&self) -> Result<bool> {
+        self.scope.context.stream.test(self.ticket)
+    }
+
+    /// Sends what it has gathered, and waits for all of it.
+    pub fn wait(self) -> Result<()> {
+        self.scope.context.stream.wait(self.ticket)
+    }
+}

@@ -1,0 +1,244 @@
+//! The built-in launcher: starts local ranks, relays their start-up messages, and ends them all
+//! when one fails.
+
+use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
+
+use super::say;
+use crate::{Error, Result};
+
+/// Tells a rank its place: `rank,size,descriptor,inode`. The inode exposes a stale copy that a
+/// rank's own child has inherited.
+pub(super) const PLACE_VARIABLE: &str = "FARSPAN_LAUNCHED";
+
+/// What a rank sends to the launcher.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Message {
+    pub(super) kind: u32,
+    pub(super) value: u32,
+}
+
+impl Message {
+    /// `value` bytes follow; the answer is every rank's bytes. The rank is in a job from now on.
+    pub(super) const GATHER: u32 = 0;
+    /// The rank's job is over.
+    pub(super) const LEAVE: u32 = 1;
+    /// End all ranks, and exit with status `value`.
+    pub(super) const END: u32 = 2;
+}
+
+/// How often exits are looked for; a rank's closing socket usually tells sooner.
+const TICK: Duration = Duration::from_millis(100);
+/// How long the other ranks get after a failure, so that its first cause is reported too.
+const GRACE: Duration = Duration::from_millis(50);
+
+struct Rank {
+    process: Child,
+    socket: Option<UnixStream>,
+    in_job: bool,
+    contribution: Option<Vec<u8>>,
+    status: Option<ExitStatus>,
+}
+
+impl Drop for Rank {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
+
+/// Runs this program again, with its arguments, as `size` ranks.
+pub(super) fn launch_self(size: usize) -> Result<i32> {
+    let program = std::env::current_exe().map_err(Error::starting("finding this program"))?;
+    launch(size, || {
+        let mut arguments = std::env::args_os();
+        let mut command = Command::new(&program);
+        command
+            .arg0(arguments.next().unwrap_or_default())
+            .args(arguments);
+        command
+    })
+}
+
+/// Runs `size` ranks, each from a new `command()`, and returns the job's exit status.
+///
+/// Rank 0 gets the standard input. The ranks die with the calling thread.
+pub fn launch(size: usize, command: impl Fn() -> Command) -> Result<i32> {
+    crate::Options::default().ranks(size).check()?;
+    let start = |rank| {
+        let command = command();
+        let doing = format!(
+            "starting {} as rank {rank}",
+            command.get_program().display()
+        );
+        spawn(command, rank, size).map_err(Error::starting(&doing))
+    };
+    let mut ranks = (0..size).map(start).collect::<Result<Vec<_>>>()?;
+    Ok(supervise(&mut ranks)?)
+}
+
+fn spawn(mut command: Command, rank: usize, size: usize) -> io::Result<Rank> {
+    let (ours, theirs) = UnixStream::pair()?;
+    let inode = rustix::fs::fstat(&theirs)?.st_ino;
+    command.env(
+        PLACE_VARIABLE,
+        format!("{rank},{size},{},{inode}", theirs.as_raw_fd()),
+    );
+    if rank != 0 {
+        command.stdin(Stdio::null());
+    }
+    let launcher = getpid();
+    let prepare = move || {
+        fcntl_setfd(&theirs, FdFlags::empty())?;
+        set_parent_process_death_signal(Some(Signal::KILL))?;
+        // The launcher may have died before the signal was asked for.
+        if getppid() == Some(launcher) {
+            Ok(())
+        } else {
+            Err(io::ErrorKind::Other.into())
+        }
+    };
+    // SAFETY: `prepare` makes only system calls, which are allowed between fork and exec.
+    let process = unsafe { command.pre_exec(prepare) }.spawn()?;
+    Ok(Rank {
+        process,
+        socket: Some(ours),
+        in_job: false,
+        contribution: None,
+        status: None,
+    })
+}
+
+fn supervise(ranks: &mut [Rank]) -> io::Result<i32> {
+    loop {
+        for rank in readable(ranks)? {
+            match ranks[rank].receive() {
+                Ok(None) => {}
+                Ok(Some(status)) => return report_deaths(ranks).map(|_| status),
+                Err(_) => ranks[rank].socket = None,
+            }
+        }
+        if ranks.iter().all(|rank| rank.contribution.is_some()) {
+            answer_gather(ranks);
+        }
+        for rank in ranks.iter_mut().filter(|rank| rank.status.is_none()) {
+            rank.status = rank.process.try_wait()?;
+            // What it said last, such as that it has left the job, decides what its exit means.
+            while rank.status.is_some() && rank.has_message() {
+                match rank.receive() {
+                    Ok(None) => {}
+                    Ok(Some(status)) => return Ok(status),
+                    Err(_) => rank.socket = None,
+                }
+            }
+        }
+        let awaited = ranks.iter().any(|rank| rank.contribution.is_some());
+        if ranks
+            .iter()
+            .any(|rank| rank.status.is_some() && (rank.in_job || awaited))
+        {
+            return report_deaths(ranks);
+        }
+        if ranks.iter().all(|rank| rank.status.is_some()) {
+            let failed = |rank: &Rank| rank.status.is_some_and(|status| !status.success());
+            return Ok(ranks
+                .iter()
+                .position(failed)
+                .map_or(0, |rank| report(rank, &ranks[rank])));
+        }
+    }
+}
+
+/// Waits a moment for messages, and returns the ranks that have one.
+fn readable(ranks: &[Rank]) -> io::Result<Vec<usize>> {
+    let open = ranks
+        .iter()
+        .enumerate()
+        .filter_map(|(at, rank)| Some((at, rank.socket.as_ref()?)));
+    let (numbers, mut sockets): (Vec<_>, Vec<_>) = open
+        .map(|(at, socket)| (at, PollFd::new(socket, PollFlags::IN)))
+        .unzip();
+    let exiting = ranks
+        .iter()
+        .any(|rank| rank.socket.is_none() && rank.status.is_none());
+    let patience = if exiting { TICK / 50 } else { TICK };
+    match poll(&mut sockets, patience.try_into().ok().as_ref()) {
+        Ok(_) | Err(rustix::io::Errno::INTR) => {}
+        Err(error) => return Err(error.into()),
+    }
+    let ready = numbers
+        .into_iter()
+        .zip(sockets)
+        .filter(|(_, socket)| !socket.revents().is_empty());
+    Ok(ready.map(|(at, _)| at).collect())
+}
+
+impl Rank {
+    fn has_message(&self) -> bool {
+        self.socket
+            .as_ref()
+            .is_some_and(|socket| rustix::io::ioctl_fionread(socket).unwrap_or(0) > 0)
+    }
+
+    /// Takes one message. Returns a status if the rank asks to end the job with it.
+    fn receive(&mut self) -> io::Result<Option<i32>> {
+        let mut socket = self.socket.as_ref().ok_or(io::ErrorKind::NotConnected)?;
+        let mut message = Message::zeroed();
+        socket.read_exact(bytemuck::bytes_of_mut(&mut message))?;
+        self.in_job = message.kind == Message::GATHER;
+        if message.kind == Message::GATHER {
+            let mut bytes = vec![0; message.value as usize];
+            socket.read_exact(&mut bytes)?;
+            self.contribution = Some(bytes);
+        }
+        Ok((message.kind == Message::END).then_some(message.value as i32))
+    }
+}
+
+fn answer_gather(ranks: &mut [Rank]) {
+    let all: Vec<u8> = ranks
+        .iter_mut()
+        .filter_map(|rank| rank.contribution.take())
+        .flatten()
+        .collect();
+    for mut socket in ranks.iter().filter_map(|rank| rank.socket.as_ref()) {
+        // A rank that cannot be written to has died, which its exit will show.
+        let _ = socket.write_all(&all);
+    }
+}
+
+/// Names the ranks that died without a word while they were needed, and returns the job's status.
+fn report_deaths(ranks: &mut [Rank]) -> io::Result<i32> {
+    std::thread::sleep(GRACE);
+    let awaited = ranks.iter().any(|rank| rank.contribution.is_some());
+    let mut job_status = None;
+    for (number, rank) in ranks.iter_mut().enumerate() {
+        rank.status = rank.process.try_wait()?;
+        let explained = rank.has_message();
+        if rank.status.is_some() && (rank.in_job || awaited) && !explained {
+            job_status.get_or_insert(report(number, rank));
+        }
+    }
+    Ok(job_status.unwrap_or(1))
+}
+
+fn report(number: usize, rank: &Rank) -> i32 {
+    let status = rank.status.unwrap_or_default();
+    let (fate, code) = match (status.code(), status.signal()) {
+        (Some(0), _) => ("exited while the other ranks still needed it".to_owned(), 1),
+        (Some(code), _) => (format!("exited with status {code}"), code),
+        (None, signal) => (format!("was killed by {status}"), 128 + signal.unwrap_or(0)),
+    };
+    say(&format!("farspan: rank {number} {fate}"));
+    code
+}

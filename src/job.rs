@@ -1,0 +1,100 @@
+//! The life of a job on one rank: start, run, finish.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use crate::boot::{self, Boot};
+use crate::route::Runtime;
+use crate::{Options, Result, Team};
+
+/// Runs `main` on every rank of a job, with the settings of [`Options::from_env`].
+///
+/// Collective. Under `mpirun` or `srun` (feature `mpi`) it joins that job. Otherwise this process
+/// starts the program again, with its arguments, once for each rank; it then only supervises, and
+/// exits with their status. So code before `run` runs in every rank and in the supervisor, code
+/// after it runs in every rank, and a later `run` rejoins the same processes.
+///
+/// It returns once all ranks have finished `main` and all operations are complete. If `main`
+/// panics or returns an error, the whole job ends with a message that names the rank. So an error
+/// from `run` itself means that the job did not start.
+pub fn run<R>(main: impl FnOnce(&Team) -> Result<R>) -> Result<R> {
+    Options::from_env()?.run(main)
+}
+
+impl Options {
+    /// [`run`], with these settings.
+    pub fn run<R>(self, main: impl FnOnce(&Team) -> Result<R>) -> Result<R> {
+        Ok(Job::start(self)?.run(main))
+    }
+
+    /// [`run`] on the ranks of `communicator`, over which it is collective. The program keeps
+    /// ownership of MPI, and may use it inside `main`.
+    #[cfg(feature = "mpi")]
+    pub fn run_on<R>(
+        self,
+        communicator: &impl mpi::topology::Communicator,
+        main: impl FnOnce(&Team) -> Result<R>,
+    ) -> Result<R> {
+        // SAFETY: the borrow keeps the communicator alive.
+        Ok(unsafe { Job::start_on(self, communicator.as_raw())? }.run(main))
+    }
+}
+
+/// A running job, for programs whose start and end are separate calls.
+pub struct Job {
+    world: Team,
+}
+
+impl Job {
+    /// Collective. Joins or launches a job as [`run`] does.
+    pub fn start(options: Options) -> Result<Self> {
+        options.check()?;
+        Self::on(boot::join(&options)?, options)
+    }
+
+    /// Collective over `communicator`.
+    ///
+    /// # Safety
+    /// The communicator is live, and this thread may call MPI.
+    #[cfg(feature = "mpi")]
+    pub unsafe fn start_on(options: Options, communicator: mpi::ffi::MPI_Comm) -> Result<Self> {
+        options.check()?;
+        // SAFETY: the caller's promise.
+        Self::on(
+            Arc::new(unsafe { boot::mpi::Mpi::duplicate(communicator)? }),
+            options,
+        )
+    }
+
+    fn on(boot: Arc<dyn Boot>, options: Options) -> Result<Self> {
+        let world = Runtime::start(boot.clone(), options).and_then(|runtime| Team::world(&runtime));
+        // These steps fail on all ranks together, so each may go its own way afterwards.
+        world
+            .map(|world| Self { world })
+            .inspect_err(|_| boot.leave())
+    }
+
+    /// All ranks.
+    #[inline(always)]
+    pub fn world(&self) -> &Team {
+        &self.world
+    }
+
+    /// Collective. Completes all operations and ends the job. Its windows, teams and contexts are
+    /// good for nothing afterwards but to be dropped.
+    pub fn finish(&self) -> Result<()> {
+        self.world.runtime().quiesce()?;
+        self.world.meet("the end of the job")?;
+        self.world.runtime().stop()
+    }
+
+    fn run<R>(self, main: impl FnOnce(&Team) -> Result<R>) -> R {
+        let whole = || main(&self.world).and_then(|result| self.finish().map(|()| result));
+        match catch_unwind(AssertUnwindSafe(whole)) {
+            Ok(Ok(result)) => result,
+            Ok(Err(error)) => self.world.abort(&error.to_string()),
+            // The panic hook has printed the message.
+            Err(_) => self.world.abort("panicked"),
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! One rank's allocations in the arena.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::arena::CHUNK_BYTES;
+use super::{Arena, Segment, headroom};
+
+/// Freed memory that keeps its pages for the next allocation, at most.
+const CACHE_BYTES: usize = 8 << 20;
+const CACHE_BLOCKS: usize = 64;
+/// How long a reading of the available memory serves small requests.
+const READING_LIFE: Duration = Duration::from_millis(100);
+
+/// What new memory holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Contents {
+    /// Zeros, in pages that are committed at once.
+    Zero,
+    /// Anything, in pages that are committed at once.
+    Any,
+    /// Zeros, in pages that are committed when first touched. For small, mostly unused areas.
+    LazyZero,
+}
+
+/// What an allocation lacked.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Shortage {
+    AddressSpace = 1,
+    Slots,
+    Pages,
+}
+
+struct Reading {
+    taken: Instant,
+    available: usize,
+    committed_since: usize,
+}
+
+struct Block {
+    pages: Range<usize>,
+    committed: bool,
+}
+
+pub(crate) struct Heap {
+    arena: Arc<Arena>,
+    owner: usize,
+    live: HashMap<u32, Block>,
+    spare_slots: Vec<u32>,
+    /// Start to end of the unused ranges in this rank's chunks. They have no pages.
+    holes: BTreeMap<usize, usize>,
+    /// Oldest first.
+    cache: Vec<Range<usize>>,
+    reading: Option<Reading>,
+}
+
+impl Heap {
+    pub(crate) fn new(arena: Arc<Arena>, owner: usize) -> Self {
+        let (live, spare_slots, holes, cache) = Default::default();
+        Self {
+            arena,
+            owner,
+            live,
+            spare_slots,
+            holes,
+            cache,
+            reading: None,
+        }
+    }
+
+    /// The memory that the node can still commit, measured afresh unless `wanted` is far below it.
+    pub(crate) fn available(&mut self, wanted: usize) -> usize {
+        let share = 8 * self.arena.ranks();
+        let reading = self.reading.take().filter(|reading| {
+            reading.committed_since.saturating_add(wanted) < reading.available / share
+                && reading.taken.elapsed() < READING_LIFE
+        });
+        let measure = || Reading {
+            taken: Instant::now(),
+            available: headroom::available(),
+            committed_since: 0,
+        };
+        self.reading
+            .insert(reading.unwrap_or_else(measure))
+            .available
+    }
+
+    pub(crate) fn arena_bytes(&self) -> usize {
+        self.arena.bytes()
+    }
+
+    /// Allocates `bytes`, page-aligned. It is freed by `free`, or once `holders` have released it.
+    pub(crate) fn allocate(
+        &mut self,
+        bytes: usize,
+        contents: Contents,
+        holders: u32,
+    ) -> Result<Segment, Shortage> {
+        let slot = self
+            .spare_slots
+            .pop()
+            .or_else(|| self.arena.table().unused_slot());
+        let slot = slot.ok_or(Shortage::Slots)?;
+        let pages = self
+            .take_pages(bytes, contents)
+            .inspect_err(|_| self.spare_slots.push(slot))?;
+        let segment =
+            self.arena
+                .table()
+                .publish(slot, self.owner, pages.start..pages.start + bytes, holders);
+        self.live.insert(
+            slot,
+            Block {
+                pages,
+                committed: contents != Contents::LazyZero,
+            },
+        );
+        Ok(segment)
+    }
+
+    fn take_pages(&mut self, bytes: usize, contents: Contents) -> Result<Range<usize>, Shortage> {
+        if bytes == 0 {
+            return Ok(0..0);
+        }
+        let rounded = bytes.checked_next_multiple_of(rustix::param::page_size());
+        let bytes = rounded
+            .filter(|&bytes| bytes <= self.arena.bytes())
+            .ok_or(Shortage::AddressSpace)?;
+        let fits = |pages: &Range<usize>| (bytes..=bytes + bytes / 4).contains(&pages.len());
+        if let Some(at) = self
+            .cache
+            .iter()
+            .rposition(fits)
+            .filter(|_| contents != Contents::LazyZero)
+        {
+            let pages = self.cache.remove(at);
+            if contents == Contents::Zero {
+                // SAFETY: the pages are in the arena, and nobody else knows of them.
+                unsafe { self.arena.base().add(pages.start).write_bytes(0, bytes) };
+            }
+            return Ok(pages);
+        }
+        let pages = self.take_hole(bytes).ok_or(Shortage::AddressSpace)?;
+        if contents != Contents::LazyZero {
+            if self.arena.commit(pages.clone()).is_err() {
+                self.discard(pages);
+                return Err(Shortage::Pages);
+            }
+            self.reading
+                .iter_mut()
+                .for_each(|reading| reading.committed_since += bytes);
+        }
+        Ok(pages)
+    }
+
+    fn take_hole(&mut self, bytes: usize) -> Option<Range<usize>> {
+        let fitting = self
+            .holes
+            .iter()
+            .map(|(&start, &end)| start..end)
+            .find(|hole| hole.len() >= bytes);
+        let hole = fitting.or_else(|| self.arena.take_chunks(bytes))?;
+        self.holes.remove(&hole.start);
+        if hole.len() > bytes {
+            self.holes.insert(hole.start + bytes, hole.end);
+        }
+        Some(hole.start..hole.start + bytes)
+    }
+
+    /// The slots of this rank's allocations that all their holders have released.
+    pub(crate) fn take_released(&mut self) -> Vec<u32> {
+        self.arena.table().take_released(self.owner)
+    }
+
+    /// Frees an allocation that no rank will touch again.
+    pub(crate) fn free(&mut self, slot: u32) {
+        let block = self
+            .live
+            .remove(&slot)
+            .expect("an allocation is freed once");
+        self.arena.table().retire(slot);
+        self.spare_slots.push(slot);
+        if block.committed && (1..=CACHE_BYTES).contains(&block.pages.len()) {
+            self.cache.push(block.pages);
+            self.trim_cache(CACHE_BYTES);
+        } else if !block.pages.is_empty() {
+            self.discard(block.pages);
+        }
+    }
+
+    /// Gives cached pages back to the system until at most `bytes` remain.
+    pub(crate) fn trim_cache(&mut self, bytes: usize) {
+        while self.cache.len() > CACHE_BLOCKS
+            || self.cache.iter().map(Range::len).sum::<usize>() > bytes
+        {
+            let oldest = self.cache.remove(0);
+            self.discard(oldest);
+        }
+    }
+
+    fn discard(&mut self, pages: Range<usize>) {
+        // Holes must read as zeros, so a range that keeps its pages is never used again.
+        if self.arena.decommit(pages.clone()).is_err() {
+            return;
+        }
+        self.reading = self
+            .reading
+            .take()
+            .filter(|reading| pages.len() < reading.available / 64);
+        let before = self
+            .holes
+            .range(..pages.start)
+            .next_back()
+            .filter(|hole| *hole.1 == pages.start);
+        let start = before.map_or(pages.start, |hole| *hole.0);
+        self.holes.remove(&start);
+        let end = self.holes.remove(&pages.end).unwrap_or(pages.end);
+
+        let chunks = start.next_multiple_of(CHUNK_BYTES)..end / CHUNK_BYTES * CHUNK_BYTES;
+        let kept = if chunks.is_empty() {
+            [(start, end), (0, 0)]
+        } else {
+            self.arena.return_chunks(chunks.clone());
+            [(start, chunks.start), (chunks.end, end)]
+        };
+        self.holes
+            .extend(kept.into_iter().filter(|(start, end)| start < end));
+    }
+}

@@ -1,0 +1,186 @@
+//! Accumulating under striped locks, so that every element's update is atomic while updates of
+//! distant ranges run side by side.
+
+use std::ops::Range;
+
+use farspan_accumulate::Update;
+use farspan_strided::{Block, Plan, Vector};
+
+use super::spin_lock::SpinLock;
+
+const STRIPE_BYTES: usize = 32 << 10;
+const STRIPES: usize = 256;
+/// The most stripes that an address list holds at once, to save a lock for each piece.
+const LIST_STRIPES: usize = 32;
+
+/// One rank's locks. The lock of a byte follows from its arena offset, which all processes share.
+#[repr(C)]
+pub(crate) struct Stripes([SpinLock; STRIPES]);
+
+/// Applies one accumulate, keeping its locks for as long as the next rows need the same ones.
+pub(crate) struct Updater<'a> {
+    locks: &'a Stripes,
+    arena: usize,
+    update: &'a Update,
+    held: Range<usize>,
+}
+
+impl<'a> Updater<'a> {
+    #[inline(always)]
+    pub(crate) fn new(locks: &'a Stripes, arena: *mut u8, update: &'a Update) -> Self {
+        Self {
+            locks,
+            arena: arena.addr(),
+            update,
+            held: 0..0,
+        }
+    }
+
+    #[inline(always)]
+    fn stripes(&self, start: *mut u8, bytes: usize) -> Range<usize> {
+        let offset = start.addr() - self.arena;
+        offset / STRIPE_BYTES..(offset + bytes - 1) / STRIPE_BYTES + 1
+    }
+
+    #[inline(always)]
+    fn hold(&mut self, wanted: Range<usize>) {
+        if wanted.start < self.held.start || wanted.end > self.held.end {
+            self.release();
+            // Locking in the order of the table, not of the addresses, rules out deadlock.
+            let first = wanted.start % STRIPES;
+            let end = first + wanted.len();
+            for lock in (0..end.saturating_sub(STRIPES)).chain(first..end.min(STRIPES)) {
+                self.locks.0[lock].lock();
+            }
+            self.held = wanted;
+        }
+    }
+
+    #[inline(always)]
+    fn release(&mut self) {
+        for stripe in std::mem::take(&mut self.held) {
+            self.locks.0[stripe % STRIPES].unlock();
+        }
+    }
+
+    /// # Safety
+    /// `bytes` is a positive number of whole elements, readable at `src` and in the arena at `dst`.
+    #[inline(always)]
+    pub(crate) unsafe fn row(&mut self, src: *const u8, dst: *mut u8, bytes: usize) {
+        let stripes = self.stripes(dst, bytes);
+        // SAFETY: the caller vouches for both ranges.
+        unsafe {
+            if stripes.len() == 1 && self.held.is_empty() {
+                let lock = &self.locks.0[stripes.start % STRIPES];
+                lock.lock();
+                self.update.apply(src, dst, bytes);
+                lock.unlock();
+            } else {
+                self.long_row(src, dst, bytes);
+            }
+        }
+    }
+
+    unsafe fn long_row(&mut self, src: *const u8, dst: *mut u8, bytes: usize) {
+        let element = self.update.element().bytes();
+        let mut done = 0;
+        while done < bytes {
+            let at = dst.wrapping_add(done);
+            let in_stripe = STRIPE_BYTES - (at.addr() - self.arena) % STRIPE_BYTES;
+            // A complex element may straddle two stripes, and then takes both locks.
+            let piece = in_stripe.next_multiple_of(element).min(bytes - done);
+            self.hold(self.stripes(at, piece));
+            // SAFETY: whole elements within the ranges that `row` was given.
+            unsafe { self.update.apply(src.add(done), at, piece) };
+            done += piece;
+        }
+    }
+
+    /// # Safety
+    /// As for `row`, for each row of `plan`.
+    pub(crate) unsafe fn plan(&mut self, plan: &Plan, src: *const u8, dst: *mut u8) {
+        // SAFETY: the caller vouches for every row.
+        plan.for_each_block(|block| unsafe { self.block(&block, src, dst) });
+    }
+
+    /// # Safety
+    /// As for `row`, for each row of `block`.
+    #[inline(always)]
+    pub(crate) unsafe fn block(&mut self, block: &Block, src: *const u8, dst: *mut u8) {
+        let reach = (block.rows - 1) * block.dst_stride.unsigned_abs();
+        // SAFETY: the caller vouches for every row.
+        unsafe {
+            if reach + block.row_bytes > 2 * STRIPE_BYTES {
+                return self.wide_block(block, src, dst);
+            }
+            let lowest = block.dst_offset
+                - if block.dst_stride < 0 {
+                    reach as isize
+                } else {
+                    0
+                };
+            self.hold(self.stripes(dst.offset(lowest), reach + block.row_bytes));
+            self.update.apply_block(block, src, dst);
+        }
+    }
+
+    unsafe fn wide_block(&mut self, block: &Block, src: *const u8, dst: *mut u8) {
+        let long_rows = block.row_bytes > STRIPE_BYTES;
+        let step = if long_rows {
+            1
+        } else {
+            1 + STRIPE_BYTES / block.dst_stride.unsigned_abs()
+        };
+        for first in (0..block.rows).step_by(step) {
+            let part = Block {
+                src_offset: block.src_offset + first as isize * block.src_stride,
+                dst_offset: block.dst_offset + first as isize * block.dst_stride,
+                rows: step.min(block.rows - first),
+                ..*block
+            };
+            // SAFETY: some of the rows that `block` was given.
+            unsafe {
+                if long_rows {
+                    self.long_row(
+                        src.offset(part.src_offset),
+                        dst.offset(part.dst_offset),
+                        part.row_bytes,
+                    );
+                } else {
+                    self.block(&part, src, dst);
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for `row`, for each piece of `vector`, which is not empty.
+    pub(crate) unsafe fn vector(&mut self, vector: &Vector, src: *const u8, dst: *mut u8) {
+        let span = vector
+            .check_dst(isize::MAX as usize)
+            .expect("the list was validated");
+        let stripes = self.stripes(dst.wrapping_add(span.start), span.len());
+        // SAFETY: the caller vouches for every piece.
+        unsafe {
+            if stripes.len() <= LIST_STRIPES.min(vector.count()) {
+                self.hold(stripes);
+                self.update.apply_vector(vector, src, dst);
+            } else {
+                vector.for_each_piece(|from, to| {
+                    self.row(
+                        src.wrapping_add(from),
+                        dst.wrapping_add(to),
+                        vector.piece_bytes(),
+                    );
+                });
+            }
+        }
+    }
+}
+
+impl Drop for Updater<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.release();
+    }
+}

@@ -1,0 +1,124 @@
+//! The table of a node's live allocations. It lies in the arena, so the server can check requests.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use bytemuck::{Pod, Zeroable};
+
+use super::RankBlock;
+
+/// Names an allocation in its node's table. A slot's generation changes when it is reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Key {
+    pub(crate) slot: u32,
+    generation: u32,
+}
+
+/// One rank's part of an allocation.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Segment {
+    /// Where it starts in its node's arena.
+    pub(crate) offset: usize,
+    pub(crate) bytes: usize,
+    pub(crate) key: Key,
+}
+
+#[repr(C)]
+pub(super) struct Slot {
+    /// Odd while the allocation is live.
+    generation: AtomicU32,
+    owner: AtomicU32,
+    holders: AtomicU32,
+    /// In its owner's `released` list: the next slot plus one, or 0.
+    next: AtomicU32,
+    offset: AtomicU64,
+    bytes: AtomicU64,
+}
+
+pub(crate) struct Table<'a> {
+    pub(super) slots: &'a [Slot],
+    pub(super) used: &'a AtomicU32,
+    pub(super) blocks: &'a [RankBlock],
+}
+
+impl<'a> Table<'a> {
+    pub(super) fn unused_slot(&self) -> Option<u32> {
+        let bump = |used| ((used as usize) < self.slots.len()).then_some(used + 1);
+        self.used.fetch_update(Relaxed, Relaxed, bump).ok()
+    }
+
+    pub(super) fn publish(
+        &self,
+        slot: u32,
+        owner: usize,
+        place: Range<usize>,
+        holders: u32,
+    ) -> Segment {
+        let entry = &self.slots[slot as usize];
+        entry.owner.store(owner as u32, Release);
+        entry.holders.store(holders, Release);
+        entry.offset.store(place.start as u64, Release);
+        entry.bytes.store(place.len() as u64, Release);
+        let generation = entry.generation.fetch_add(1, Release).wrapping_add(1);
+        Segment {
+            offset: place.start,
+            bytes: place.len(),
+            key: Key { slot, generation },
+        }
+    }
+
+    pub(super) fn retire(&self, slot: u32) {
+        self.slots[slot as usize].generation.fetch_add(1, AcqRel);
+    }
+
+    /// The live allocation that `key` names, and its owner.
+    pub(crate) fn find(&self, key: Key) -> Option<(Segment, &'a RankBlock)> {
+        let entry = self.slots[..self.used.load(Relaxed) as usize].get(key.slot as usize)?;
+        let live = || key.generation % 2 == 1 && entry.generation.load(Acquire) == key.generation;
+        live().then_some(())?;
+        let (offset, bytes) = (
+            entry.offset.load(Acquire) as usize,
+            entry.bytes.load(Acquire) as usize,
+        );
+        let owner = self.blocks.get(entry.owner.load(Acquire) as usize)?;
+        // The second look shows that the fields belong together.
+        live().then_some((Segment { offset, bytes, key }, owner))
+    }
+
+    /// Takes one holder off an allocation, and says whether that was the last. Its owner frees it
+    /// at its next allocation or barrier.
+    pub(crate) fn release(&self, key: Key) -> Option<bool> {
+        let (_, owner) = self.find(key)?;
+        let entry = &self.slots[key.slot as usize];
+        let last = entry
+            .holders
+            .fetch_update(AcqRel, Acquire, |count| count.checked_sub(1))
+            .ok()?
+            == 1;
+        if last {
+            let push = |head| {
+                entry.next.store(head, Relaxed);
+                Some(key.slot + 1)
+            };
+            let _ = owner.released.fetch_update(Release, Relaxed, push);
+        }
+        Some(last)
+    }
+
+    /// Empties `owner`'s list of allocations that nobody holds.
+    pub(super) fn take_released(&self, owner: usize) -> Vec<u32> {
+        let first = self.blocks[owner].released.swap(0, Acquire).checked_sub(1);
+        let next = |&slot: &u32| self.slots[slot as usize].next.load(Relaxed).checked_sub(1);
+        std::iter::successors(first, next).collect()
+    }
+}
+
+impl RankBlock {
+    #[inline]
+    pub(crate) fn has_released(&self) -> bool {
+        self.released.load(Relaxed) != 0
+    }
+}

@@ -1,0 +1,241 @@
+//! The one way to wait: spin briefly, then yield, then sleep, doing the server's work meanwhile
+//! and watching for dead neighbours and the time-out.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, test_kill_process};
+
+use super::{Arena, RankBlock};
+use crate::Result;
+use crate::boot::{Boot, Topology};
+
+/// Polls before the clock is first read.
+const QUICK_POLLS: u32 = 64;
+/// Idle time until a waiter offers its core to others, unless ranks outnumber cores.
+const SPIN: Duration = Duration::from_micros(30);
+/// Idle time until it sleeps.
+const YIELD: Duration = Duration::from_micros(400);
+const SHORTEST_NAP: Duration = Duration::from_micros(50);
+/// How often a long wait looks for dead neighbours.
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Whether the end of a wait is announced.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Wakeup {
+    /// A doorbell or a descriptor ends the sleep.
+    Announced,
+    /// It may be a plain store or an RDMA write, which wake nobody.
+    Silent,
+}
+
+impl Wakeup {
+    fn longest_nap(self) -> Duration {
+        match self {
+            // Short enough to keep the application's MPI messages moving.
+            Self::Announced => Duration::from_millis(10),
+            Self::Silent => Duration::from_millis(1),
+        }
+    }
+}
+
+pub(crate) enum Poll {
+    Ready,
+    /// Not ready, but something moved.
+    Progress,
+    Idle,
+}
+
+/// Something to wait for.
+pub(crate) trait Awaited {
+    fn poll(&mut self) -> Result<Poll>;
+
+    /// Sleeps until `poll` may say something new, or for `at_most`.
+    fn sleep(&mut self, at_most: Duration) -> Result<()>;
+}
+
+/// The data server's work, which a waiting thread takes over to save the server's wake-up.
+pub(crate) trait Chores: Send + Sync {
+    fn take_over(&self);
+
+    /// Returns whether there was anything to do.
+    fn work(&self) -> bool;
+
+    fn hand_back(&self);
+}
+
+struct Shift<'a>(&'a dyn Chores);
+
+impl Drop for Shift<'_> {
+    fn drop(&mut self) {
+        self.0.hand_back();
+    }
+}
+
+struct Condition<'a, F> {
+    block: &'a RankBlock,
+    ready: F,
+    met: bool,
+}
+
+impl<F: FnMut() -> bool> Awaited for Condition<'_, F> {
+    fn poll(&mut self) -> Result<Poll> {
+        Ok(if self.met || (self.ready)() {
+            Poll::Ready
+        } else {
+            Poll::Idle
+        })
+    }
+
+    fn sleep(&mut self, at_most: Duration) -> Result<()> {
+        self.met = self.block.doorbell.sleep_unless(&mut self.ready, at_most);
+        Ok(())
+    }
+}
+
+pub(crate) struct Waiter {
+    boot: Arc<dyn Boot>,
+    arena: Arc<Arena>,
+    neighbours: Vec<u32>,
+    local_index: usize,
+    crowded: bool,
+    timeout: Option<Duration>,
+    chores: Option<Arc<dyn Chores>>,
+}
+
+impl Waiter {
+    pub(crate) fn new(
+        boot: Arc<dyn Boot>,
+        arena: Arc<Arena>,
+        topology: &Topology,
+        timeout: Option<Duration>,
+        chores: Option<Arc<dyn Chores>>,
+    ) -> Self {
+        Self {
+            boot,
+            arena,
+            neighbours: topology.neighbours().to_vec(),
+            local_index: topology.local_index(topology.rank),
+            crowded: topology.crowded,
+            timeout,
+            chores,
+        }
+    }
+
+    /// Waits until `ready`, which reads this node's memory. It is not called again once true.
+    #[inline]
+    pub(crate) fn until(
+        &self,
+        wakeup: Wakeup,
+        what: &dyn Fn() -> String,
+        mut ready: impl FnMut() -> bool,
+    ) -> Result<()> {
+        let quick_polls = if self.crowded || self.chores.is_some() {
+            1
+        } else {
+            QUICK_POLLS
+        };
+        for _ in 0..quick_polls {
+            if ready() {
+                return Ok(());
+            }
+            std::hint::spin_loop();
+        }
+        let block = self.arena.block(self.local_index);
+        self.wait(
+            wakeup,
+            what,
+            &mut Condition {
+                block,
+                ready,
+                met: false,
+            },
+        )
+    }
+
+    /// Waits for `awaited`. `what` completes the sentence "waiting for ...".
+    pub(crate) fn wait(
+        &self,
+        wakeup: Wakeup,
+        what: &dyn Fn() -> String,
+        awaited: &mut dyn Awaited,
+    ) -> Result<()> {
+        let mut shift = None;
+        let mut last_progress = Instant::now();
+        let mut last_work = last_progress;
+        let mut last_watch = last_progress;
+        loop {
+            let progress = match awaited.poll()? {
+                Poll::Ready => return Ok(()),
+                Poll::Progress => true,
+                Poll::Idle => false,
+            };
+            let now = Instant::now();
+            if progress {
+                (last_progress, last_work) = (now, now);
+            }
+            let idle = now - last_work;
+            if let Some(chores) = self.chores.as_ref().filter(|_| idle < YIELD) {
+                shift.get_or_insert_with(|| {
+                    chores.take_over();
+                    Shift(&**chores)
+                });
+                if chores.work() {
+                    last_work = Instant::now();
+                }
+            }
+
+            if self
+                .timeout
+                .is_some_and(|limit| now - last_progress > limit)
+            {
+                self.time_out(what);
+            }
+            if now - last_watch > WATCH_INTERVAL {
+                last_watch = now;
+                self.check_neighbours(what);
+            }
+            if now - last_progress > SPIN {
+                self.boot.progress();
+            }
+
+            if last_work >= now {
+                continue;
+            } else if idle < SPIN && !self.crowded {
+                std::hint::spin_loop();
+            } else if idle < YIELD {
+                std::thread::yield_now();
+            } else {
+                shift = None;
+                awaited.sleep((idle / 8).clamp(SHORTEST_NAP, wakeup.longest_nap()))?;
+            }
+        }
+    }
+
+    #[cold]
+    fn time_out(&self, what: &dyn Fn() -> String) -> ! {
+        let limit = self.timeout.unwrap_or_default();
+        self.boot.abort(&format!(
+            "timed out after {limit:?} (FARSPAN_TIMEOUT) waiting for {}",
+            what()
+        ))
+    }
+
+    /// Launchers end a job when a rank dies, but `srun` by default does not.
+    #[cold]
+    fn check_neighbours(&self, what: &dyn Fn() -> String) {
+        for (local_index, rank) in self.neighbours.iter().enumerate() {
+            let process = &self.arena.block(local_index).process;
+            let id = process.load(Ordering::Acquire);
+            let gone = Pid::from_raw(id as i32)
+                .is_some_and(|id| test_kill_process(id) == Err(rustix::io::Errno::SRCH));
+            if gone && process.load(Ordering::Acquire) == id {
+                self.boot.abort(&format!(
+                    "rank {rank} died while this rank was waiting for {}",
+                    what()
+                ));
+            }
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Untyped, pointer-level entry points for this project's own C libraries and command.
+//!
+//! This module is not part of the stable API: those crates pin this crate's exact version.
+
+pub use farspan_accumulate::{ElementType, Reduction, Update};
+pub use farspan_strided::{Level, Places, Plan, Vector, copy, pack, unpack};
+
+pub use crate::access::Allocation;
+pub use crate::boot::launcher::launch;
+pub use crate::job::Job;
+use crate::memory::Wakeup;
+pub use crate::memory::{AtomicKind, AtomicOp, Contents};
+pub use crate::route::{Action, Mode, Notice, Place, Shape, Target, Ticket, Transfer};
+use crate::{Compare, Context, Integer, Result, Team, Watch};
+
+/// Collective. `bytes` on this rank, aligned to a page. Sizes may differ or be zero.
+pub fn allocate(team: &Team, bytes: usize, contents: Contents) -> Result<Allocation> {
+    team.allocate_untyped("allocate", bytes, ElementType::U8, contents)
+}
+
+/// Collective. As [`Team::free`].
+pub fn free(team: &Team, allocation: Allocation) -> Result<()> {
+    team.free_untyped(allocation)
+}
+
+/// Checks the remote side of a transfer as [`submit`] would, and does nothing else.
+#[inline(always)]
+pub fn check(transfer: &Transfer) -> Result<()> {
+    transfer.check()
+}
+
+/// Checks and starts a transfer.
+///
+/// # Safety
+/// Its local side is valid until the ticket is complete, and a get's is not otherwise used. A put
+/// or accumulate of at most 16 bytes is copied before the call returns.
+#[inline(always)]
+pub unsafe fn submit(context: &Context, transfer: Transfer, mode: Mode) -> Result<Ticket> {
+    // SAFETY: the caller's promise.
+    unsafe { context.stream.submit(transfer, mode) }
+}
+
+/// Checks and starts an atomic. The word's previous value goes to `previous` unless that is null.
+///
+/// # Safety
+/// `previous` is null, or valid and not otherwise used until the ticket is complete.
+#[inline(always)]
+pub unsafe fn atomic(
+    context: &Context,
+    word: Place,
+    op: AtomicOp,
+    previous: *mut u8,
+    mode: Mode,
+) -> Result<Ticket> {
+    // SAFETY: the caller's promise.
+    unsafe { context.stream.atomic(word, op, previous, mode) }
+}
+
+/// Waits until the buffers of `ticket` are reusable.
+#[inline(always)]
+pub fn wait(context: &Context, ticket: Ticket) -> Result<()> {
+    context.stream.wait(ticket)
+}
+
+/// Whether [`wait`] would return at once.
+#[inline(always)]
+pub fn test(context: &Context, ticket: Ticket) -> Result<bool> {
+    context.stream.test(ticket)
+}
+
+/// Waits until the buffers of all operations on `rank` are reusable.
+pub fn wait_rank(context: &Context, rank: usize) -> Result<()> {
+    context.stream.wait_node(context.group.member(rank)?.node)
+}
+
+/// Waits until `ready`, which reads local memory that other ranks change. `what` completes the
+/// sentence "waiting for ...".
+pub fn wait_local(
+    context: &Context,
+    what: &dyn Fn() -> String,
+    ready: impl FnMut() -> bool,
+) -> Result<()> {
+    context.wait_local(Wakeup::Silent, what, ready)
+}
+
+/// [`Context::watch`] on any memory.
+///
+/// # Safety
+/// `words` are aligned, and readable for as long as the watch lives.
+#[inline]
+pub unsafe fn watch<T: Integer>(
+    context: &Context,
+    words: *const [T],
+    compare: Compare,
+    value: T,
+) -> Watch<'_, T> {
+    // SAFETY: the caller's promise.
+    unsafe { Watch::new(context, words, compare, value) }
+}
+
+/// Waits for the first word of `watch`, and returns the value that satisfied it.
+#[inline]
+pub fn wait_first<T: Integer>(watch: &Watch<T>) -> Result<T> {
+    watch.wait_for(0)
+}
+
+/// Ends every rank with `status`, without a message.
+pub fn exit(context: &Context, status: i32) -> ! {
+    context.runtime().boot.exit(status)
+}

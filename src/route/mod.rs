@@ -1,0 +1,20 @@
+//! The way of one operation: validate, choose a route, and keep each target's order.
+
+mod group;
+mod peer;
+mod runtime;
+mod server;
+mod shape;
+mod shm;
+mod stats;
+mod stream;
+mod ticket;
+mod transfer;
+
+pub(crate) use group::Group;
+pub(crate) use runtime::Runtime;
+pub use shape::Shape;
+pub use stats::{Route, Stats};
+pub(crate) use stream::{Coverage, Stream};
+pub use ticket::Ticket;
+pub use transfer::{Action, Mode, Notice, Place, Signal, Target, Transfer};

@@ -1,0 +1,147 @@
+//! What one rank holds for the length of a job.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+
+use super::server::{Directory, Server};
+use super::stats::Counters;
+use super::{Coverage, Stream};
+use crate::boot::{Boot, Topology, say};
+use crate::memory::{Arena, Heap, RankBlock, Waiter, lock};
+use crate::{Error, Options, Rdma, Result};
+
+pub(crate) struct Runtime {
+    /// Operations must leave the inlined path: they are being counted, or the job has ended.
+    detour: AtomicBool,
+    ended: AtomicBool,
+    pub(crate) boot: Arc<dyn Boot>,
+    pub(crate) topology: Topology,
+    pub(crate) arena: Arc<Arena>,
+    pub(crate) heap: Mutex<Heap>,
+    pub(crate) waiter: Waiter,
+    pub(crate) counters: Counters,
+    pub(crate) options: Options,
+    pub(super) directory: Directory,
+    pub(super) streams: Mutex<Vec<Weak<Stream>>>,
+    server: Mutex<Option<Server>>,
+    local_index: usize,
+}
+
+impl Runtime {
+    /// Collective. Fails on every rank or on none.
+    pub(crate) fn start(boot: Arc<dyn Boot>, options: Options) -> Result<Arc<Self>> {
+        let topology = Topology::discover(&*boot, &options)?;
+        if options.rdma == Rdma::Require {
+            return Err(Error::Start(
+                "FARSPAN_RDMA=require, but this build has no RDMA route".to_owned(),
+            ));
+        }
+        let arena = Arc::new(Arena::share(&*boot, &topology)?);
+        let local_index = topology.local_index(topology.rank);
+        let (server, directory) = Server::start_all(&boot, &topology, &arena, &options)?;
+        let chores = server.as_ref().map(Server::chores);
+        arena
+            .block(local_index)
+            .process
+            .store(std::process::id(), Ordering::Release);
+        Ok(Arc::new(Self {
+            detour: AtomicBool::new(options.stats),
+            ended: AtomicBool::new(false),
+            heap: Mutex::new(Heap::new(arena.clone(), local_index)),
+            waiter: Waiter::new(
+                boot.clone(),
+                arena.clone(),
+                &topology,
+                options.timeout,
+                chores,
+            ),
+            counters: Counters::new(options.stats),
+            streams: Mutex::default(),
+            server: Mutex::new(server),
+            boot,
+            topology,
+            arena,
+            options,
+            directory,
+            local_index,
+        }))
+    }
+
+    #[inline(always)]
+    pub(super) fn takes_detour(&self) -> bool {
+        self.detour.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn check_running(&self) -> Result<()> {
+        if self.ended.load(Ordering::Acquire) {
+            Err(Error::Ended)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn block(&self) -> &RankBlock {
+        self.arena.block(self.local_index)
+    }
+
+    fn live_streams(&self) -> Vec<Arc<Stream>> {
+        lock(&self.streams)
+            .iter()
+            .filter_map(Weak::upgrade)
+            .collect()
+    }
+
+    /// Completes everything that any context of this rank has issued.
+    pub(crate) fn quiesce(&self) -> Result<()> {
+        std::sync::atomic::fence(Ordering::SeqCst);
+        if self.topology.nodes.len() == 1 {
+            return Ok(());
+        }
+        self.live_streams()
+            .iter()
+            .try_for_each(|stream| stream.fence_all(Coverage::Everything))
+    }
+
+    /// Frees this rank's allocations that every holder has let go of.
+    #[inline]
+    pub(crate) fn reclaim(&self) -> Result<()> {
+        if !self.block().has_released() {
+            return Ok(());
+        }
+        let released = lock(&self.heap).take_released();
+        released.into_iter().try_for_each(|slot| self.free(slot))
+    }
+
+    /// Frees an allocation of this rank's that no rank will touch again.
+    pub(crate) fn free(&self, slot: u32) -> Result<()> {
+        lock(&self.heap).free(slot);
+        Ok(())
+    }
+
+    /// Collective. Ends the job on this rank, once no rank will start another operation.
+    pub(crate) fn stop(&self) -> Result<()> {
+        self.quiesce()?;
+        self.ended.store(true, Ordering::Release);
+        self.detour.store(true, Ordering::Relaxed);
+        self.live_streams()
+            .iter()
+            .for_each(|stream| stream.disconnect());
+        self.block().process.store(0, Ordering::Release);
+        // Servers stop last: another rank may still be completing its writes.
+        self.boot.gather(0_u8)?;
+        drop(lock(&self.server).take());
+        // A window that outlives the job keeps the arena mapped, but need not keep these pages.
+        self.reclaim()?;
+        lock(&self.heap).trim_cache(0);
+        if self.options.stats {
+            say(&format!(
+                "farspan stats: rank={} {}",
+                self.topology.rank,
+                self.counters.read()
+            ));
+        }
+        self.boot.leave();
+        Ok(())
+    }
+}

@@ -1,0 +1,317 @@
+//! The router: one context's operations, their order and their completion.
+
+use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use smallvec::SmallVec;
+
+use super::peer::Peer;
+use super::{Mode, Place, Route, Runtime, Target, Ticket, Transfer, shm};
+use crate::memory::{AtomicOp, deliver, lock};
+use crate::{Error, Result};
+
+/// Which writes a fence covers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Coverage {
+    /// The program's.
+    Program,
+    /// The library's own too, as before memory is freed.
+    Everything,
+}
+
+type Nodes = SmallVec<[u32; 16]>;
+
+pub(crate) struct Stream {
+    pub(crate) runtime: Arc<Runtime>,
+    /// By node, connected on first use.
+    peers: Box<[OnceLock<Box<Mutex<Peer>>>]>,
+    /// The nodes with unfinished operations, so that a fence costs nothing for the others.
+    /// A node joins and leaves only while its peer is locked.
+    busy: Mutex<Nodes>,
+    any_busy: AtomicBool,
+}
+
+impl Stream {
+    pub(crate) fn new(runtime: &Arc<Runtime>) -> Arc<Self> {
+        let stream = Arc::new(Self {
+            runtime: runtime.clone(),
+            peers: runtime
+                .topology
+                .nodes
+                .iter()
+                .map(|_| OnceLock::new())
+                .collect(),
+            busy: Mutex::default(),
+            any_busy: AtomicBool::new(false),
+        });
+        let mut streams = lock(&runtime.streams);
+        streams.retain(|stream| stream.strong_count() > 0);
+        streams.push(Arc::downgrade(&stream));
+        stream
+    }
+
+    /// Starts a transfer.
+    ///
+    /// # Safety
+    /// Its local side is valid until the ticket is complete, and a get's is not otherwise used.
+    #[inline(always)]
+    pub(crate) unsafe fn submit(&self, transfer: Transfer, mode: Mode) -> Result<Ticket> {
+        transfer.check()?;
+        match transfer.remote.target.member.near() {
+            Some(owner) if !self.runtime.takes_detour() => {
+                // SAFETY: checked above, and the caller vouches for the local side.
+                unsafe { shm::transfer(&transfer, owner) };
+                Ok(Ticket::DONE)
+            }
+            // SAFETY: as above. The copy keeps the original in registers on the path above.
+            _ => unsafe { self.submit_slowly(&{ transfer }, mode) },
+        }
+    }
+
+    #[cold]
+    unsafe fn submit_slowly(&self, transfer: &Transfer, mode: Mode) -> Result<Ticket> {
+        let target = transfer.remote.target;
+        let route = self.route(transfer);
+        self.admit(target, route, mode)?;
+        if let Some(owner) = target.member.near() {
+            // SAFETY: as in `submit`.
+            unsafe { shm::transfer(transfer, owner) };
+            return Ok(Ticket::DONE);
+        }
+        if transfer.shape.bytes() == 0 && transfer.notice.is_none() {
+            return Ok(Ticket::DONE);
+        }
+        // SAFETY: as in `submit`.
+        self.with_peer(target.member.node, |peer| unsafe {
+            peer.transfer(&self.runtime, transfer, mode)
+        })
+    }
+
+    /// The route that `transfer` would take.
+    pub(crate) fn route(&self, transfer: &Transfer) -> Route {
+        if transfer.remote.target.member.near().is_some() {
+            Route::Shm
+        } else {
+            Route::Server
+        }
+    }
+
+    /// Starts an atomic. The word's previous value goes to `previous` unless that is null.
+    ///
+    /// # Safety
+    /// `previous` is null, or valid and not otherwise used until the ticket is complete.
+    #[inline(always)]
+    pub(crate) unsafe fn atomic(
+        &self,
+        word: Place,
+        op: AtomicOp,
+        previous: *mut u8,
+        mode: Mode,
+    ) -> Result<Ticket> {
+        word.check_word(op.bytes())?;
+        let Some(owner) = word.target.member.near() else {
+            // SAFETY: the caller's promise.
+            return unsafe { self.atomic_far(&{ word }, &{ op }, previous, mode) };
+        };
+        if self.runtime.takes_detour() {
+            self.admit(word.target, Route::Shm, mode)?;
+        }
+        // SAFETY: the word is checked above, and the caller vouches for `previous`.
+        unsafe {
+            let value = shm::atomic(&op, word.address(), owner);
+            if !previous.is_null() {
+                deliver(value, previous, op.bytes());
+            }
+        }
+        Ok(Ticket::DONE)
+    }
+
+    #[cold]
+    unsafe fn atomic_far(
+        &self,
+        word: &Place,
+        op: &AtomicOp,
+        previous: *mut u8,
+        mode: Mode,
+    ) -> Result<Ticket> {
+        self.admit(word.target, Route::Server, mode)?;
+        // SAFETY: as in `atomic`.
+        self.with_peer(word.target.member.node, |peer| unsafe {
+            peer.atomic(&self.runtime, word, op, previous, mode)
+        })
+    }
+
+    /// Takes one holder off `target`, and says whether that was the last.
+    pub(crate) fn release(&self, target: Target) -> Result<bool> {
+        let key = target.segment.key;
+        if target.member.near().is_some() {
+            return Ok(self
+                .runtime
+                .arena
+                .table()
+                .release(key)
+                .expect("a held allocation is live"));
+        }
+        self.with_peer(target.member.node, |peer| peer.release(&self.runtime, key))
+    }
+
+    #[cold]
+    fn admit(&self, target: Target, route: Route, mode: Mode) -> Result<()> {
+        self.runtime.check_running()?;
+        if target.arena != self.runtime.arena.base() {
+            return Err(Error::invalid(
+                "the window belongs to another job than the context",
+            ));
+        }
+        if mode != Mode::Internal {
+            self.runtime.counters.operation(route);
+        }
+        Ok(())
+    }
+
+    fn with_peer<R>(&self, node: u32, run: impl FnOnce(&mut Peer) -> Result<R>) -> Result<R> {
+        let new = || Box::new(Mutex::new(Peer::new(node as usize)));
+        let mut peer = lock(self.peers[node as usize].get_or_init(new));
+        let was_idle = peer.is_idle();
+        let outcome = run(&mut peer);
+        if peer.is_idle() != was_idle {
+            let mut busy = lock(&self.busy);
+            if was_idle {
+                busy.push(node);
+            } else {
+                busy.retain(|other| *other != node);
+            }
+            self.any_busy.store(!busy.is_empty(), Ordering::Release);
+        }
+        outcome
+    }
+
+    /// Visits every busy peer, even after an error: no buffer may stay in use.
+    fn each_busy(&self, mut visit: impl FnMut(&mut Peer) -> Result<()>) -> Result<()> {
+        let nodes = lock(&self.busy).clone();
+        let mut outcome = Ok(());
+        for node in nodes {
+            outcome = outcome.and(self.with_peer(node, &mut visit));
+        }
+        outcome
+    }
+
+    #[inline(always)]
+    fn is_busy(&self) -> bool {
+        self.any_busy.load(Ordering::Acquire)
+    }
+
+    /// Waits until the buffers of `ticket` are reusable.
+    #[inline(always)]
+    pub(crate) fn wait(&self, ticket: Ticket) -> Result<()> {
+        if ticket == Ticket::DONE || !self.is_busy() {
+            Ok(())
+        } else {
+            self.wait_far(ticket)
+        }
+    }
+
+    fn wait_far(&self, ticket: Ticket) -> Result<()> {
+        if ticket.node() < self.peers.len() {
+            return self.with_peer(ticket.node() as u32, |peer| {
+                peer.wait(&self.runtime, ticket)
+            });
+        }
+        // Sending to all before waiting for any lets the nodes work at the same time.
+        let sent = self.each_busy(|peer| peer.test(&self.runtime, Ticket::ALL).map(drop));
+        sent.and(self.each_busy(|peer| peer.wait(&self.runtime, Ticket::ALL)))
+    }
+
+    /// Whether `wait` would return at once. It also moves the operations along.
+    #[inline]
+    pub(crate) fn test(&self, ticket: Ticket) -> Result<bool> {
+        if ticket == Ticket::DONE || !self.is_busy() {
+            return Ok(true);
+        }
+        if ticket.node() < self.peers.len() {
+            return self.with_peer(ticket.node() as u32, |peer| {
+                peer.test(&self.runtime, ticket)
+            });
+        }
+        let mut complete = true;
+        self.each_busy(|peer| {
+            peer.test(&self.runtime, Ticket::ALL)
+                .map(|done| complete &= done)
+        })?;
+        Ok(complete)
+    }
+
+    /// Waits until the buffers of all operations on `node` are reusable.
+    #[inline]
+    pub(crate) fn wait_node(&self, node: u32) -> Result<()> {
+        if !self.is_busy() {
+            return Ok(());
+        }
+        self.with_peer(node, |peer| peer.wait(&self.runtime, Ticket::ALL))
+    }
+
+    /// Sends the writes that wait for company, as must be done before waiting for another rank.
+    #[inline]
+    pub(crate) fn flush(&self) -> Result<()> {
+        if self.is_busy() {
+            self.each_busy(|peer| peer.flush(&self.runtime))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Completes all operations on `node`, at the target too.
+    #[inline(always)]
+    pub(crate) fn fence(&self, node: u32) -> Result<()> {
+        fence(Ordering::SeqCst);
+        if self.is_busy() {
+            self.fence_far(node)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn fence_far(&self, node: u32) -> Result<()> {
+        self.with_peer(node, |peer| peer.fence(&self.runtime, Coverage::Program))
+    }
+
+    /// Completes all operations, at their targets too.
+    #[inline(always)]
+    pub(crate) fn fence_all(&self, coverage: Coverage) -> Result<()> {
+        fence(Ordering::SeqCst);
+        if self.is_busy() {
+            self.fence_all_far(coverage)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn fence_all_far(&self, coverage: Coverage) -> Result<()> {
+        let asked = self.each_busy(|peer| peer.start_fence(&self.runtime, coverage));
+        asked.and(self.each_busy(|peer| peer.fence(&self.runtime, coverage)))
+    }
+
+    /// Closes the connections for good, at the end of the job.
+    pub(super) fn disconnect(&self) {
+        for node in (0..self.peers.len()).filter(|&node| self.peers[node].get().is_some()) {
+            let _ = self.with_peer(node as u32, |peer| {
+                peer.disconnect();
+                Ok(())
+            });
+        }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // Nobody can fence this stream any more, and lost writes would be wrong numbers.
+        if !std::thread::panicking()
+            && let Err(error) = self.fence_all(Coverage::Everything)
+            && self.runtime.check_running().is_ok()
+        {
+            self.runtime
+                .boot
+                .abort(&format!("while completing a dropped context: {error}"));
+        }
+    }
+}

@@ -1,0 +1,274 @@
+//! An operation as every route sees it, and its validation.
+
+use farspan_accumulate::Update;
+use farspan_strided::{LayoutError, Reach};
+
+use super::Shape;
+use super::group::Member;
+use crate::memory::{AtomicKind, AtomicOp, Segment};
+use crate::{Error, Result};
+
+/// One rank's part of an allocation.
+#[derive(Clone, Copy)]
+pub struct Target<'a> {
+    /// Where this process has mapped the arena of the allocation's job.
+    pub(crate) arena: *mut u8,
+    pub(crate) segment: &'a Segment,
+    pub(crate) member: &'a Member,
+}
+
+// SAFETY: the pointer is only used for transfers, which any thread may make.
+unsafe impl Send for Target<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Target<'_> {}
+
+impl<'a> Target<'a> {
+    /// Its length.
+    #[inline(always)]
+    pub fn bytes(&self) -> usize {
+        self.segment.bytes
+    }
+
+    /// Its owner.
+    #[inline(always)]
+    pub fn world_rank(&self) -> usize {
+        self.member.world_rank as usize
+    }
+
+    /// Its first byte, if it is on this node.
+    #[inline(always)]
+    pub fn near(&self) -> Option<*mut u8> {
+        self.member
+            .near()
+            .map(|_| self.arena.wrapping_add(self.segment.offset))
+    }
+
+    /// The place `offset` bytes into it. Operations check the bounds.
+    #[inline(always)]
+    pub fn at(self, offset: usize) -> Place<'a> {
+        Place {
+            target: self,
+            offset,
+        }
+    }
+}
+
+/// A byte in a rank's part of an allocation.
+#[derive(Clone, Copy)]
+pub struct Place<'a> {
+    pub(crate) target: Target<'a>,
+    pub(crate) offset: usize,
+}
+
+impl Place<'_> {
+    /// Meaningful only on this node.
+    #[inline(always)]
+    pub(super) fn address(&self) -> *mut u8 {
+        self.target
+            .arena
+            .wrapping_add(self.target.segment.offset)
+            .wrapping_add(self.offset)
+    }
+
+    #[inline(always)]
+    fn explain(&self, fault: Fault) -> Error {
+        fault.into_error(self.target.world_rank(), self.offset)
+    }
+
+    #[inline(always)]
+    pub(super) fn check_word(&self, bytes: usize) -> Result<()> {
+        check_word(self.offset, bytes, self.target.bytes()).map_err(|fault| self.explain(fault))
+    }
+}
+
+/// What a transfer does.
+#[derive(Clone, Copy)]
+pub enum Action<'a> {
+    /// Copies from the caller to the target.
+    Put,
+    /// Copies from the target to the caller.
+    Get,
+    /// Updates the target from the caller, atomically for each element.
+    Accumulate(&'a Update),
+}
+
+/// How a signal changes its word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Signal {
+    /// Stores the value.
+    Set(u64),
+    /// Adds the value, wrapping.
+    Add(u64),
+}
+
+impl From<Signal> for AtomicOp {
+    #[inline(always)]
+    fn from(signal: Signal) -> Self {
+        let (kind, operand) = match signal {
+            Signal::Set(value) => (AtomicKind::Swap, value),
+            Signal::Add(value) => (AtomicKind::Add, value),
+        };
+        Self {
+            kind,
+            wide: true,
+            operand,
+            expected: 0,
+        }
+    }
+}
+
+/// An atomic that follows a write to the same rank, and is never seen before it.
+#[derive(Clone, Copy)]
+pub struct Notice<'a> {
+    /// The word to change.
+    pub word: Place<'a>,
+    /// The change.
+    pub op: AtomicOp,
+}
+
+/// When a call returns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Once the local buffer is reusable. A write then arrives without further calls.
+    Blocking,
+    /// At once. A get or signal is sent now; a small write may wait for company.
+    NonBlocking,
+    /// At once. Any small operation waits for company, until it is waited for.
+    Aggregate,
+    /// As `Blocking`, for the library's own messages, which a program's fences need not cover.
+    Internal,
+}
+
+/// A put, get or accumulate.
+#[derive(Clone, Copy)]
+pub struct Transfer<'a> {
+    /// What it does.
+    pub action: Action<'a>,
+    /// The base of the shape's remote side.
+    pub remote: Place<'a>,
+    /// The base of the shape's local side.
+    pub local: *mut u8,
+    /// Which bytes move. Its source is the remote side for a get, else the local side.
+    pub shape: Shape<'a>,
+    /// The signal of a put or accumulate.
+    pub notice: Option<Notice<'a>>,
+}
+
+impl Transfer<'_> {
+    #[inline(always)]
+    pub(crate) fn check(&self) -> Result<()> {
+        let remote = &self.remote;
+        check_shape(
+            self.action,
+            self.shape,
+            remote.offset,
+            remote.target.bytes(),
+        )
+        .map_err(|fault| remote.explain(fault))?;
+        let Some(Notice { word, op }) = &self.notice else {
+            return Ok(());
+        };
+        let (payload, signal) = (remote.target, word.target);
+        if (payload.arena, payload.world_rank()) != (signal.arena, signal.world_rank())
+            || matches!(self.action, Action::Get)
+        {
+            return Err(misplaced_signal(payload.world_rank(), signal.world_rank()));
+        }
+        word.check_word(op.bytes())
+    }
+}
+
+#[cold]
+fn misplaced_signal(payload: usize, signal: usize) -> Error {
+    Error::invalid(format!(
+        "a signal follows a write to its own rank, but the payload is on rank {payload} and the \
+         signal on rank {signal}"
+    ))
+}
+
+/// What is wrong with the remote side of an operation.
+#[derive(Debug)]
+pub(super) enum Fault {
+    Bounds(LayoutError),
+    Alignment(usize),
+}
+
+impl Fault {
+    #[cold]
+    fn into_error(self, rank: usize, offset: usize) -> Error {
+        match self {
+            Self::Bounds(cause) => Error::OutOfBounds { rank, cause },
+            Self::Alignment(alignment) => Error::Misaligned {
+                rank,
+                offset,
+                alignment,
+            },
+        }
+    }
+}
+
+/// The one check of a transfer against an allocation of `len` bytes, for origin and server.
+#[inline(always)]
+pub(super) fn check_shape(
+    action: Action,
+    shape: Shape,
+    offset: usize,
+    len: usize,
+) -> Result<(), Fault> {
+    if shape.bytes() == 0 {
+        return Ok(());
+    }
+    let is_get = matches!(action, Action::Get);
+    let within = |above| Reach { below: 0, above }.check(offset, len);
+    let inside = match shape {
+        Shape::Contiguous(bytes) => within(bytes),
+        Shape::Strided(plan) => if is_get {
+            plan.src_reach()
+        } else {
+            plan.dst_reach()
+        }
+        .check(offset, len),
+        Shape::Vector(vector) => within(0).and_then(|()| {
+            if is_get {
+                vector.check_src(len - offset)
+            } else {
+                vector.check_dst(len - offset)
+            }
+            .map(drop)
+        }),
+    };
+    inside.map_err(Fault::Bounds)?;
+    let Action::Accumulate(update) = action else {
+        return Ok(());
+    };
+    let (size, alignment) = (update.element().bytes(), update.element().alignment());
+    let steps_aligned = match shape {
+        Shape::Contiguous(_) => true,
+        Shape::Strided(plan) => plan.dst_is_aligned(alignment),
+        Shape::Vector(vector) => vector.dst_is_aligned(alignment),
+    };
+    // Both are powers of two, and a division would cost more than a small accumulate.
+    let remainders = offset & (alignment - 1) | shape.row_bytes() & (size - 1);
+    if steps_aligned && remainders == 0 {
+        Ok(())
+    } else {
+        Err(Fault::Alignment(alignment))
+    }
+}
+
+/// The one check of an atomic's word, of 4 or 8 `bytes`.
+#[inline(always)]
+pub(super) fn check_word(offset: usize, bytes: usize, len: usize) -> Result<(), Fault> {
+    Reach {
+        below: 0,
+        above: bytes,
+    }
+    .check(offset, len)
+    .map_err(Fault::Bounds)?;
+    if offset & (bytes - 1) == 0 {
+        Ok(())
+    } else {
+        Err(Fault::Alignment(bytes))
+    }
+}

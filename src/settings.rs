@@ -1,0 +1,213 @@
+//! The settings, and the one place that reads them from the environment.
+
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use crate::{Error, Result};
+
+/// The most ranks that the built-in launcher starts.
+pub(crate) const MAX_LOCAL_RANKS: usize = 4096;
+
+/// Whether puts and gets between nodes use RDMA.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Rdma {
+    /// Use it if every node can.
+    #[default]
+    Auto,
+    /// Never use it.
+    Off,
+    /// Fail at start-up unless every node can.
+    Require,
+}
+
+/// What carries requests to the data servers of other nodes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Link {
+    /// Verbs where RDMA is in use, else TCP.
+    #[default]
+    Auto,
+    /// TCP sockets.
+    Tcp,
+    /// Verbs send and receive. Needs the `rdma` feature.
+    Verbs,
+    /// MPI messages. Needs the `mpi` feature and `MPI_THREAD_MULTIPLE`, and has to poll.
+    Mpi,
+}
+
+/// The settings of a job. Each has an environment variable, which [`Options::from_env`] reads.
+///
+/// ```no_run
+/// farspan::Options::from_env()?.ranks(4).run(|world| world.barrier())?;
+/// # Ok::<(), farspan::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+#[must_use]
+pub struct Options {
+    pub(crate) ranks: Option<usize>,
+    pub(crate) ranks_per_node: Option<usize>,
+    pub(crate) rdma: Rdma,
+    pub(crate) link: Link,
+    pub(crate) interface: Option<String>,
+    pub(crate) servers: Option<usize>,
+    pub(crate) server_delay: Option<Duration>,
+    pub(crate) stats: bool,
+    pub(crate) timeout: Option<Duration>,
+}
+
+impl Options {
+    /// The defaults, changed by whichever `FARSPAN_*` variables are set and not empty.
+    pub fn from_env() -> Result<Self> {
+        let rdma = [
+            ("auto", Rdma::Auto),
+            ("off", Rdma::Off),
+            ("require", Rdma::Require),
+        ];
+        let links = [
+            ("auto", Link::Auto),
+            ("tcp", Link::Tcp),
+            ("verbs", Link::Verbs),
+            ("mpi", Link::Mpi),
+        ];
+        Ok(Self {
+            ranks: count("FARSPAN_RANKS")?,
+            ranks_per_node: count("FARSPAN_RANKS_PER_NODE")?,
+            rdma: choice("FARSPAN_RDMA", &rdma)?,
+            link: choice("FARSPAN_LINK", &links)?,
+            interface: text("FARSPAN_INTERFACE"),
+            servers: count("FARSPAN_SERVERS")?,
+            server_delay: seconds("FARSPAN_SERVER_DELAY")?,
+            stats: choice("FARSPAN_STATS", &[("0", false), ("1", true)])?,
+            timeout: seconds("FARSPAN_TIMEOUT")?,
+        })
+    }
+
+    /// `FARSPAN_RANKS`: how many ranks the built-in launcher starts. Default: one for each core.
+    pub fn ranks(mut self, ranks: usize) -> Self {
+        self.ranks = Some(ranks);
+        self
+    }
+
+    /// `FARSPAN_RANKS_PER_NODE`: treats each run of this many ranks on a host as its own node.
+    pub fn ranks_per_node(mut self, ranks: usize) -> Self {
+        self.ranks_per_node = Some(ranks);
+        self
+    }
+
+    /// `FARSPAN_RDMA`: whether puts and gets between nodes use RDMA.
+    pub fn rdma(mut self, rdma: Rdma) -> Self {
+        self.rdma = rdma;
+        self
+    }
+
+    /// `FARSPAN_LINK`: what carries requests to the data servers.
+    pub fn link(mut self, link: Link) -> Self {
+        self.link = link;
+        self
+    }
+
+    /// `FARSPAN_INTERFACE`: the network interface that servers listen on when the job spans hosts.
+    pub fn interface(mut self, name: impl Into<String>) -> Self {
+        self.interface = Some(name.into());
+        self
+    }
+
+    /// `FARSPAN_SERVERS`: data-server threads on each node, at most one a rank. Default: 1.
+    pub fn servers(mut self, threads: usize) -> Self {
+        self.servers = Some(threads);
+        self
+    }
+
+    /// `FARSPAN_SERVER_DELAY`: makes servers pause before each write, to expose a missing fence.
+    pub fn server_delay(mut self, delay: Duration) -> Self {
+        self.server_delay = Some(delay).filter(|delay| !delay.is_zero());
+        self
+    }
+
+    /// `FARSPAN_STATS`: counts operations, and prints the counts when the job ends.
+    pub fn stats(mut self, on: bool) -> Self {
+        self.stats = on;
+        self
+    }
+
+    /// `FARSPAN_TIMEOUT`: ends the job when a wait makes no progress for this long. Zero is off.
+    pub fn timeout(mut self, limit: Duration) -> Self {
+        self.timeout = Some(limit).filter(|limit| !limit.is_zero());
+        self
+    }
+
+    /// Refuses what the builder's types let through.
+    pub(crate) fn check(&self) -> Result<()> {
+        let counts = [
+            ("FARSPAN_RANKS", self.ranks, MAX_LOCAL_RANKS),
+            (
+                "FARSPAN_RANKS_PER_NODE",
+                self.ranks_per_node,
+                u32::MAX as usize,
+            ),
+            ("FARSPAN_SERVERS", self.servers, MAX_LOCAL_RANKS),
+        ];
+        for (name, value, most) in counts {
+            if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
+                return Err(bad(
+                    name,
+                    value.to_string(),
+                    &format!("a number from 1 to {most}"),
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn bad(name: &'static str, value: String, expected: &str) -> Error {
+    Error::Setting {
+        name,
+        value,
+        expected: expected.to_owned(),
+    }
+}
+
+fn text(name: &str) -> Option<String> {
+    let value = std::env::var_os(name)?;
+    Some(value.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+fn parsed<T>(
+    name: &'static str,
+    expected: &str,
+    parse: impl FnOnce(&str) -> Option<T>,
+) -> Result<Option<T>> {
+    text(name)
+        .map(|value| parse(&value).ok_or_else(|| bad(name, value, expected)))
+        .transpose()
+}
+
+fn count(name: &'static str) -> Result<Option<usize>> {
+    parsed(name, "a whole number from 1 up", |value| {
+        value.parse().ok().map(NonZeroUsize::get)
+    })
+}
+
+fn seconds(name: &'static str) -> Result<Option<Duration>> {
+    let parse = |value: &str| Duration::try_from_secs_f64(value.parse().ok()?).ok();
+    let seconds = parsed(
+        name,
+        "a number of seconds, such as 30 or 0.5, or 0 for none",
+        parse,
+    )?;
+    Ok(seconds.filter(|seconds| !seconds.is_zero()))
+}
+
+fn choice<T: Copy + Default>(name: &'static str, choices: &[(&str, T)]) -> Result<T> {
+    let words: Vec<&str> = choices.iter().map(|choice| choice.0).collect();
+    let find = |value: &str| {
+        choices
+            .iter()
+            .find(|choice| choice.0.eq_ignore_ascii_case(value))
+    };
+    let found = parsed(name, &format!("one of {}", words.join(", ")), find)?;
+    Ok(found.map(|choice| choice.1).unwrap_or_default())
+}

@@ -1,0 +1,91 @@
+//! What the collectives need from the floors below: a workspace on every member, and ways to
+//! write to it and to wait.
+
+use crate::access::Allocation;
+use crate::memory::Wakeup;
+use crate::route::{Action, Mode, Notice, Shape, Transfer};
+use crate::{Result, Signal};
+
+/// Members are numbered in team order. Workspaces start zeroed and are equally long.
+pub(crate) struct Fabric(pub(super) Allocation);
+
+impl Fabric {
+    #[inline]
+    pub(crate) fn rank(&self) -> usize {
+        self.0.context.rank()
+    }
+
+    #[inline]
+    pub(crate) fn size(&self) -> usize {
+        self.0.ranks()
+    }
+
+    pub(crate) fn world_rank(&self, member: usize) -> usize {
+        self.0.context.group.members[member].world_rank as usize
+    }
+
+    pub(crate) fn node_of(&self, member: usize) -> usize {
+        self.0.context.group.members[member].node as usize
+    }
+
+    /// The workspace of `member`, if it is on this node.
+    #[inline]
+    pub(crate) fn near(&self, member: usize) -> Option<*mut u8> {
+        self.0.target(member).ok()?.near()
+    }
+
+    /// A signalled put into the workspace of `member`. Those to one member arrive in order.
+    pub(crate) fn send(
+        &self,
+        member: usize,
+        offset: usize,
+        bytes: &[u8],
+        signal_offset: usize,
+        signal: Signal,
+    ) -> Result<()> {
+        let target = self.0.target(member)?;
+        let transfer = Transfer {
+            action: Action::Put,
+            remote: target.at(offset),
+            local: bytes.as_ptr().cast_mut(),
+            shape: Shape::Contiguous(bytes.len()),
+            notice: Some(Notice {
+                word: target.at(signal_offset),
+                op: signal.into(),
+            }),
+        };
+        // SAFETY: the call blocks, and only reads `bytes`.
+        unsafe { self.0.context.stream.submit(transfer, Mode::Internal) }.map(drop)
+    }
+
+    /// Call after a direct store that `member`, on this node, may be waiting for.
+    #[inline]
+    pub(crate) fn wake(&self, member: usize) {
+        if let Some(block) = self.0.context.group.members[member].near() {
+            block.doorbell.ring();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn wait(
+        &self,
+        what: &dyn Fn() -> String,
+        ready: impl FnMut() -> bool,
+    ) -> Result<()> {
+        self.0
+            .context
+            .runtime()
+            .waiter
+            .until(Wakeup::Announced, what, ready)
+    }
+
+    /// Whether ranks outnumber cores on this machine.
+    #[inline]
+    pub(crate) fn crowded(&self) -> bool {
+        self.0.context.runtime().topology.crowded
+    }
+
+    pub(crate) fn abort(&self, message: &str) -> ! {
+        self.0.context.abort(message)
+    }
+}

@@ -1,0 +1,158 @@
+//! Making teams from a team. Every way comes down to a split by colour and key.
+
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::allocate::Outcome;
+use super::{Team, workspace_bytes};
+use crate::memory::Contents;
+use crate::route::Group;
+use crate::{Context, Error, Result};
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Choice {
+    joins: u64,
+    colour: u64,
+    key: i64,
+}
+
+impl Team {
+    /// Collective. The team of the members that gave the same `colour`, ordered by `key` and then
+    /// by their rank here. A member that gives no colour joins none.
+    pub fn split(&self, colour: Option<usize>, key: i64) -> Result<Option<Team>> {
+        let mine = Choice {
+            joins: colour.is_some().into(),
+            colour: colour.unwrap_or(0) as u64,
+            key,
+        };
+        let choices = self.exchange("split", mine)?;
+        self.runtime().reclaim()?;
+        let joins_mine = |&rank: &usize| {
+            colour.is_some() && (choices[rank].joins, choices[rank].colour) == (1, mine.colour)
+        };
+        let mut members: Vec<usize> = (0..self.size()).filter(joins_mine).collect();
+        members.sort_by_key(|&rank| choices[rank].key);
+
+        let context = colour.map(|_| {
+            let world_ranks = members
+                .iter()
+                .map(|&rank| self.group.members[rank].world_rank as usize);
+            Context {
+                stream: self.stream.clone(),
+                group: Arc::new(Group::new(self.runtime(), world_ranks)),
+            }
+        });
+        let allocate =
+            |context| Outcome::allocate(context, workspace_bytes(context), Contents::LazyZero);
+        let workspace = context.as_ref().map_or(Outcome::zeroed(), allocate);
+        let all = self.exchange("split", workspace)?;
+        workspace.check(&all, self)?;
+        Ok(context.map(|context| {
+            Team::new(Outcome::join(
+                &context,
+                members.iter().map(|&rank| all[rank]),
+            ))
+        }))
+    }
+
+    fn split_all(&self, colour: usize) -> Result<Team> {
+        Ok(self
+            .split(Some(colour), 0)?
+            .expect("a member with a colour joins a team"))
+    }
+
+    /// Collective. The members that share this rank's memory.
+    pub fn node_team(&self) -> Result<Team> {
+        self.split_all(self.node_of(self.rank())?)
+    }
+
+    /// Collective. The members that have the same place on their nodes as this rank has on its own.
+    pub fn across_nodes(&self) -> Result<Team> {
+        let earlier = &self.group.members[..self.rank()];
+        self.split_all(
+            earlier
+                .iter()
+                .filter(|member| member.near().is_some())
+                .count(),
+        )
+    }
+
+    /// Collective. The team of `ranks`, in that order; `None` for the other members.
+    ///
+    /// Members may give different lists, to make disjoint teams at once.
+    pub fn include(&self, ranks: &[usize]) -> Result<Option<Team>> {
+        let mut listed = vec![false; self.size()];
+        for &rank in ranks {
+            self.group.member(rank)?;
+            if std::mem::replace(&mut listed[rank], true) {
+                return Err(Error::invalid(format!(
+                    "rank {rank} is listed twice for a new team"
+                )));
+            }
+        }
+        let place = ranks.iter().position(|&rank| rank == self.rank());
+        let team = self.split(place.map(|_| ranks[0]), place.unwrap_or(0) as i64)?;
+        let world_ranks = |team: &Team| {
+            team.group
+                .members
+                .iter()
+                .map(|member| member.world_rank)
+                .collect::<Vec<_>>()
+        };
+        let wanted: Vec<u32> = ranks
+            .iter()
+            .map(|&rank| self.group.members[rank].world_rank)
+            .collect();
+        if let Some(got) = team.as_ref().map(world_ranks).filter(|got| *got != wanted) {
+            self.abort(&format!("collective mismatch: this rank listed ranks {wanted:?} for a team, but {got:?} joined"));
+        }
+        Ok(team)
+    }
+
+    /// Collective. The team of the `size` ranks `start`, `start + stride` and so on; `None` for
+    /// the other members. The stride may be negative.
+    pub fn strided(&self, start: usize, stride: isize, size: usize) -> Result<Option<Team>> {
+        let rank = |index: usize| {
+            start
+                .checked_add_signed(stride.checked_mul(index as isize)?)
+                .filter(|&rank| rank < self.size())
+        };
+        let fits = (1..=self.size()).contains(&size) && (stride != 0 || size == 1);
+        let ranks: Option<Vec<usize>> = fits.then(|| (0..size).map(rank).collect()).flatten();
+        self.include(&ranks.ok_or_else(|| {
+            Error::invalid(format!(
+                "start {start}, stride {stride} and size {size} do not select distinct ranks of a team of {}",
+                self.size()
+            ))
+        })?)
+    }
+
+    /// Collective. Lays the members out in rows of `width`, of which the last may be short, and
+    /// returns this rank's row and column.
+    pub fn split_2d(&self, width: usize) -> Result<(Team, Team)> {
+        if width == 0 {
+            return Err(Error::invalid(
+                "a 2-D split needs a width of at least 1, not 0",
+            ));
+        }
+        Ok((
+            self.split_all(self.rank() / width)?,
+            self.split_all(self.rank() % width)?,
+        ))
+    }
+
+    /// What `rank` of this team is called in `other`, if it is a member there. Local.
+    pub fn translate(&self, rank: usize, other: &Team) -> Result<Option<usize>> {
+        if !Arc::ptr_eq(self.runtime(), other.runtime()) {
+            return Err(Error::invalid("the two teams belong to different jobs"));
+        }
+        let world_rank = self.group.member(rank)?.world_rank;
+        Ok(other
+            .group
+            .members
+            .iter()
+            .position(|member| member.world_rank == world_rank))
+    }
+}

@@ -1,0 +1,227 @@
+//! Runs multi-rank tests on every route, with real processes.
+//!
+//! A test program calls [`main`] with its suites. Each suite becomes one trial for each number of
+//! ranks and each route, and a trial starts the same program again as a job.
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `FARSPAN_TEST_ROUTES` | Comma-separated names from [`ROUTES`]. Default: `shm,tcp,mixed`. |
+//! | `FARSPAN_TEST_LAUNCHER` | A command such as `mpirun -n`, which gets the number of ranks and the program. |
+//! | `FARSPAN_TEST_RANKS` | Comma-separated numbers: runs each suite only on the nearest of its own. |
+//! | `FARSPAN_TEST_CASE` | Runs only the cases whose names contain this. |
+//! | `FARSPAN_TEST_SECONDS` | The time-out of a job. Default: 120. |
+
+#![allow(dead_code, reason = "each test program uses a part")]
+
+mod job;
+
+use std::process::ExitCode;
+
+use farspan::Team;
+#[allow(unused_imports)]
+pub use job::{Job, Outcome, Running};
+use libtest_mimic::{Arguments, Trial};
+
+/// A way to connect the ranks, as the settings that select it.
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    pub name: &'static str,
+    pub settings: &'static [(&'static str, &'static str)],
+}
+
+const fn route(name: &'static str, settings: &'static [(&'static str, &'static str)]) -> Route {
+    Route { name, settings }
+}
+
+const ALONE: (&str, &str) = ("FARSPAN_RANKS_PER_NODE", "1");
+const PAIRS: (&str, &str) = ("FARSPAN_RANKS_PER_NODE", "2");
+const NO_RDMA: (&str, &str) = ("FARSPAN_RDMA", "off");
+const RDMA: (&str, &str) = ("FARSPAN_RDMA", "require");
+const TCP: (&str, &str) = ("FARSPAN_LINK", "tcp");
+
+/// `mixed` has nodes of two ranks, and so uneven nodes on an odd number. `hosts` leaves the nodes
+/// to the launcher.
+pub const ROUTES: &[Route] = &[
+    route("shm", &[NO_RDMA]),
+    route("tcp", &[ALONE, NO_RDMA, TCP]),
+    route("mixed", &[PAIRS, NO_RDMA, TCP]),
+    route("mpi-link", &[PAIRS, NO_RDMA, ("FARSPAN_LINK", "mpi")]),
+    route("hosts", &[]),
+    route("rdma", &[ALONE, RDMA]),
+    route("rdma-mixed", &[PAIRS, RDMA]),
+    route("rdma-tcp", &[ALONE, RDMA, TCP]),
+];
+
+/// The routes that this run was asked to cover.
+pub fn routes() -> Vec<Route> {
+    let names = std::env::var("FARSPAN_TEST_ROUTES").unwrap_or("shm,tcp,mixed".to_owned());
+    let find = |name| {
+        *ROUTES
+            .iter()
+            .find(|route| route.name == name)
+            .unwrap_or_else(|| panic!("no route {name}"))
+    };
+    names.split(',').map(find).collect()
+}
+
+/// What every rank runs, in a `farspan::run` of its own.
+pub type Case = fn(&Team) -> farspan::Result<()>;
+
+/// Pairs functions with their names, for [`Suite::cases`].
+#[macro_export]
+macro_rules! cases {
+    ($($case:path),* $(,)?) => { &[$((stringify!($case), $case as $crate::support::Case)),*] };
+}
+
+enum Body {
+    Cases(&'static [(&'static str, Case)]),
+    Program(fn()),
+}
+
+/// What runs as one job.
+pub struct Suite {
+    name: &'static str,
+    ranks: &'static [usize],
+    body: Body,
+    settings: Vec<(&'static str, &'static str)>,
+    judge: fn(Job),
+}
+
+impl Suite {
+    /// Cases that must all pass, on each number of `ranks`.
+    pub fn cases(
+        name: &'static str,
+        ranks: &'static [usize],
+        cases: &'static [(&'static str, Case)],
+    ) -> Self {
+        Self {
+            name,
+            ranks,
+            body: Body::Cases(cases),
+            settings: Vec::new(),
+            judge: |job| job.run().assert_passed(),
+        }
+    }
+
+    /// A whole program, which starts farspan itself and calls [`assert_world`].
+    pub fn program(name: &'static str, ranks: &'static [usize], program: fn()) -> Self {
+        Self {
+            body: Body::Program(program),
+            ..Self::cases(name, ranks, &[])
+        }
+    }
+
+    /// Sets a variable for the job.
+    pub fn with(mut self, name: &'static str, value: &'static str) -> Self {
+        self.settings.push((name, value));
+        self
+    }
+
+    /// Has `judge` run the job and assert on what happens, for a job that should not simply pass.
+    pub fn judged_by(self, judge: fn(Job)) -> Self {
+        Self { judge, ..self }
+    }
+
+    fn rank_counts(&self) -> Vec<usize> {
+        let Ok(wanted) = std::env::var("FARSPAN_TEST_RANKS") else {
+            return self.ranks.to_vec();
+        };
+        let nearest = |wanted: &str| {
+            let wanted: usize = wanted.parse().expect("a number of ranks");
+            *self
+                .ranks
+                .iter()
+                .rev()
+                .min_by_key(|ranks| ranks.abs_diff(wanted))
+                .expect("a suite has ranks")
+        };
+        let mut counts: Vec<usize> = wanted.split(',').map(nearest).collect();
+        counts.dedup();
+        counts
+    }
+
+    fn trials(&self) -> Vec<Trial> {
+        let mut trials = Vec::new();
+        for ranks in self.rank_counts() {
+            for route in routes() {
+                let mut job = Job::new(self.name, ranks, route);
+                job.command.envs(self.settings.iter().copied());
+                let judge = self.judge;
+                trials.push(Trial::test(
+                    format!("{}::{}::{ranks}", self.name, route.name),
+                    move || {
+                        judge(job);
+                        Ok(())
+                    },
+                ));
+            }
+        }
+        trials
+    }
+
+    fn run_as_rank(&self) {
+        match self.body {
+            Body::Program(program) => program(),
+            Body::Cases(cases) => {
+                let wanted = std::env::var("FARSPAN_TEST_CASE").unwrap_or_default();
+                for (name, case) in cases.iter().filter(|(name, _)| name.contains(&wanted)) {
+                    let announced = |world: &Team| {
+                        assert_world(world);
+                        if world.rank() == 0 {
+                            println!("case {name}");
+                        }
+                        case(world)
+                    };
+                    farspan::run(announced).expect("the job starts");
+                }
+            }
+        }
+        println!("{}", job::FINISHED);
+    }
+}
+
+/// Asserts that the job has the ranks, and the nodes, that its trial asked for.
+pub fn assert_world(world: &Team) {
+    let number = |name| {
+        std::env::var(name)
+            .ok()
+            .map(|text| text.parse::<usize>().expect("a number"))
+    };
+    assert_eq!(
+        Some(world.size()),
+        number(job::SIZE_VARIABLE),
+        "the world's size"
+    );
+    let nodes = 1
+        + (0..world.size())
+            .map(|rank| world.node_of(rank).unwrap())
+            .max()
+            .unwrap();
+    match (route_name().as_str(), number("FARSPAN_RANKS_PER_NODE")) {
+        ("hosts", None) => assert_eq!(nodes, world.size().min(2), "the hosts"),
+        (_, per_node) => assert_eq!(
+            nodes,
+            world.size().div_ceil(per_node.unwrap_or(usize::MAX)),
+            "the nodes"
+        ),
+    }
+}
+
+/// The name of the route that this rank's job runs on.
+pub fn route_name() -> String {
+    std::env::var(job::ROUTE_VARIABLE).expect("a rank of a trial")
+}
+
+/// The `main` of a test program.
+pub fn main(suites: impl IntoIterator<Item = Suite>) -> ExitCode {
+    let mut suites = suites.into_iter();
+    if let Ok(name) = std::env::var(job::SUITE_VARIABLE) {
+        suites
+            .find(|suite| suite.name == name)
+            .expect("a known suite")
+            .run_as_rank();
+        return ExitCode::SUCCESS;
+    }
+    let trials = suites.flat_map(|suite| suite.trials()).collect();
+    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+}
