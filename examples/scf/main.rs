@@ -5,8 +5,10 @@
 //! ```
 //!
 //! The file gives a neutral, closed-shell molecule in ångström. Without one, it is water.
+//! `FARSPAN_RANKS` sets the number of processes. The communication is in `fock.rs`.
 
 mod chemistry;
+mod distributed;
 mod fock;
 
 use std::error::Error;
@@ -14,6 +16,8 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use chemistry::{Basis, Molecule, Solver, Tasks};
+use farspan::Team;
+use fock::FockBuilder;
 
 const USAGE: &str = "usage: scf [FILE.xyz]";
 
@@ -38,23 +42,38 @@ fn run() -> Result<(), Box<dyn Error>> {
         [path] => Molecule::read(Path::new(path))?,
         _ => return Err(USAGE.into()),
     };
-    let basis = Basis::sto_3g(&molecule);
+    Ok(farspan::run(|world| solve(world, &molecule))?)
+}
+
+/// All ranks build the Fock matrix; rank 0 turns it into the next density.
+fn solve(world: &Team, molecule: &Molecule) -> farspan::Result<()> {
+    let basis = Basis::sto_3g(molecule);
     let tasks = Tasks::new(&basis);
-    let mut solver = Solver::new(&molecule, &basis)?;
-    println!(
-        "RHF/STO-3G: {} atoms, {} electrons, {} basis functions, {} tasks",
-        molecule.atoms().len(),
-        molecule.electrons(),
-        basis.functions(),
-        tasks.count()
-    );
-    loop {
-        let contributions = fock::build(&tasks, solver.density());
-        let iteration = solver.step(&contributions)?;
-        println!("{iteration}");
-        if iteration.converged {
-            println!("Total SCF energy = {:.9}", iteration.energy);
-            return Ok(());
-        }
+    let mut builder = FockBuilder::new(world, basis.functions())?;
+    let mut solver = None;
+    if world.rank() == 0 {
+        solver = Some(Solver::new(molecule, &basis).map_err(farspan::Error::other)?);
+        println!(
+            "RHF/STO-3G: {} atoms, {} electrons, {} basis functions, {} tasks, {} ranks",
+            molecule.atoms().len(),
+            molecule.electrons(),
+            basis.functions(),
+            tasks.count(),
+            world.size()
+        );
     }
+    let mut converged = [0_u8];
+    while converged == [0] {
+        let sum = builder.build(&tasks, solver.as_ref().map(Solver::density))?;
+        if let Some((solver, sum)) = solver.as_mut().zip(sum) {
+            let iteration = solver.step(&sum).map_err(farspan::Error::other)?;
+            println!("{iteration}");
+            if iteration.converged {
+                println!("Total SCF energy = {:.9}", iteration.energy);
+                converged = [1];
+            }
+        }
+        world.broadcast(0, &mut converged)?;
+    }
+    Ok(())
 }

@@ -4,6 +4,8 @@ mod allocation;
 mod atomic;
 mod buffer;
 mod context;
+#[cfg(doctest)]
+mod misuse;
 mod mutex;
 mod scope;
 mod selection;

@@ -225,3 +225,10 @@ pub fn main(suites: impl IntoIterator<Item = Suite>) -> ExitCode {
     let trials = suites.flat_map(|suite| suite.trials()).collect();
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }
+
+/// A figure of this process from `/proc/self/status`, such as `VmRSS`.
+pub fn status_kib(name: &str) -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").expect("the status");
+    let line = status.lines().find_map(|line| line.strip_prefix(name)).expect("a known figure");
+    line.trim_matches(|letter: char| !letter.is_ascii_digit()).parse().expect("a number")
+}

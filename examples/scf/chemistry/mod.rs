@@ -23,4 +23,4 @@ pub use basis::Basis;
 pub use matrix::Matrix;
 pub use molecule::Molecule;
 pub use solver::Solver;
-pub use tasks::Tasks;
+pub use tasks::{Task, Tasks};

@@ -1,0 +1,67 @@
+//! Starting and ending jobs, and what a job costs.
+
+mod footprint;
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::time::Duration;
+
+use farspan::{Error, Options};
+use support::{Suite, assert_world};
+
+/// A later `run` rejoins the same processes, and what outlives a job refuses to work.
+fn runs_repeat() {
+    let (window, world, processes) = farspan::run(|world| {
+        assert_world(world);
+        Ok((world.allocate::<u8>(1)?, world.clone(), world.collect(&[std::process::id()])?))
+    })
+    .unwrap();
+    let last = window.at(world.size() - 1, 0).unwrap();
+    assert!(matches!(world.put_value(last, 1), Err(Error::Ended)));
+    assert!(matches!(world.barrier(), Err(Error::Ended)));
+    let again = farspan::run(|world| world.collect(&[std::process::id()])).unwrap();
+    assert_eq!(again, processes);
+}
+
+/// Rank 1 does `fault` while the others wait for it.
+fn with_fault(options: Options, fault: fn() -> farspan::Result<()>) {
+    let main = |world: &farspan::Team| {
+        assert_world(world);
+        if world.rank() == 1 { fault() } else { world.barrier() }
+    };
+    options.run(main).unwrap();
+}
+
+fn settings() -> Options {
+    Options::from_env().unwrap()
+}
+
+fn main() -> std::process::ExitCode {
+    let suites = [
+        Suite::program("runs_repeat", &[1, 3], runs_repeat),
+        Suite::program("panic", &[3], || with_fault(settings(), || panic!("oh dear")))
+            .judged_by(|job| job.run().assert_failed(&["oh dear", "farspan: rank 1: panicked"])),
+        Suite::program("error", &[3], || with_fault(settings(), || Err(Error::other("no luck"))))
+            .judged_by(|job| job.run().assert_failed(&["farspan: rank 1: no luck"])),
+        Suite::program("timeout", &[3], || {
+            with_fault(settings().timeout(Duration::from_millis(500)), || {
+                std::thread::sleep(Duration::from_secs(100));
+                Ok(())
+            });
+        })
+        .judged_by(|job| job.run().assert_failed(&["FARSPAN_TIMEOUT", "barrier"])),
+        Suite::cases("footprint", &[3], cases![footprint::the_same_node_path_allocates_nothing, footprint::an_idle_job_is_cheap])
+            .with("FARSPAN_STATS", "0"),
+        Suite::cases("stats", &[2], cases![footprint::one_put_each]).with("FARSPAN_STATS", "1").judged_by(|job| {
+            let outcome = job.run();
+            outcome.assert_passed();
+            assert!(outcome.stderr.contains("farspan stats: rank=1 shm=1 rdma=0 server=0"), "{outcome}");
+        }),
+    ];
+    #[cfg(feature = "mpi")]
+    let suites = suites.into_iter().chain(communicators::suite());
+    support::main(suites)
+}
+
+#[cfg(feature = "mpi")]
+mod communicators;

@@ -1,0 +1,68 @@
+//! Atomics against a serial model, and against each other.
+
+use farspan::{Atomic, Result, Team, Word};
+
+/// Each rank works on a word of its own on every rank. `narrow` and `widen` convert the model's
+/// 64 bits.
+fn sequence<T: Word>(world: &Team, narrow: fn(u64) -> T, widen: fn(T) -> u64) -> Result<()> {
+    let window = world.allocate::<T>(world.size())?;
+    let mut rng = fastrand::Rng::with_seed(world.rank() as u64);
+    let mut model = vec![T::default(); world.size()];
+    for _ in 0..120 {
+        let target = rng.usize(..world.size());
+        let (word, before, bits) = (window.at(target, world.rank())?, model[target], rng.u64(..));
+        let (old, value) = (widen(before), narrow(bits));
+        let (atomic, after) = match rng.u8(..8) {
+            0 => (Atomic::Fetch, old),
+            1 => (Atomic::Set(value), bits),
+            2 => (Atomic::CompareSwap { expected: before, new: value }, bits),
+            3 => (Atomic::CompareSwap { expected: narrow(!old), new: value }, old),
+            4 => (Atomic::Add(value), old.wrapping_add(bits)),
+            5 => (Atomic::And(value), old & bits),
+            6 => (Atomic::Or(value), old | bits),
+            _ => (Atomic::Xor(value), old ^ bits),
+        };
+        model[target] = narrow(after);
+        let mut fetched = narrow(!old);
+        match rng.u8(..4) {
+            0 => world.atomic(word, atomic)?,
+            1 => world.scope(|scope| scope.atomic(word, atomic)?.wait())?,
+            2 => assert_eq!(world.fetch_atomic(word, atomic)?, before, "{atomic:?}"),
+            _ => assert_eq!(world.scope(|scope| Ok(*scope.fetch_atomic(word, atomic, &mut fetched)?.wait()?))?, before),
+        }
+    }
+    world.barrier()?;
+    for (target, expected) in model.into_iter().enumerate() {
+        assert_eq!(world.get_value(window.at(target, world.rank())?)?, expected);
+    }
+    Ok(())
+}
+
+pub fn sequences_match_the_model(world: &Team) -> Result<()> {
+    sequence(world, |bits| bits as i32, |word| word as u64)?;
+    sequence(world, |bits| bits, |word| word)
+}
+
+pub fn races_lose_nothing(world: &Team) -> Result<()> {
+    const DRAWS: usize = 50;
+    let window = world.allocate::<u32>(2)?;
+    let (counter, swapped) = (window.at(0, 0)?, window.at(world.size() - 1, 1)?);
+    let mut drawn = Vec::new();
+    for _ in 0..DRAWS {
+        drawn.push(world.fetch_add(counter, 1)?);
+    }
+    let mut expected = 0;
+    for _ in 0..10 {
+        loop {
+            let seen = world.fetch_atomic(swapped, Atomic::CompareSwap { expected, new: expected + 1 })?;
+            if std::mem::replace(&mut expected, seen) == seen {
+                break;
+            }
+        }
+    }
+    let mut all = world.collect(&drawn)?;
+    all.sort_unstable();
+    assert!(all.into_iter().eq(0..(DRAWS * world.size()) as u32));
+    assert_eq!(world.fetch_atomic(swapped, Atomic::Fetch)?, 10 * world.size() as u32);
+    Ok(())
+}

@@ -1,0 +1,150 @@
+//! When data arrives, and who has to do what for it.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use farspan::{Compare, Result, Route, Signal, Team, Window};
+
+/// Rank 0 and the last rank are on different nodes on every route but `shm`.
+fn far_rank(world: &Team) -> usize {
+    world.size() - 1
+}
+
+/// Waits for a local word without calling the library, as a rank does while it computes.
+fn compute_until(window: &Window<u64>, world: &Team, index: usize, value: u64) {
+    let words = window.as_ptr(world.rank()).unwrap();
+    assert!(index < words.len());
+    // SAFETY: an aligned word of a live window, which others change with whole-word writes.
+    let word = unsafe { AtomicU64::from_ptr(words.cast::<u64>().add(index)) };
+    while word.load(Ordering::Acquire) != value {
+        std::thread::yield_now();
+    }
+}
+
+pub fn aggregates_and_clean_fences_save_messages(world: &Team) -> Result<()> {
+    let window = world.allocate::<u64>(200)?;
+    let target = far_rank(world);
+    if world.rank() == 0 {
+        let far = u64::from(world.node_of(target)? != world.node_of(0)?);
+        world.fetch_add(window.at(target, 199)?, 1)?;
+        let values: Vec<u64> = (1..=100).collect();
+        let mut back = [0; 100];
+        let before = world.stats();
+        world.scope(|scope| {
+            let mut puts = scope.aggregate();
+            for (at, value) in values.chunks(1).enumerate() {
+                puts.put(window.at(target, at)?, value)?;
+            }
+            puts.wait()?;
+            assert_eq!(world.stats().messages - before.messages, far);
+            let mut gets = scope.aggregate();
+            for (at, value) in back.chunks_mut(1).enumerate() {
+                gets.get(window.at(target, at)?, value)?;
+            }
+            gets.wait()
+        })?;
+        assert_eq!(back[..], values);
+        let after = world.stats();
+        assert_eq!(after.messages - before.messages, 2 * far);
+        assert_eq!(after.shm + after.server - before.shm - before.server, 200);
+
+        // The gets' replies have shown that the puts arrived.
+        world.fence(target)?;
+        world.fence_all()?;
+        assert_eq!(world.stats(), after);
+    }
+    world.barrier()
+}
+
+pub fn the_target_may_compute(world: &Team) -> Result<()> {
+    let window = world.allocate::<u64>(50_001)?;
+    if world.rank() == 0 {
+        let mut values = vec![3; 50_000];
+        for target in 1..world.size() {
+            let data = window.at(target, 1..)?;
+            world.put(data, &values)?;
+            world.accumulate(data, 1, &values)?;
+            assert_eq!(world.fetch_add(window.at(target, 1)?, 0)?, 2 * values[0]);
+            world.fence(target)?;
+            let expected = vec![2 * values[0]; values.len()];
+            world.get(data, &mut values)?;
+            assert!(values == expected);
+        }
+        (1..world.size()).try_for_each(|target| world.put_value(window.at(target, 0)?, 1))?;
+    } else {
+        compute_until(&window, world, 0, 1);
+    }
+    world.barrier()
+}
+
+/// The origin makes no call after its put, though a long get before it is still unanswered.
+pub fn a_returned_put_arrives_by_itself(world: &Team) -> Result<()> {
+    const LEN: usize = 1 << 20;
+    let target = far_rank(world);
+    let (flags, data) = (world.allocate::<u64>(1)?, world.allocate::<u64>(if world.rank() == target { LEN } else { 0 })?);
+    if world.rank() == 0 {
+        let mut buffer = vec![0; LEN];
+        world.scope(|scope| {
+            scope.get(data.at(target, ..)?, &mut buffer)?;
+            world.put_value(flags.at(target, 0)?, 1)?;
+            compute_until(&flags, world, 0, 2);
+            Ok(())
+        })?;
+    } else if world.rank() == target {
+        compute_until(&flags, world, 0, 1);
+        world.put_value(flags.at(0, 0)?, 2)?;
+    }
+    world.barrier()
+}
+
+pub fn small_words_never_tear(world: &Team) -> Result<()> {
+    let window = world.allocate::<u64>(1)?;
+    let word = window.at(far_rank(world), 0)?;
+    let near = world.explain(farspan::Operation::Put, word, &[0])?.route == Route::Shm;
+    for round in 0..if near { 20_000 } else { 200 } {
+        world.put_value(word, u64::from_ne_bytes([(round + world.rank()) as u8; 8]))?;
+        let bytes = world.get_value(word)?.to_ne_bytes();
+        assert_eq!(bytes, [bytes[0]; 8]);
+    }
+    Ok(())
+}
+
+/// The others hear of the fence on new connections, which can overtake the slow one.
+pub fn a_third_rank_sees_fenced_writes(world: &Team) -> Result<()> {
+    const WRITES: u64 = 10;
+    let (data, flag) = (world.allocate::<u64>(1)?, world.allocate::<u64>(1)?);
+    let word = data.at(far_rank(world), 0)?;
+    for round in 1..=2 {
+        if world.rank() == 0 {
+            world.scope(|scope| {
+                // Writes that nobody has waited for are fenced too.
+                (0..WRITES).try_for_each(|_| scope.accumulate(word, 1, &[1]).map(drop))?;
+                if round == 1 { world.fence(far_rank(world))? } else { world.fence_all()? }
+                // A new context is ordered after nothing.
+                let teller = world.new_context();
+                (1..world.size()).try_for_each(|rank| teller.put_signal(flag.at(rank, ..0)?, &[], flag.at(rank, 0)?, Signal::Set(round)))
+            })?;
+        } else {
+            world.wait_until(&flag, 0, Compare::Eq, round)?;
+            assert_eq!(world.get_value(word)?, round * WRITES);
+        }
+        world.barrier()?;
+    }
+    Ok(())
+}
+
+pub fn operations_keep_their_order(world: &Team) -> Result<()> {
+    const LEN: usize = 5000;
+    let window = world.allocate::<u64>(LEN)?;
+    let peer = (world.rank() + 1) % world.size();
+    let (all, ones, mut seen) = (window.at(peer, ..)?, vec![1; LEN], vec![0; LEN]);
+    for round in 0..3 {
+        world.accumulate(all, 100, &ones)?;
+        world.put(all, &vec![round; LEN])?;
+        world.scope(|scope| scope.accumulate(all, 5, &ones)?.wait().map(drop))?;
+        world.get(all, &mut seen)?;
+        assert!(seen.iter().all(|&value| value == round + 5));
+        world.put(all, &ones)?;
+        assert_eq!(world.fetch_add(window.at(peer, LEN - 1)?, 1)?, 1);
+    }
+    Ok(())
+}
