@@ -125,7 +125,11 @@ impl queue::Cells for Words {
     }
 
     fn compare_swap(&self, cell: queue::Cell, expected: u64, new: u64) -> Result<u64, Infallible> {
-        Ok(self.word(cell).0.compare_exchange(expected, new, SeqCst, SeqCst).unwrap_or_else(|old| old))
+        Ok(self
+            .word(cell)
+            .0
+            .compare_exchange(expected, new, SeqCst, SeqCst)
+            .unwrap_or_else(|old| old))
     }
 
     fn set(&self, cell: queue::Cell, new: u64) -> Result<(), Infallible> {
@@ -135,7 +139,11 @@ impl queue::Cells for Words {
     }
 
     fn take(&self, cell: queue::Cell) -> Result<u64, Infallible> {
-        while !self.word(cell).1.sleep_unless(|| self.is_set(cell), Duration::MAX) {}
+        while !self
+            .word(cell)
+            .1
+            .sleep_unless(|| self.is_set(cell), Duration::MAX)
+        {}
         self.swap(cell, 0)
     }
 

@@ -35,7 +35,10 @@ impl<'a> FockBuilder<'a> {
         self.density.clear(world)?;
         self.fock.clear(world)?;
         if let Some(density) = density {
-            world.scope(|scope| self.density.add(scope, all.clone(), all.clone(), density.as_slice()))?;
+            world.scope(|scope| {
+                self.density
+                    .add(scope, all.clone(), all.clone(), density.as_slice())
+            })?;
             world.put_value(self.counter.at(0, 0)?, 0)?;
         }
         // A barrier completes every rank's writes.
@@ -65,10 +68,13 @@ impl<'a> FockBuilder<'a> {
                     let values = free.split_off_mut(..tile.packed.len()).expect("tiles fit");
                     self.density.get(scope, tile.rows, tile.columns, values)?;
                 }
-                let Some(task) = current.take() else { return Ok(()) };
+                let Some(task) = current.take() else {
+                    return Ok(());
+                };
                 task.compute(density, fock);
                 for tile in task.tiles() {
-                    self.fock.add(scope, tile.rows, tile.columns, &fock[tile.packed])?;
+                    self.fock
+                        .add(scope, tile.rows, tile.columns, &fock[tile.packed])?;
                 }
                 Ok(())
             })?;

@@ -9,17 +9,27 @@ use crate::support::{self, Suite};
 
 /// Only an MPI launcher can start this.
 pub fn suite() -> Option<Suite> {
-    std::env::var_os("FARSPAN_TEST_LAUNCHER").map(|_| Suite::program("communicators", &[3], program))
+    std::env::var_os("FARSPAN_TEST_LAUNCHER")
+        .map(|_| Suite::program("communicators", &[3], program))
 }
 
 fn program() {
-    let threading = if support::route_name() == "mpi-link" { Threading::Multiple } else { Threading::Single };
+    let threading = if support::route_name() == "mpi-link" {
+        Threading::Multiple
+    } else {
+        Threading::Single
+    };
     let (universe, _) = mpi::initialize_with_threading(threading).unwrap();
     let (everyone, options) = (universe.world(), Options::from_env().unwrap());
-    let half = everyone.split_by_color(Color::with_value(everyone.rank() % 2)).unwrap();
+    let half = everyone
+        .split_by_color(Color::with_value(everyone.rank() % 2))
+        .unwrap();
     for _ in 0..2 {
         let count = options.clone().run_on(&half, |team| {
-            assert_eq!((team.rank(), team.size()), (half.rank() as usize, half.size() as usize));
+            assert_eq!(
+                (team.rank(), team.size()),
+                (half.rank() as usize, half.size() as usize)
+            );
             let counter = team.allocate::<i32>(1)?;
             team.fetch_add(counter.at(0, 0)?, 1)?;
             team.barrier()?;
@@ -33,8 +43,14 @@ fn program() {
     let mixed = options.run_on(&everyone, |world| {
         support::assert_world(world);
         mpi::request::scope(|scope| {
-            let send = (world.rank() == 0).then(|| everyone.process_at_rank(2).immediate_send(scope, &message[..]));
-            assert!(world.rank() != 2 || everyone.process_at_rank(0).receive_vec::<u8>().0 == message);
+            let send = (world.rank() == 0).then(|| {
+                everyone
+                    .process_at_rank(2)
+                    .immediate_send(scope, &message[..])
+            });
+            assert!(
+                world.rank() != 2 || everyone.process_at_rank(0).receive_vec::<u8>().0 == message
+            );
             let met = world.barrier();
             send.map(|send| send.wait());
             met

@@ -31,12 +31,18 @@ static ALLOCATOR: Counting = Counting;
 
 pub fn the_same_node_path_allocates_nothing(world: &Team) -> Result<()> {
     let window = world.allocate::<u64>(1 << 16)?;
-    let neighbour = (0..world.size()).find(|&rank| window.as_ptr(rank).is_some()).unwrap();
+    let neighbour = (0..world.size())
+        .find(|&rank| window.as_ptr(rank).is_some())
+        .unwrap();
     let mut values = vec![1; 512];
     let list: Vec<usize> = (0..512).map(|at| 100 * at).collect();
     let before = ALLOCATIONS.get();
     let deep = Layout::new(0, [2; 9], [20_000, 7000, 2500, 900, 300, 100, 30, 7, 1])?;
-    for remote in [window.at(neighbour, ..512)?, window.at(neighbour, &deep)?, window.at(neighbour, &list)?] {
+    for remote in [
+        window.at(neighbour, ..512)?,
+        window.at(neighbour, &deep)?,
+        window.at(neighbour, &list)?,
+    ] {
         world.put(remote, &values)?;
         world.accumulate(remote, 2, &values)?;
         world.scope(|scope| scope.get(remote, &mut values)?.wait().map(drop))?;
@@ -49,11 +55,26 @@ pub fn the_same_node_path_allocates_nothing(world: &Team) -> Result<()> {
 
 /// How often the server thread has been given a core, if this process has one.
 fn server_wakeups() -> Option<u64> {
-    let mut tasks = std::fs::read_dir("/proc/self/task").unwrap().flatten().map(|task| task.path());
-    let server = tasks.find(|task| std::fs::read_to_string(task.join("comm")).is_ok_and(|name| name.starts_with("farspan-server")))?;
+    let mut tasks = std::fs::read_dir("/proc/self/task")
+        .unwrap()
+        .flatten()
+        .map(|task| task.path());
+    let server = tasks.find(|task| {
+        std::fs::read_to_string(task.join("comm"))
+            .is_ok_and(|name| name.starts_with("farspan-server"))
+    })?;
     let status = std::fs::read_to_string(server.join("status")).unwrap();
-    let switches = status.lines().filter_map(|line| line.split_once("ctxt_switches:"));
-    status.contains("(sleeping)").then(|| switches.map(|(_, count)| count.trim().parse::<u64>().unwrap()).sum()).or(Some(u64::MAX))
+    let switches = status
+        .lines()
+        .filter_map(|line| line.split_once("ctxt_switches:"));
+    status
+        .contains("(sleeping)")
+        .then(|| {
+            switches
+                .map(|(_, count)| count.trim().parse::<u64>().unwrap())
+                .sum()
+        })
+        .or(Some(u64::MAX))
 }
 
 pub fn an_idle_job_is_cheap(world: &Team) -> Result<()> {

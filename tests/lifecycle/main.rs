@@ -13,7 +13,11 @@ use support::{Suite, assert_world};
 fn runs_repeat() {
     let (window, world, processes) = farspan::run(|world| {
         assert_world(world);
-        Ok((world.allocate::<u8>(1)?, world.clone(), world.collect(&[std::process::id()])?))
+        Ok((
+            world.allocate::<u8>(1)?,
+            world.clone(),
+            world.collect(&[std::process::id()])?,
+        ))
     })
     .unwrap();
     let last = window.at(world.size() - 1, 0).unwrap();
@@ -27,7 +31,11 @@ fn runs_repeat() {
 fn with_fault(options: Options, fault: fn() -> farspan::Result<()>) {
     let main = |world: &farspan::Team| {
         assert_world(world);
-        if world.rank() == 1 { fault() } else { world.barrier() }
+        if world.rank() == 1 {
+            fault()
+        } else {
+            world.barrier()
+        }
     };
     options.run(main).unwrap();
 }
@@ -39,10 +47,17 @@ fn settings() -> Options {
 fn main() -> std::process::ExitCode {
     let suites = [
         Suite::program("runs_repeat", &[1, 3], runs_repeat),
-        Suite::program("panic", &[3], || with_fault(settings(), || panic!("oh dear")))
-            .judged_by(|job| job.run().assert_failed(&["oh dear", "farspan: rank 1: panicked"])),
-        Suite::program("error", &[3], || with_fault(settings(), || Err(Error::other("no luck"))))
-            .judged_by(|job| job.run().assert_failed(&["farspan: rank 1: no luck"])),
+        Suite::program("panic", &[3], || {
+            with_fault(settings(), || panic!("oh dear"))
+        })
+        .judged_by(|job| {
+            job.run()
+                .assert_failed(&["oh dear", "farspan: rank 1: panicked"])
+        }),
+        Suite::program("error", &[3], || {
+            with_fault(settings(), || Err(Error::other("no luck")))
+        })
+        .judged_by(|job| job.run().assert_failed(&["farspan: rank 1: no luck"])),
         Suite::program("timeout", &[3], || {
             with_fault(settings().timeout(Duration::from_millis(500)), || {
                 std::thread::sleep(Duration::from_secs(100));
@@ -50,13 +65,27 @@ fn main() -> std::process::ExitCode {
             });
         })
         .judged_by(|job| job.run().assert_failed(&["FARSPAN_TIMEOUT", "barrier"])),
-        Suite::cases("footprint", &[3], cases![footprint::the_same_node_path_allocates_nothing, footprint::an_idle_job_is_cheap])
-            .with("FARSPAN_STATS", "0"),
-        Suite::cases("stats", &[2], cases![footprint::one_put_each]).with("FARSPAN_STATS", "1").judged_by(|job| {
-            let outcome = job.run();
-            outcome.assert_passed();
-            assert!(outcome.stderr.contains("farspan stats: rank=1 shm=1 rdma=0 server=0"), "{outcome}");
-        }),
+        Suite::cases(
+            "footprint",
+            &[3],
+            cases![
+                footprint::the_same_node_path_allocates_nothing,
+                footprint::an_idle_job_is_cheap
+            ],
+        )
+        .with("FARSPAN_STATS", "0"),
+        Suite::cases("stats", &[2], cases![footprint::one_put_each])
+            .with("FARSPAN_STATS", "1")
+            .judged_by(|job| {
+                let outcome = job.run();
+                outcome.assert_passed();
+                assert!(
+                    outcome
+                        .stderr
+                        .contains("farspan stats: rank=1 shm=1 rdma=0 server=0"),
+                    "{outcome}"
+                );
+            }),
     ];
     #[cfg(feature = "mpi")]
     let suites = suites.into_iter().chain(communicators::suite());

@@ -229,6 +229,11 @@ pub fn main(suites: impl IntoIterator<Item = Suite>) -> ExitCode {
 /// A figure of this process from `/proc/self/status`, such as `VmRSS`.
 pub fn status_kib(name: &str) -> usize {
     let status = std::fs::read_to_string("/proc/self/status").expect("the status");
-    let line = status.lines().find_map(|line| line.strip_prefix(name)).expect("a known figure");
-    line.trim_matches(|letter: char| !letter.is_ascii_digit()).parse().expect("a number")
+    let line = status
+        .lines()
+        .find_map(|line| line.strip_prefix(name))
+        .expect("a known figure");
+    line.trim_matches(|letter: char| !letter.is_ascii_digit())
+        .parse()
+        .expect("a number")
 }

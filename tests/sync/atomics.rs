@@ -15,8 +15,20 @@ fn sequence<T: Word>(world: &Team, narrow: fn(u64) -> T, widen: fn(T) -> u64) ->
         let (atomic, after) = match rng.u8(..8) {
             0 => (Atomic::Fetch, old),
             1 => (Atomic::Set(value), bits),
-            2 => (Atomic::CompareSwap { expected: before, new: value }, bits),
-            3 => (Atomic::CompareSwap { expected: narrow(!old), new: value }, old),
+            2 => (
+                Atomic::CompareSwap {
+                    expected: before,
+                    new: value,
+                },
+                bits,
+            ),
+            3 => (
+                Atomic::CompareSwap {
+                    expected: narrow(!old),
+                    new: value,
+                },
+                old,
+            ),
             4 => (Atomic::Add(value), old.wrapping_add(bits)),
             5 => (Atomic::And(value), old & bits),
             6 => (Atomic::Or(value), old | bits),
@@ -28,7 +40,12 @@ fn sequence<T: Word>(world: &Team, narrow: fn(u64) -> T, widen: fn(T) -> u64) ->
             0 => world.atomic(word, atomic)?,
             1 => world.scope(|scope| scope.atomic(word, atomic)?.wait())?,
             2 => assert_eq!(world.fetch_atomic(word, atomic)?, before, "{atomic:?}"),
-            _ => assert_eq!(world.scope(|scope| Ok(*scope.fetch_atomic(word, atomic, &mut fetched)?.wait()?))?, before),
+            _ => assert_eq!(
+                world.scope(|scope| Ok(*scope
+                    .fetch_atomic(word, atomic, &mut fetched)?
+                    .wait()?))?,
+                before
+            ),
         }
     }
     world.barrier()?;
@@ -54,7 +71,13 @@ pub fn races_lose_nothing(world: &Team) -> Result<()> {
     let mut expected = 0;
     for _ in 0..10 {
         loop {
-            let seen = world.fetch_atomic(swapped, Atomic::CompareSwap { expected, new: expected + 1 })?;
+            let seen = world.fetch_atomic(
+                swapped,
+                Atomic::CompareSwap {
+                    expected,
+                    new: expected + 1,
+                },
+            )?;
             if std::mem::replace(&mut expected, seen) == seen {
                 break;
             }
@@ -63,6 +86,9 @@ pub fn races_lose_nothing(world: &Team) -> Result<()> {
     let mut all = world.collect(&drawn)?;
     all.sort_unstable();
     assert!(all.into_iter().eq(0..(DRAWS * world.size()) as u32));
-    assert_eq!(world.fetch_atomic(swapped, Atomic::Fetch)?, 10 * world.size() as u32);
+    assert_eq!(
+        world.fetch_atomic(swapped, Atomic::Fetch)?,
+        10 * world.size() as u32
+    );
     Ok(())
 }

@@ -19,14 +19,24 @@ pub fn a_signal_follows_its_payload(world: &Team) -> Result<()> {
         for (adds, blocks) in [(false, true), (true, true), (false, false), (true, false)] {
             round += 1;
             let (to, word) = (data.at(next, layout)?, flags.at(next, 0)?);
-            let signal = if round % 3 == 0 { Signal::Set(round) } else { Signal::Add(1) };
+            let signal = if round % 3 == 0 {
+                Signal::Set(round)
+            } else {
+                Signal::Add(1)
+            };
             // An accumulate adds 1 to what the put before it left.
             let values = vec![if adds { 1 } else { round }; layout.len()];
             match (adds, blocks) {
                 (false, true) => world.put_signal(to, &values, word, signal)?,
                 (true, true) => world.accumulate_signal(to, 1, &values, word, signal)?,
-                (false, false) => world.scope(|scope| scope.put_signal(to, &values, word, signal).map(drop))?,
-                (true, false) => world.scope(|scope| scope.accumulate_signal(to, 1, &values, word, signal).map(drop))?,
+                (false, false) => {
+                    world.scope(|scope| scope.put_signal(to, &values, word, signal).map(drop))?
+                }
+                (true, false) => world.scope(|scope| {
+                    scope
+                        .accumulate_signal(to, 1, &values, word, signal)
+                        .map(drop)
+                })?,
             }
             assert_eq!(world.wait_until(&flags, 0, Compare::Ge, round)?, round);
             let mut seen = vec![0; layout.len()];
@@ -43,9 +53,17 @@ pub fn a_small_signalled_put_is_one_message(world: &Team) -> Result<()> {
     let next = (world.rank() + 1) % world.size();
     world.fetch_add(window.at(next, 8)?, 0)?;
     let before = world.stats();
-    world.put_signal(window.at(next, ..8)?, &[5; 8], window.at(next, 8)?, Signal::Set(1))?;
+    world.put_signal(
+        window.at(next, ..8)?,
+        &[5; 8],
+        window.at(next, 8)?,
+        Signal::Set(1),
+    )?;
     let far = world.node_of(next)? != world.node_of(world.rank())?;
-    assert_eq!((world.stats().messages - before.messages, world.stats().rdma), (far.into(), before.rdma));
+    assert_eq!(
+        (world.stats().messages - before.messages, world.stats().rdma),
+        (far.into(), before.rdma)
+    );
     world.wait_until(&window, 8, Compare::Eq, 1).map(drop)
 }
 
@@ -63,7 +81,11 @@ pub fn watches_match_the_model(world: &Team) -> Result<()> {
     ];
     for (compare, holds) in comparisons {
         for values in [None, Some([-2, 1, 1, 0, 9, 1]), Some(words)] {
-            for skipped in [[false; 6], [false, true, false, false, true, false], [true; 6]] {
+            for skipped in [
+                [false; 6],
+                [false, true, false, false, true, false],
+                [true; 6],
+            ] {
                 let mut watch = world.watch(&window, 1.., compare, 1)?.skipping(&skipped)?;
                 if let Some(values) = &values {
                     watch = watch.against(values)?;
@@ -75,13 +97,22 @@ pub fn watches_match_the_model(world: &Team) -> Result<()> {
                 assert_eq!(watch.test_some()?, satisfied);
                 assert_eq!(watch.test_all()?, satisfied == watched);
                 let found = (0..100).filter_map(|_| watch.test_any().unwrap());
-                assert!(found.collect::<std::collections::BTreeSet<_>>().iter().eq(&satisfied));
+                assert!(
+                    found
+                        .collect::<std::collections::BTreeSet<_>>()
+                        .iter()
+                        .eq(&satisfied)
+                );
                 if satisfied == watched {
                     watch.wait_all()?;
                 }
                 if !satisfied.is_empty() || watched.is_empty() {
                     assert_eq!(watch.wait_some()?, satisfied);
-                    assert!(watch.wait_any()?.map_or(watched.is_empty(), |at| satisfied.contains(&at)));
+                    assert!(
+                        watch
+                            .wait_any()?
+                            .map_or(watched.is_empty(), |at| satisfied.contains(&at))
+                    );
                 }
             }
         }
@@ -95,7 +126,11 @@ pub fn waits_end_when_words_change(world: &Team) -> Result<()> {
     let word = window.at(0, world.rank())?;
     if world.rank() > 0 {
         std::thread::sleep(std::time::Duration::from_millis(5));
-        if world.rank() % 2 == 0 { world.atomic(word, Atomic::Set(1))? } else { world.put_value(word, 1)? }
+        if world.rank() % 2 == 0 {
+            world.atomic(word, Atomic::Set(1))?
+        } else {
+            world.put_value(word, 1)?
+        }
         return world.barrier();
     }
     let mut arrived = vec![false; world.size() - 1];
@@ -115,12 +150,17 @@ pub fn contexts_are_independent(world: &Team) -> Result<()> {
     let before = world.stats();
     second.fence_all()?;
     world.fence_all()?;
-    assert_eq!(world.stats(), before, "a fence on one context leaves the others alone");
+    assert_eq!(
+        world.stats(),
+        before,
+        "a fence on one context leaves the others alone"
+    );
 
     std::thread::scope(|threads| {
         for context in [first, second] {
             let word = window.at(next, 1).unwrap();
-            threads.spawn(move || (0..100).for_each(|_| context.accumulate(word, 1, &[1]).unwrap()));
+            threads
+                .spawn(move || (0..100).for_each(|_| context.accumulate(word, 1, &[1]).unwrap()));
         }
     });
     // Dropping the contexts has completed their writes; a sync completes nothing.

@@ -80,7 +80,10 @@ pub fn the_target_may_compute(world: &Team) -> Result<()> {
 pub fn a_returned_put_arrives_by_itself(world: &Team) -> Result<()> {
     const LEN: usize = 1 << 20;
     let target = far_rank(world);
-    let (flags, data) = (world.allocate::<u64>(1)?, world.allocate::<u64>(if world.rank() == target { LEN } else { 0 })?);
+    let (flags, data) = (
+        world.allocate::<u64>(1)?,
+        world.allocate::<u64>(if world.rank() == target { LEN } else { 0 })?,
+    );
     if world.rank() == 0 {
         let mut buffer = vec![0; LEN];
         world.scope(|scope| {
@@ -118,10 +121,21 @@ pub fn a_third_rank_sees_fenced_writes(world: &Team) -> Result<()> {
             world.scope(|scope| {
                 // Writes that nobody has waited for are fenced too.
                 (0..WRITES).try_for_each(|_| scope.accumulate(word, 1, &[1]).map(drop))?;
-                if round == 1 { world.fence(far_rank(world))? } else { world.fence_all()? }
+                if round == 1 {
+                    world.fence(far_rank(world))?
+                } else {
+                    world.fence_all()?
+                }
                 // A new context is ordered after nothing.
                 let teller = world.new_context();
-                (1..world.size()).try_for_each(|rank| teller.put_signal(flag.at(rank, ..0)?, &[], flag.at(rank, 0)?, Signal::Set(round)))
+                (1..world.size()).try_for_each(|rank| {
+                    teller.put_signal(
+                        flag.at(rank, ..0)?,
+                        &[],
+                        flag.at(rank, 0)?,
+                        Signal::Set(round),
+                    )
+                })
             })?;
         } else {
             world.wait_until(&flag, 0, Compare::Eq, round)?;

@@ -8,7 +8,9 @@ const LEN: usize = 40_000;
 
 fn numbered(world: &Team) -> Result<Window<usize>> {
     let mut window = world.allocate(LEN)?;
-    world.with_local(&mut window, |own| own.copy_from_slice(&numbers(world.rank())))?;
+    world.with_local(&mut window, |own| {
+        own.copy_from_slice(&numbers(world.rank()))
+    })?;
     Ok(window)
 }
 
@@ -37,7 +39,11 @@ pub fn handles_complete_in_every_way(world: &Team) -> Result<()> {
         assert!(pending.test()? && *pending.wait()? == numbers(0));
 
         let start = |(rank, buffer)| scope.get(window.at(rank, ..)?, buffer);
-        let mut handles = buffers.iter_mut().enumerate().map(start).collect::<Result<Vec<_>>>()?;
+        let mut handles = buffers
+            .iter_mut()
+            .enumerate()
+            .map(start)
+            .collect::<Result<Vec<_>>>()?;
         let mut ranks: Vec<usize> = (0..world.size()).collect();
         while let Some((index, buffer)) = scope.wait_any(&mut handles)? {
             assert!(*buffer == numbers(ranks.remove(index)));
@@ -58,7 +64,8 @@ pub fn a_scope_drains_however_it_ends(world: &Team) -> Result<()> {
         let mut buffer = vec![0; LEN];
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             world.scope(|scope| {
-                let _never_waited_for = std::mem::ManuallyDrop::new(scope.get(window.at(peer, ..)?, &mut buffer)?);
+                let _never_waited_for =
+                    std::mem::ManuallyDrop::new(scope.get(window.at(peer, ..)?, &mut buffer)?);
                 match ending {
                     "returns" => Ok(()),
                     "fails" => Err(Error::other(ending)),
@@ -66,7 +73,10 @@ pub fn a_scope_drains_however_it_ends(world: &Team) -> Result<()> {
                 }
             })
         }));
-        assert_eq!(outcome.map_or("panics", |result| result.map_or("fails", |()| "returns")), ending);
+        assert_eq!(
+            outcome.map_or("panics", |result| result.map_or("fails", |()| "returns")),
+            ending
+        );
         assert!(buffer == numbers(peer), "a scope that {ending}");
     }
     Ok(())
@@ -86,6 +96,9 @@ pub fn outstanding_operations_have_no_limit(world: &Team) -> Result<()> {
     })?;
     assert!(values == numbers(peer)[..COUNT]);
     world.barrier()?;
-    assert_eq!(world.get_value(total.at(0, 0)?)?, (COUNT * world.size()) as u64);
+    assert_eq!(
+        world.get_value(total.at(0, 0)?)?,
+        (COUNT * world.size()) as u64
+    );
     Ok(())
 }

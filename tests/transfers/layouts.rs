@@ -7,10 +7,15 @@ const LEN: usize = 6000;
 
 /// The elements of a layout, in order.
 fn elements(layout: &Layout) -> Vec<usize> {
-    layout.shape().iter().zip(layout.strides()).fold(vec![layout.offset()], |starts, (&count, &stride)| {
-        let row = move |start: usize| (0..count).map(move |at| start.wrapping_add_signed(at as isize * stride));
-        starts.into_iter().flat_map(row).collect()
-    })
+    layout.shape().iter().zip(layout.strides()).fold(
+        vec![layout.offset()],
+        |starts, (&count, &stride)| {
+            let row = move |start: usize| {
+                (0..count).map(move |at| start.wrapping_add_signed(at as isize * stride))
+            };
+            starts.into_iter().flat_map(row).collect()
+        },
+    )
 }
 
 /// Strides that are packed, padded, reversed, zero or overlapping.
@@ -28,7 +33,10 @@ fn random_layout(rng: &mut Rng, shape: &[usize]) -> Layout {
             packed = stride.abs().max(1) * count.max(1) as isize;
         }
         let layout = Layout::new(rng.usize(..LEN), shape, strides);
-        if let Some(layout) = layout.ok().filter(|layout| layout.check_within(LEN).is_ok()) {
+        if let Some(layout) = layout
+            .ok()
+            .filter(|layout| layout.check_within(LEN).is_ok())
+        {
             return layout;
         }
     }
@@ -47,16 +55,30 @@ struct Check<'a, T> {
 impl<'a, T: Element> Check<'a, T> {
     fn new(world: &'a Team, make: fn(u64) -> T, multiply_add: fn(T, T, T) -> T) -> Result<Self> {
         let (model, rng) = (vec![T::default(); LEN], Rng::with_seed(world.rank() as u64));
-        Ok(Self { world, window: world.allocate(LEN)?, model, rng, make, multiply_add })
+        Ok(Self {
+            world,
+            window: world.allocate(LEN)?,
+            model,
+            rng,
+            make,
+            multiply_add,
+        })
     }
 
     /// A random operation on the next rank, which no other rank touches.
-    fn operate(&mut self, far: Selection, near: Selection, pairs: impl Iterator<Item = (usize, usize)>) -> Result<()> {
+    fn operate(
+        &mut self,
+        far: Selection,
+        near: Selection,
+        pairs: impl Iterator<Item = (usize, usize)>,
+    ) -> Result<()> {
         let (world, scale) = (self.world, (self.make)(self.rng.u64(..)));
         let peer = (world.rank() + 1) % world.size();
         let remote = self.window.at(peer, far)?;
         let salt = self.rng.u64(..) | 1;
-        let mut local: Vec<T> = (0..LEN as u64).map(|at| (self.make)(at.wrapping_mul(salt) >> 7)).collect();
+        let mut local: Vec<T> = (0..LEN as u64)
+            .map(|at| (self.make)(at.wrapping_mul(salt) >> 7))
+            .collect();
         let (kind, blocking) = (self.rng.u8(..3), self.rng.bool());
         let mut expected = local.clone();
         for (far, near) in pairs {
@@ -72,12 +94,20 @@ impl<'a, T: Element> Check<'a, T> {
             (1, true) => world.accumulate(remote, scale, local_part)?,
             (_, true) => world.get(remote, local_part)?,
             (0, false) => world.scope(|scope| scope.put(remote, local_part).map(drop))?,
-            (1, false) => world.scope(|scope| scope.accumulate(remote, scale, local_part).map(drop))?,
+            (1, false) => {
+                world.scope(|scope| scope.accumulate(remote, scale, local_part).map(drop))?
+            }
             (_, false) => world.scope(|scope| scope.get(remote, local_part).map(drop))?,
         }
-        assert!(local == expected, "operation {kind} between {far:?} and {near:?}");
+        assert!(
+            local == expected,
+            "operation {kind} between {far:?} and {near:?}"
+        );
         world.get(self.window.at(peer, ..)?, &mut local)?;
-        assert!(local == self.model, "operation {kind} between {far:?} and {near:?}");
+        assert!(
+            local == self.model,
+            "operation {kind} between {far:?} and {near:?}"
+        );
         Ok(())
     }
 
@@ -89,9 +119,17 @@ impl<'a, T: Element> Check<'a, T> {
             let shape: Vec<usize> = (0..dims).map(|_| self.rng.usize(least..=most)).collect();
             let [far, near] = [(); 2].map(|()| random_layout(&mut self.rng, &shape));
             if self.rng.bool() {
-                self.operate((&far).into(), (&near).into(), elements(&far).into_iter().zip(elements(&near)))?;
+                self.operate(
+                    (&far).into(),
+                    (&near).into(),
+                    elements(&far).into_iter().zip(elements(&near)),
+                )?;
             } else {
-                self.operate((&far).into(), (3..3 + far.len()).into(), elements(&far).into_iter().zip(3..))?;
+                self.operate(
+                    (&far).into(),
+                    (3..3 + far.len()).into(),
+                    elements(&far).into_iter().zip(3..),
+                )?;
             }
         }
         Ok(())
@@ -99,12 +137,38 @@ impl<'a, T: Element> Check<'a, T> {
 
     fn lists(mut self) -> Result<()> {
         // Past 4096 pieces, or 4096 bytes a piece, a list becomes several requests.
-        for (count, len) in [(0, 3), (3, 0), (1, 1), (50, 1), (40, 7), (5000, 1), (4, 1100)].repeat(3) {
-            let [far, near] = [(); 2].map(|()| (0..count).map(|_| self.rng.usize(..=LEN - len)).collect::<Vec<_>>());
-            let expand = |starts: &[usize]| starts.iter().flat_map(|&start| start..start + len).collect::<Vec<_>>();
-            let (listed, run) = (|starts| Selection::from(Blocks::new(starts, len)), Selection::from(..count * len));
+        for (count, len) in [
+            (0, 3),
+            (3, 0),
+            (1, 1),
+            (50, 1),
+            (40, 7),
+            (5000, 1),
+            (4, 1100),
+        ]
+        .repeat(3)
+        {
+            let [far, near] = [(); 2].map(|()| {
+                (0..count)
+                    .map(|_| self.rng.usize(..=LEN - len))
+                    .collect::<Vec<_>>()
+            });
+            let expand = |starts: &[usize]| {
+                starts
+                    .iter()
+                    .flat_map(|&start| start..start + len)
+                    .collect::<Vec<_>>()
+            };
+            let (listed, run) = (
+                |starts| Selection::from(Blocks::new(starts, len)),
+                Selection::from(..count * len),
+            );
             match self.rng.u8(..3) {
-                0 => self.operate(listed(&far), listed(&near), expand(&far).into_iter().zip(expand(&near)))?,
+                0 => self.operate(
+                    listed(&far),
+                    listed(&near),
+                    expand(&far).into_iter().zip(expand(&near)),
+                )?,
                 1 => self.operate(listed(&far), run, expand(&far).into_iter().zip(0..))?,
                 _ => self.operate(run, listed(&near), (0..).zip(expand(&near)))?,
             }
@@ -114,11 +178,19 @@ impl<'a, T: Element> Check<'a, T> {
 }
 
 fn bytes(world: &Team) -> Result<Check<'_, u8>> {
-    Check::new(world, |bits| bits as u8, |scale, x, y| scale.wrapping_mul(x).wrapping_add(y))
+    Check::new(
+        world,
+        |bits| bits as u8,
+        |scale, x, y| scale.wrapping_mul(x).wrapping_add(y),
+    )
 }
 
 fn words(world: &Team) -> Result<Check<'_, i64>> {
-    Check::new(world, |bits| bits as i64, |scale, x, y| scale.wrapping_mul(x).wrapping_add(y))
+    Check::new(
+        world,
+        |bits| bits as i64,
+        |scale, x, y| scale.wrapping_mul(x).wrapping_add(y),
+    )
 }
 
 pub fn random_layouts_match_the_model(world: &Team) -> Result<()> {
@@ -163,9 +235,16 @@ pub fn explanations_give_route_and_shape(world: &Team) -> Result<()> {
     let window = world.allocate::<f64>(4096)?;
     let layout = Layout::new(0, [3, 1, 5, 4, 8], [1000, 77, 100, 8, 1])?;
     for rank in 0..world.size() {
-        let explained = world.explain(Operation::Accumulate, window.at(rank, &layout)?, &[0.0; 480])?;
+        let explained = world.explain(
+            Operation::Accumulate,
+            window.at(rank, &layout)?,
+            &[0.0; 480],
+        )?;
         let near = world.node_of(rank)? == world.node_of(world.rank())?;
-        assert_eq!(explained.route, if near { Route::Shm } else { Route::Server });
+        assert_eq!(
+            explained.route,
+            if near { Route::Shm } else { Route::Server }
+        );
         assert_eq!((explained.row_bytes, explained.counts), (256, vec![3, 5]));
     }
     Ok(())

@@ -47,7 +47,10 @@ fn main() -> std::process::ExitCode {
         Suite::cases(
             "slow_server",
             &[3],
-            cases![completion::a_third_rank_sees_fenced_writes, completion::operations_keep_their_order],
+            cases![
+                completion::a_third_rank_sees_fenced_writes,
+                completion::operations_keep_their_order
+            ],
         )
         .with("FARSPAN_SERVER_DELAY", "0.003"),
     ])

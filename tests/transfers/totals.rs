@@ -3,7 +3,12 @@
 use farspan::{Complex32, Complex64, Element, Layout, Result, Team, bf16, f16};
 
 /// All ranks add to overlapping elements of the last rank, through all three forms.
-fn total<T: Element>(world: &Team, number: fn(usize) -> T, scale: T, scaled: fn(usize) -> T) -> Result<()> {
+fn total<T: Element>(
+    world: &Team,
+    number: fn(usize) -> T,
+    scale: T,
+    scaled: fn(usize) -> T,
+) -> Result<()> {
     const LEN: usize = 9000;
     const ROUNDS: usize = 6;
     let mut window = world.allocate::<T>(LEN)?;
@@ -19,21 +24,50 @@ fn total<T: Element>(world: &Team, number: fn(usize) -> T, scale: T, scaled: fn(
     world.with_local(&mut window, |own| {
         for (at, value) in own.iter().enumerate() {
             let hits = 2 - at % 2 + first.iter().filter(|&&index| index == at).count();
-            let times = if world.rank() == target { hits * ROUNDS * world.size() } else { 0 };
+            let times = if world.rank() == target {
+                hits * ROUNDS * world.size()
+            } else {
+                0
+            };
             assert_eq!(*value, scaled(times), "element {at} of {}", T::TYPE);
         }
     })
 }
 
 pub fn overlapping_accumulates_total_exactly(world: &Team) -> Result<()> {
-    total(world, |n| n as i32, i32::MAX, |n| i32::MAX.wrapping_mul(n as i32))?;
+    total(
+        world,
+        |n| n as i32,
+        i32::MAX,
+        |n| i32::MAX.wrapping_mul(n as i32),
+    )?;
     total(world, |n| n as i64, -3, |n| -3 * n as i64)?;
     total(world, |n| n as f32, 0.5, |n| 0.5 * n as f32)?;
     total(world, |n| n as f64, -2.0, |n| -2.0 * n as f64)?;
-    total(world, |n| f16::from_f32(n as f32), f16::ONE, |n| f16::from_f32(n as f32))?;
-    total(world, |n| bf16::from_f32(n as f32), bf16::ONE, |n| bf16::from_f32(n as f32))?;
-    total(world, |n| Complex32::new(n as f32, 1.0), Complex32::I, |n| Complex32::new(-1.0, 1.0) * n as f32)?;
-    total(world, |n| Complex64::new(n as f64, 1.0), Complex64::I, |n| Complex64::new(-1.0, 1.0) * n as f64)?;
+    total(
+        world,
+        |n| f16::from_f32(n as f32),
+        f16::ONE,
+        |n| f16::from_f32(n as f32),
+    )?;
+    total(
+        world,
+        |n| bf16::from_f32(n as f32),
+        bf16::ONE,
+        |n| bf16::from_f32(n as f32),
+    )?;
+    total(
+        world,
+        |n| Complex32::new(n as f32, 1.0),
+        Complex32::I,
+        |n| Complex32::new(-1.0, 1.0) * n as f32,
+    )?;
+    total(
+        world,
+        |n| Complex64::new(n as f64, 1.0),
+        Complex64::I,
+        |n| Complex64::new(-1.0, 1.0) * n as f64,
+    )?;
 
     let bits = world.allocate::<u64>(100)?;
     for _ in 0..101 {
@@ -54,15 +88,23 @@ pub fn threads_share_a_context(world: &Team) -> Result<()> {
         for round in 0..ROUNDS * world.size() {
             let target = round % world.size();
             let own = window.at(target, 64 + world.rank() * THREADS + thread)?;
-            world.scope(|scope| scope.accumulate(window.at(target, ..64)?, 1, &[1; 64]).map(drop))?;
+            world.scope(|scope| {
+                scope
+                    .accumulate(window.at(target, ..64)?, 1, &[1; 64])
+                    .map(drop)
+            })?;
             world.put_value(own, round)?;
             assert_eq!(world.get_value(own)?, round);
         }
         world.fence_all()
     };
     std::thread::scope(|threads| {
-        let started: Vec<_> = (0..THREADS).map(|thread| threads.spawn(move || work(thread))).collect();
-        started.into_iter().try_for_each(|thread| thread.join().unwrap())
+        let started: Vec<_> = (0..THREADS)
+            .map(|thread| threads.spawn(move || work(thread)))
+            .collect();
+        started
+            .into_iter()
+            .try_for_each(|thread| thread.join().unwrap())
     })?;
     world.barrier()?;
     let mut totals = [0; 64];
@@ -77,7 +119,11 @@ pub fn every_route_rounds_alike(world: &Team) -> Result<()> {
     let window = world.allocate::<f64>(LEN * world.size())?;
     let mut rng = fastrand::Rng::with_seed(1);
     let [start, values] = [(); 2].map(|()| (0..LEN).map(|_| rng.f64() - 0.5).collect::<Vec<_>>());
-    let expected: Vec<f64> = start.iter().zip(&values).map(|(y, x)| y + 0.1 * x).collect();
+    let expected: Vec<f64> = start
+        .iter()
+        .zip(&values)
+        .map(|(y, x)| y + 0.1 * x)
+        .collect();
     for target in 0..world.size() {
         let remote = window.at(target, world.rank() * LEN..(world.rank() + 1) * LEN)?;
         let mut result = vec![0.0; LEN];

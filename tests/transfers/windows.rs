@@ -20,10 +20,20 @@ pub fn sizes_may_differ_or_be_zero(world: &Team) -> Result<()> {
 
 pub fn an_impossible_request_fails_everywhere(world: &Team) -> Result<()> {
     let last = world.size() - 1;
-    for (len, bytes) in [(1 << 47, "1125899906842624"), (usize::MAX, "147573952589676412920")] {
-        let error = world.allocate::<f64>(if world.rank() == last { len } else { 0 }).unwrap_err();
-        let names_sizes = error.to_string().contains(&format!("{bytes} of them by rank {last}"));
-        assert!(matches!(error, Error::OutOfMemory(_)) && names_sizes, "{error}");
+    for (len, bytes) in [
+        (1 << 47, "1125899906842624"),
+        (usize::MAX, "147573952589676412920"),
+    ] {
+        let error = world
+            .allocate::<f64>(if world.rank() == last { len } else { 0 })
+            .unwrap_err();
+        let names_sizes = error
+            .to_string()
+            .contains(&format!("{bytes} of them by rank {last}"));
+        assert!(
+            matches!(error, Error::OutOfMemory(_)) && names_sizes,
+            "{error}"
+        );
     }
     assert_eq!(world.allocate::<f64>(5)?.local_len(), 5);
     Ok(())
@@ -51,6 +61,10 @@ pub fn dropped_windows_return_their_memory(world: &Team) -> Result<()> {
     drop(window);
     world.barrier()?;
     world.barrier()?;
-    assert!(shared_resident_mib() <= before + 2, "{} MiB, from {before}", shared_resident_mib());
+    assert!(
+        shared_resident_mib() <= before + 2,
+        "{} MiB, from {before}",
+        shared_resident_mib()
+    );
     Ok(())
 }
