@@ -13,6 +13,7 @@ use crate::{Error, Result};
 ///
 /// [`Team::allocate`](crate::Team::allocate) makes one. Dropping it is not collective: it completes
 /// this rank's operations, and the memory is freed once every member has dropped its window.
+#[repr(transparent)]
 pub struct Window<T> {
     pub(crate) allocation: Allocation,
     element: PhantomData<T>,
@@ -46,6 +47,15 @@ impl<T: Element> Window<T> {
             elements,
             element: PhantomData,
         })
+    }
+
+    /// The same memory as elements of another type, as for a signal beside its payload. Bytes that
+    /// do not fill a last element are left out. Local.
+    #[inline(always)]
+    pub fn cast<U: Element>(&self) -> &Window<U> {
+        // SAFETY: every window is just its allocation, whose parts are aligned to pages, and any
+        // bits are a valid element.
+        unsafe { &*std::ptr::from_ref(self).cast() }
     }
 
     /// The number of elements on `rank`.
