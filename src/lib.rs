@@ -24,6 +24,7 @@ compile_error!("farspan runs on 64-bit Linux only");
 mod access;
 mod boot;
 mod error;
+pub mod forest;
 mod job;
 mod memory;
 #[doc(hidden)]
