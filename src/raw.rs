@@ -6,12 +6,34 @@ pub use farspan_accumulate::{ElementType, Reduction, Update};
 pub use farspan_strided::{Level, Places, Plan, Vector, copy, pack, unpack};
 
 pub use crate::access::Allocation;
+pub use crate::access::WordLock;
 pub use crate::boot::launcher::launch;
 pub use crate::job::Job;
 use crate::memory::Wakeup;
+pub use crate::memory::keep_forks_private;
 pub use crate::memory::{AtomicKind, AtomicOp, Contents};
 pub use crate::route::{Action, Mode, Notice, Place, Shape, Target, Ticket, Transfer};
+pub use crate::team::MeetingPlace;
+pub use crate::team::untyped::{Operand, all_reduce, prefix_sum};
 use crate::{Compare, Context, Integer, Result, Team, Watch};
+
+/// Collective. [`Job::start`], which also makes each of `ranges` an allocation of the world, at its
+/// present address and with its contents. A program that no launcher started is one rank, unless
+/// `options` ask for more.
+///
+/// # Safety
+/// The ranges are whole pages that stay readable and writable, all ranks give equally many, and no
+/// other thread writes them during the call.
+pub unsafe fn start_adopting(
+    mut options: crate::Options,
+    ranges: &[std::ops::Range<usize>],
+) -> Result<(Job, Vec<Allocation>)> {
+    options.adopted = ranges.to_vec();
+    options.alone_by_default = true;
+    let job = Job::start(options)?;
+    let adopted = job.world().adopted()?;
+    Ok((job, adopted))
+}
 
 /// Collective. `bytes` on this rank, aligned to a page. Sizes may differ or be zero.
 pub fn allocate(team: &Team, bytes: usize, contents: Contents) -> Result<Allocation> {

@@ -55,6 +55,10 @@ pub struct Options {
     pub(crate) server_delay: Option<Duration>,
     pub(crate) stats: bool,
     pub(crate) timeout: Option<Duration>,
+    /// Ranges of the program's that move into the arena at the start.
+    pub(crate) adopted: Vec<std::ops::Range<usize>>,
+    /// Without a launcher or `ranks`, the job has one rank rather than one for each core.
+    pub(crate) alone_by_default: bool,
 }
 
 impl Options {
@@ -81,6 +85,8 @@ impl Options {
             server_delay: seconds("FARSPAN_SERVER_DELAY")?,
             stats: choice("FARSPAN_STATS", &[("0", false), ("1", true)])?,
             timeout: seconds("FARSPAN_TIMEOUT")?,
+            adopted: Vec::new(),
+            alone_by_default: false,
         })
     }
 

@@ -17,7 +17,7 @@ pub use allocation::Allocation;
 pub use atomic::{Atomic, Word};
 pub use buffer::{Destination, Part, Source};
 pub use context::Context;
-pub use mutex::{MutexGuard, Mutexes};
+pub use mutex::{MutexGuard, Mutexes, WordLock};
 pub use scope::{Aggregate, Pending, Scope};
 pub use selection::{Blocks, Selection};
 pub use transfer::{Explanation, Operation};

@@ -73,7 +73,8 @@ pub(crate) fn join(options: &Options) -> Result<Arc<dyn Boot>> {
         )));
     }
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    match options.ranks.unwrap_or(cores) {
+    let default = if options.alone_by_default { 1 } else { cores };
+    match options.ranks.unwrap_or(default) {
         1 => Ok(Arc::new(Alone)),
         ranks => std::process::exit(launcher::launch_self(ranks)?),
     }

@@ -162,6 +162,10 @@ impl Arena {
         self.bytes
     }
 
+    pub(super) fn file(&self) -> &OwnedFd {
+        &self.file
+    }
+
     pub(super) fn ranks(&self) -> usize {
         self.ranks
     }

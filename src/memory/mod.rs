@@ -1,5 +1,6 @@
 //! The node's shared memory: the arena, allocation within it, updates of it, and waiting on it.
 
+mod adopt;
 mod arena;
 mod atomic;
 mod doorbell;
@@ -11,6 +12,8 @@ mod stripes;
 mod table;
 mod wait;
 
+pub(crate) use adopt::adopt;
+pub use adopt::keep_forks_private;
 pub(crate) use arena::{Arena, RankBlock};
 pub(crate) use atomic::deliver;
 pub use atomic::{AtomicKind, AtomicOp};

@@ -7,7 +7,7 @@ use super::server::{Directory, Server};
 use super::stats::Counters;
 use super::{Coverage, Stream};
 use crate::boot::{Boot, Topology, say};
-use crate::memory::{Arena, Heap, RankBlock, Waiter, lock};
+use crate::memory::{Arena, Heap, RankBlock, Segment, Waiter, adopt, lock};
 use crate::{Error, Options, Rdma, Result};
 
 pub(crate) struct Runtime {
@@ -18,6 +18,8 @@ pub(crate) struct Runtime {
     pub(crate) topology: Topology,
     pub(crate) arena: Arc<Arena>,
     pub(crate) heap: Mutex<Heap>,
+    /// Where the ranges of `options.adopted` lie.
+    pub(crate) adopted: Vec<Segment>,
     pub(crate) waiter: Waiter,
     pub(crate) counters: Counters,
     pub(crate) options: Options,
@@ -38,6 +40,9 @@ impl Runtime {
         }
         let arena = Arc::new(Arena::share(&*boot, &topology)?);
         let local_index = topology.local_index(topology.rank);
+        let mut heap = Heap::new(arena.clone(), local_index);
+        // SAFETY: `raw::start_adopting`'s caller vouches for its threads, and ours start later.
+        let adopted = boot.agree(unsafe { adopt(&arena, &mut heap, &options.adopted) })?;
         let (server, directory) = Server::start_all(&boot, &topology, &arena, &options)?;
         let chores = server.as_ref().map(Server::chores);
         arena
@@ -47,7 +52,8 @@ impl Runtime {
         Ok(Arc::new(Self {
             detour: AtomicBool::new(options.stats),
             ended: AtomicBool::new(false),
-            heap: Mutex::new(Heap::new(arena.clone(), local_index)),
+            heap: Mutex::new(heap),
+            adopted,
             waiter: Waiter::new(
                 boot.clone(),
                 arena.clone(),

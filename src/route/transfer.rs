@@ -76,7 +76,7 @@ impl Place<'_> {
     }
 
     #[inline(always)]
-    pub(super) fn check_word(&self, bytes: usize) -> Result<()> {
+    pub(crate) fn check_word(&self, bytes: usize) -> Result<()> {
         check_word(self.offset, bytes, self.target.bytes()).map_err(|fault| self.explain(fault))
     }
 }

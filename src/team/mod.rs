@@ -1,6 +1,7 @@
 //! Teams, and everything that their members do together.
 
 mod allocate;
+mod among;
 mod collective;
 mod fabric;
 mod split;
@@ -8,8 +9,10 @@ mod split;
 use std::ops::Deref;
 use std::sync::{Arc, Mutex};
 
+pub use among::MeetingPlace;
 use bytemuck::Pod;
 use collective::Engine;
+pub(crate) use collective::untyped;
 use fabric::Fabric;
 
 use crate::access::Allocation;
@@ -97,6 +100,12 @@ impl Team {
             )
         })?;
         Ok(all)
+    }
+
+    /// Collective over the job, whose world this is. The ranges that were adopted at its start.
+    pub(crate) fn adopted(&self) -> Result<Vec<Allocation>> {
+        let join = |&mine| Ok(Allocation::new(self, self.exchange("adopt", mine)?.into()));
+        self.runtime().adopted.iter().map(join).collect()
     }
 
     /// Collective. Completes the default context's operations, and waits for all members: then

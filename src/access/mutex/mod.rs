@@ -1,11 +1,13 @@
 //! Mutexes that any rank can lock.
 
 mod queue;
+mod word;
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use queue::{Cell, Cells};
+pub use word::WordLock;
 
 use super::{Allocation, Atomic, Context};
 use crate::memory::{Wakeup, lock};

@@ -15,6 +15,7 @@ mod placement;
 mod reduce;
 mod rendezvous;
 mod spread;
+pub(crate) mod untyped;
 
 use super::fabric::Fabric;
 use crate::Result;

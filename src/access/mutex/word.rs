@@ -1,0 +1,131 @@
+//! The queue lock in eight bytes of the program's own on each rank, as OpenSHMEM has it.
+//!
+//! The first half is the queue's tail, on the home rank. The second is the rank's seat: its lowest
+//! bit says that the lock was granted, and the others name the next seat.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use super::queue::{self, Cell, Cells};
+use crate::memory::Wakeup;
+use crate::route::{Mode, Place};
+use crate::{Atomic, Context, Error, Result};
+
+const GRANTED: u32 = 1;
+
+/// A fair lock that a rank holds or awaits once at a time. Its bytes start and end as zeros.
+pub struct WordLock<'a> {
+    context: &'a Context,
+    home: usize,
+    word_of: &'a dyn Fn(usize) -> Result<Place<'a>>,
+    seat: &'a AtomicU32,
+}
+
+impl<'a> WordLock<'a> {
+    /// `word_of` gives the lock's eight bytes on a rank of `context`. All name the same `home`.
+    pub fn new(
+        context: &'a Context,
+        home: usize,
+        word_of: &'a dyn Fn(usize) -> Result<Place<'a>>,
+    ) -> Result<Self> {
+        let own = word_of(context.rank())?;
+        own.check_word(8)?;
+        let first = own.target.near().expect("a rank is on its own node");
+        Ok(Self {
+            context,
+            home,
+            word_of,
+            // SAFETY: checked above, and the place borrows its allocation.
+            seat: unsafe { AtomicU32::from_ptr(first.add(own.offset + 4).cast()) },
+        })
+    }
+
+    fn number(&self) -> u64 {
+        self.context.rank() as u64 + 1
+    }
+
+    /// Waits for the lock.
+    pub fn lock(&self) -> Result<()> {
+        queue::lock(self, self.number())
+    }
+
+    /// Takes the lock if it is free, and says whether it was.
+    pub fn try_lock(&self) -> Result<bool> {
+        queue::try_lock(self, self.number())
+    }
+
+    /// Completes the context's operations, and then unlocks.
+    pub fn unlock(&self) -> Result<()> {
+        self.context.fence_all()?;
+        queue::unlock(self, self.number())
+    }
+
+    fn apply(&self, cell: Cell, atomic: Atomic<u32>, previous: Option<&mut u32>) -> Result<()> {
+        let (rank, half) = match cell {
+            Cell::Tail => (self.home, 0),
+            Cell::Next(seat) | Cell::Granted(seat) => (seat as usize - 1, 4),
+        };
+        let word = (self.word_of)(rank)?;
+        let word = word.target.at(word.offset + half);
+        let previous = previous.map_or(std::ptr::null_mut(), std::ptr::from_mut);
+        let stream = &self.context.stream;
+        // SAFETY: the call blocks, and `previous` is null or as wide as the word.
+        unsafe { stream.atomic(word, atomic.into(), previous.cast(), Mode::Internal) }.map(drop)
+    }
+
+    fn fetch(&self, cell: Cell, atomic: Atomic<u32>) -> Result<u64> {
+        let mut previous = 0;
+        self.apply(cell, atomic, Some(&mut previous))?;
+        if previous as usize > self.context.size() {
+            return Err(Error::invalid(format!(
+                "the lock holds {previous} on rank {}, but must start as 0 on every rank",
+                self.home
+            )));
+        }
+        Ok(previous.into())
+    }
+}
+
+/// The bits of a seat that make up `cell`.
+fn bits(cell: Cell) -> u32 {
+    match cell {
+        Cell::Granted(_) => GRANTED,
+        _ => !GRANTED,
+    }
+}
+
+impl Cells for WordLock<'_> {
+    type Error = Error;
+
+    fn swap(&self, cell: Cell, new: u64) -> Result<u64> {
+        let previous = self.fetch(cell, Atomic::Set(new as u32))?;
+        if previous == new {
+            return Err(Error::invalid("this rank already holds or awaits the lock"));
+        }
+        Ok(previous)
+    }
+
+    fn compare_swap(&self, cell: Cell, expected: u64, new: u64) -> Result<u64> {
+        let (expected, new) = (expected as u32, new as u32);
+        match self.fetch(cell, Atomic::CompareSwap { expected, new })? {
+            0 if expected != 0 => Err(Error::invalid("the lock is not held")),
+            previous => Ok(previous),
+        }
+    }
+
+    fn set(&self, cell: Cell, new: u64) -> Result<()> {
+        let shifted = (new as u32) << bits(cell).trailing_zeros();
+        self.apply(cell, Atomic::Or(shifted), None)
+    }
+
+    fn take(&self, cell: Cell) -> Result<u64> {
+        let what = || format!("a lock whose queue is on rank {}", self.home);
+        self.context
+            .wait_local(Wakeup::Announced, &what, || self.is_set(cell))?;
+        let taken = self.seat.fetch_and(!bits(cell), Ordering::SeqCst) & bits(cell);
+        Ok((taken >> bits(cell).trailing_zeros()).into())
+    }
+
+    fn is_set(&self, cell: Cell) -> bool {
+        self.seat.load(Ordering::Acquire) & bits(cell) != 0
+    }
+}
