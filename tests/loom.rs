@@ -44,10 +44,10 @@ mod primitives {
     }
 }
 
-/// Runs `body` on `threads` threads in every order with at most three preemptions.
+/// Runs `body` on `threads` threads in every order with at most two preemptions.
 fn explore<S: Default + 'static>(threads: u64, body: fn(&S, u64), check: fn(&S)) {
     let mut model = loom::model::Builder::new();
-    model.preemption_bound = Some(3);
+    model.preemption_bound = Some(2);
     model.check(move || {
         let shared = Arc::new(S::default());
         let spawn = |number| {

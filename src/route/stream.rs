@@ -201,6 +201,11 @@ impl Stream {
         self.any_busy.load(Ordering::Acquire)
     }
 
+    #[inline(always)]
+    fn may_be_busy(&self, node: u32) -> bool {
+        self.is_busy() && self.peers[node as usize].get().is_some()
+    }
+
     /// Waits until the buffers of `ticket` are reusable.
     #[inline(always)]
     pub(crate) fn wait(&self, ticket: Ticket) -> Result<()> {
@@ -244,7 +249,7 @@ impl Stream {
     /// Waits until the buffers of all operations on `node` are reusable.
     #[inline]
     pub(crate) fn wait_node(&self, node: u32) -> Result<()> {
-        if !self.is_busy() {
+        if !self.may_be_busy(node) {
             return Ok(());
         }
         self.with_peer(node, |peer| peer.wait(&self.runtime, Ticket::ALL))
@@ -264,7 +269,7 @@ impl Stream {
     #[inline(always)]
     pub(crate) fn fence(&self, node: u32) -> Result<()> {
         fence(Ordering::SeqCst);
-        if self.is_busy() {
+        if self.may_be_busy(node) {
             self.fence_far(node)
         } else {
             Ok(())

@@ -188,3 +188,16 @@ impl Outcome {
         }
     }
 }
+
+/// An example's program, which `cargo test` builds unless it is told to build only some targets.
+pub fn example(name: &str) -> std::path::PathBuf {
+    let tests = std::env::current_exe().expect("the test program");
+    let program = tests
+        .ancestors()
+        .nth(2)
+        .expect("a target directory")
+        .join("examples")
+        .join(name);
+    assert!(program.exists(), "first run `cargo build --example {name}`");
+    program
+}

@@ -19,7 +19,7 @@ use std::process::ExitCode;
 
 use farspan::Team;
 #[allow(unused_imports)]
-pub use job::{Job, Outcome, Running};
+pub use job::{Job, Outcome, Running, example};
 use libtest_mimic::{Arguments, Trial};
 
 /// A way to connect the ranks, as the settings that select it.
@@ -62,6 +62,24 @@ pub fn routes() -> Vec<Route> {
             .unwrap_or_else(|| panic!("no route {name}"))
     };
     names.split(',').map(find).collect()
+}
+
+/// The numbers of ranks, out of those `offered`, that this run was asked to cover.
+pub fn rank_counts(offered: &[usize]) -> Vec<usize> {
+    let Ok(wanted) = std::env::var("FARSPAN_TEST_RANKS") else {
+        return offered.to_vec();
+    };
+    let nearest = |wanted: &str| {
+        let wanted: usize = wanted.parse().expect("a number of ranks");
+        *offered
+            .iter()
+            .rev()
+            .min_by_key(|ranks| ranks.abs_diff(wanted))
+            .expect("a suite has ranks")
+    };
+    let mut counts: Vec<usize> = wanted.split(',').map(nearest).collect();
+    counts.dedup();
+    counts
 }
 
 /// What every rank runs, in a `farspan::run` of its own.
@@ -122,27 +140,9 @@ impl Suite {
         Self { judge, ..self }
     }
 
-    fn rank_counts(&self) -> Vec<usize> {
-        let Ok(wanted) = std::env::var("FARSPAN_TEST_RANKS") else {
-            return self.ranks.to_vec();
-        };
-        let nearest = |wanted: &str| {
-            let wanted: usize = wanted.parse().expect("a number of ranks");
-            *self
-                .ranks
-                .iter()
-                .rev()
-                .min_by_key(|ranks| ranks.abs_diff(wanted))
-                .expect("a suite has ranks")
-        };
-        let mut counts: Vec<usize> = wanted.split(',').map(nearest).collect();
-        counts.dedup();
-        counts
-    }
-
     fn trials(&self) -> Vec<Trial> {
         let mut trials = Vec::new();
-        for ranks in self.rank_counts() {
+        for ranks in rank_counts(self.ranks) {
             for route in routes() {
                 let mut job = Job::new(self.name, ranks, route);
                 job.command.envs(self.settings.iter().copied());

@@ -71,8 +71,8 @@ pub fn watches_match_the_model(world: &Team) -> Result<()> {
     let window = world.allocate::<i16>(7)?;
     let words = [-2, 0, 1, 1, 5, 1];
     world.put(window.at(world.rank(), 1..)?, &words)?;
-    let comparisons: [(_, fn(&i16, &i16) -> bool); 6] = [
-        (Compare::Eq, i16::eq),
+    let comparisons = [
+        (Compare::Eq, i16::eq as fn(&i16, &i16) -> bool),
         (Compare::Ne, i16::ne),
         (Compare::Gt, i16::gt),
         (Compare::Ge, i16::ge),
@@ -126,7 +126,7 @@ pub fn waits_end_when_words_change(world: &Team) -> Result<()> {
     let word = window.at(0, world.rank())?;
     if world.rank() > 0 {
         std::thread::sleep(std::time::Duration::from_millis(5));
-        if world.rank() % 2 == 0 {
+        if world.rank().is_multiple_of(2) {
             world.atomic(word, Atomic::Set(1))?
         } else {
             world.put_value(word, 1)?

@@ -108,11 +108,8 @@ pub fn bad_arguments_write_nothing(world: &Team) -> Result<()> {
             notice: None,
         };
         // SAFETY: the call blocks, and `ones` is long enough.
-        refused!(
-            unsafe { raw::submit(world, transfer, Mode::Blocking) },
-            Error::Misaligned { .. },
-            "8 bytes"
-        );
+        let submitted = unsafe { raw::submit(world, transfer, Mode::Blocking) };
+        refused!(submitted, Error::Misaligned { .. }, "8 bytes");
     }
     let add = AtomicOp::from(Atomic::Add(1_u32));
     // SAFETY: nothing is fetched.

@@ -13,7 +13,7 @@ use super::wire::Wire;
 use crate::boot::Secret;
 use crate::memory::{Arena, Key, RankBlock, Updater};
 use crate::route::transfer::{check_shape, check_word};
-use crate::route::{Action, Shape, shm};
+use crate::route::{Action, shm};
 
 /// Reads and bulk steps in one turn, after which the other connections get theirs.
 const TURN_STEPS: usize = 16;

@@ -1,0 +1,56 @@
+//! The Hartree-Fock example against NWChem's energies.
+
+mod support;
+
+use std::process::ExitCode;
+
+use libtest_mimic::{Arguments, Trial};
+use support::{Job, Route};
+
+const BENZENE: &str = concat!(
+    env!("CARGO_MANIFEST_DIR"),
+    "/examples/scf/molecules/benzene.xyz"
+);
+
+fn check(file: Option<&str>, expected: f64, ranks: usize, route: Route) {
+    let mut job = Job::of(support::example("scf"), ranks, route);
+    job.command.args(file);
+    let outcome = job.run();
+    assert!(
+        outcome.status.success() && outcome.stdout.contains(&format!(" {ranks} ranks")),
+        "{outcome}"
+    );
+    let energy = outcome
+        .stdout
+        .lines()
+        .last()
+        .and_then(|line| line.strip_prefix("Total SCF energy = "));
+    let energy: f64 = energy
+        .and_then(|text| text.parse().ok())
+        .unwrap_or(f64::NAN);
+    assert!((energy - expected).abs() < 1e-6, "{outcome}");
+}
+
+fn main() -> ExitCode {
+    let mut trials = Vec::new();
+    for route in support::routes() {
+        let molecules = [
+            ("water", None, -74.963_023_129),
+            ("benzene", Some(BENZENE), -227.890_603_520),
+        ];
+        for (name, file, energy) in molecules {
+            // Benzene takes seconds without optimization.
+            let quick = file.is_none() || !cfg!(debug_assertions);
+            for ranks in support::rank_counts(if quick { &[1, 2, 3, 5] } else { &[3] }) {
+                trials.push(Trial::test(
+                    format!("{name}::{}::{ranks}", route.name),
+                    move || {
+                        check(file, energy, ranks, route);
+                        Ok(())
+                    },
+                ));
+            }
+        }
+    }
+    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+}
