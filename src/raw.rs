@@ -45,6 +45,27 @@ pub fn free(team: &Team, allocation: Allocation) -> Result<()> {
     team.free_untyped(allocation)
 }
 
+/// Collective over `world_ranks` alone, which are distinct and include the caller. Their team.
+///
+/// They meet through `all_gather`, which fills its second argument with every member's first.
+pub fn assemble(
+    context: &Context,
+    world_ranks: &[usize],
+    all_gather: impl FnOnce(&[u8], &mut [u8]),
+) -> Result<Team> {
+    Team::assemble(context, world_ranks, all_gather)
+}
+
+/// Where this process has mapped its node's arena.
+pub fn arena_address(context: &Context) -> usize {
+    context.runtime().arena.base().expose_provenance()
+}
+
+/// Where `part` starts in the arena of its node.
+pub fn arena_offset(part: Target) -> usize {
+    part.segment.offset
+}
+
 /// Checks the remote side of a transfer as [`submit`] would, and does nothing else.
 #[inline(always)]
 pub fn check(transfer: &Transfer) -> Result<()> {

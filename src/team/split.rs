@@ -57,6 +57,29 @@ impl Team {
         }))
     }
 
+    /// See [`crate::raw::assemble`].
+    pub(crate) fn assemble(
+        parent: &Context,
+        world_ranks: &[usize],
+        all_gather: impl FnOnce(&[u8], &mut [u8]),
+    ) -> Result<Team> {
+        // Another member may need a held-back write before it can join.
+        parent.stream.flush()?;
+        parent.runtime().reclaim()?;
+        let context = Context {
+            stream: parent.stream.clone(),
+            group: Arc::new(Group::new(parent.runtime(), world_ranks.iter().copied())),
+        };
+        let mine = Outcome::allocate(&context, workspace_bytes(&context), Contents::LazyZero);
+        let mut all = vec![Outcome::zeroed(); context.size()];
+        all_gather(
+            bytemuck::bytes_of(&mine),
+            bytemuck::cast_slice_mut(&mut all),
+        );
+        mine.check(&all, &context)?;
+        Ok(Team::new(Outcome::join(&context, all)))
+    }
+
     fn split_all(&self, colour: usize) -> Result<Team> {
         Ok(self
             .split(Some(colour), 0)?
