@@ -1,0 +1,108 @@
+//! The border with C: how a call is exported, and what becomes of its errors.
+
+use std::ffi::c_int;
+use std::fmt::Debug;
+use std::io::Write;
+
+use farspan::Error;
+
+use crate::comm::{self, Comm};
+use crate::library::Library;
+
+/// Exports each function under its own name, and under that name after `$prefix` for profilers.
+///
+/// Its expression gives a `Result`, and may use `?` and the caller's pointers. An error or a
+/// panic ends the job.
+macro_rules! exports {
+    ($prefix:literal: $(
+        fn $name:ident($($argument:ident: $type:ty),* $(,)?) $(-> $answer:ty)? = $body:expr;
+    )*) => {$(
+        #[allow(clippy::too_many_arguments, clippy::redundant_closure_call, unused_unsafe)]
+        const _: () = {
+            unsafe extern "C" fn call($($argument: $type),*) $(-> $answer)? {
+                let attempt = move || -> farspan::Result<_> {
+                    // SAFETY: the C caller keeps the contract in the header.
+                    unsafe { $body }
+                };
+                let error = match std::panic::catch_unwind(std::panic::AssertUnwindSafe(attempt)) {
+                    Ok(Ok(value)) => return $crate::export::Answer::answer(value),
+                    Ok(Err(error)) => Some(error),
+                    Err(_) => None,
+                };
+                // The copies keep the arguments in registers on the path above.
+                $crate::export::fail(
+                    stringify!($name),
+                    &[$((stringify!($argument), &{ $argument })),*],
+                    error,
+                )
+            }
+
+            #[unsafe(export_name = stringify!($name))]
+            unsafe extern "C" fn public($($argument: $type),*) $(-> $answer)? {
+                // SAFETY: the same contract.
+                unsafe { call($($argument),*) }
+            }
+
+            #[unsafe(export_name = concat!($prefix, stringify!($name)))]
+            unsafe extern "C" fn profiled($($argument: $type),*) $(-> $answer)? {
+                // SAFETY: the same contract.
+                unsafe { call($($argument),*) }
+            }
+        };
+    )*};
+}
+
+/// An [`Error::Invalid`] with a formatted message, made out of the caller's way.
+macro_rules! invalid {
+    ($($format:tt)*) => {
+        $crate::export::rarely(move || farspan::Error::Invalid(format!($($format)*)))
+    };
+}
+
+#[cold]
+#[inline(never)]
+pub fn rarely<T>(run: impl FnOnce() -> T) -> T {
+    run()
+}
+
+/// What C gets for a success.
+pub trait Answer<C> {
+    fn answer(self) -> C;
+}
+
+impl<T> Answer<T> for T {
+    #[inline(always)]
+    fn answer(self) -> T {
+        self
+    }
+}
+
+impl Answer<c_int> for () {
+    #[inline(always)]
+    fn answer(self) -> c_int {
+        0
+    }
+}
+
+/// Reports a call that failed, or without an `error` one that panicked, and ends the job.
+#[cold]
+pub fn fail(call: &str, arguments: &[(&str, &dyn Debug)], error: Option<Error>) -> ! {
+    let arguments: Vec<String> = arguments
+        .iter()
+        .map(|(name, value)| format!("{}={value:?}", name.trim_start_matches('_')))
+        .collect();
+    let cause = error.map_or("internal error".to_owned(), |error| error.to_string());
+    abort(&format!("{call}({}): {cause}", arguments.join(", ")), 1)
+}
+
+/// Prints `message` and ends every rank, with `code` unless that would read as a success.
+pub fn abort(message: &str, code: c_int) -> ! {
+    let rank = match Library::get() {
+        Ok(library) => Some(library.team().rank()),
+        Err(_) => Comm::world().ok().map(Comm::rank),
+    };
+    let rank = rank.map_or(String::new(), |rank| format!("rank {rank}: "));
+    // One write, so that the lines of different ranks do not mix.
+    let _ = std::io::stderr().write_all(format!("farspan: {rank}{message}\n").as_bytes());
+    comm::end_job(if code % 256 == 0 { 1 } else { code })
+}
