@@ -55,6 +55,8 @@ pub struct Options {
     pub(crate) server_delay: Option<Duration>,
     pub(crate) stats: bool,
     pub(crate) timeout: Option<Duration>,
+    /// In seconds.
+    peer_timeout: Option<usize>,
     /// Ranges of the program's that move into the arena at the start.
     pub(crate) adopted: Vec<std::ops::Range<usize>>,
     /// Without a launcher or `ranks`, the job has one rank rather than one for each core.
@@ -85,6 +87,7 @@ impl Options {
             server_delay: seconds("FARSPAN_SERVER_DELAY")?,
             stats: choice("FARSPAN_STATS", &[("0", false), ("1", true)])?,
             timeout: seconds("FARSPAN_TIMEOUT")?,
+            peer_timeout: count("FARSPAN_PEER_TIMEOUT")?,
             adopted: Vec::new(),
             alone_by_default: false,
         })
@@ -144,6 +147,18 @@ impl Options {
         self
     }
 
+    /// `FARSPAN_PEER_TIMEOUT`: how long another host may send no packet at all before it counts as
+    /// lost, in whole seconds from 2 to a day. A slow or stopped rank is not silent. Default: 60.
+    pub fn peer_timeout(mut self, limit: Duration) -> Self {
+        self.peer_timeout = Some(limit.as_secs() as usize);
+        self
+    }
+
+    /// The value of `peer_timeout`.
+    pub(crate) fn patience(&self) -> Duration {
+        Duration::from_secs(self.peer_timeout.unwrap_or(60) as u64)
+    }
+
     /// Refuses what the builder's types let through.
     pub(crate) fn check(&self) -> Result<()> {
         let counts = [
@@ -163,6 +178,11 @@ impl Options {
                     &format!("a number from 1 to {most}"),
                 ));
             }
+        }
+        let seconds = self.patience().as_secs();
+        if !(2..=86_400).contains(&seconds) {
+            let expected = "a whole number of seconds from 2 to 86400";
+            return Err(bad("FARSPAN_PEER_TIMEOUT", seconds.to_string(), expected));
         }
         Ok(())
     }

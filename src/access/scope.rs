@@ -291,6 +291,10 @@ impl<B> Awaited for Race<'_, '_, B> {
         std::thread::sleep(at_most);
         Ok(())
     }
+
+    fn may_block(&self) -> bool {
+        true
+    }
 }
 
 /// A non-blocking operation, and the buffer that it has borrowed. Dropping it is harmless: the

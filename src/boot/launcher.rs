@@ -1,23 +1,23 @@
 //! The built-in launcher: starts local ranks, relays their start-up messages, and ends them all
 //! when one fails.
 
-use std::io::{self, Read, Write};
-use std::os::fd::AsRawFd;
+use std::io::{self, PipeWriter, Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 
-use super::say;
+use super::{keep_descriptors_spare, say};
 use crate::{Error, Result};
 
-/// Tells a rank its place: `rank,size,descriptor,inode`. The inode exposes a stale copy that a
-/// rank's own child has inherited.
+/// Tells a rank its place: `launcher,rank,size`, then `descriptor,inode` of its socket and of its
+/// lifeline. The inodes expose a stale copy that a rank's own child has inherited.
 pub(super) const PLACE_VARIABLE: &str = "FARSPAN_LAUNCHED";
 
 /// What a rank sends to the launcher.
@@ -41,9 +41,13 @@ impl Message {
 const TICK: Duration = Duration::from_millis(100);
 /// How long the other ranks get after a failure, so that its first cause is reported too.
 const GRACE: Duration = Duration::from_millis(50);
+/// How long they get after a failure outside a job, to finish their output.
+const LAST_WORDS: Duration = Duration::from_secs(3);
 
 struct Rank {
     process: Child,
+    /// Closing it kills the rank, even where `process` is only a script that started it.
+    _lifeline: PipeWriter,
     socket: Option<UnixStream>,
     in_job: bool,
     contribution: Option<Vec<u8>>,
@@ -89,17 +93,23 @@ pub fn launch(size: usize, command: impl Fn() -> Command) -> Result<i32> {
 
 fn spawn(mut command: Command, rank: usize, size: usize) -> io::Result<Rank> {
     let (ours, theirs) = UnixStream::pair()?;
-    let inode = rustix::fs::fstat(&theirs)?.st_ino;
-    command.env(
-        PLACE_VARIABLE,
-        format!("{rank},{size},{},{inode}", theirs.as_raw_fd()),
-    );
+    let (far_end, lifeline) = io::pipe()?;
+    keep_descriptors_spare(&lifeline);
+    let inherited: [OwnedFd; 2] = [theirs.into(), far_end.into()];
+    let launcher = getpid();
+    let mut place = format!("{},{rank},{size}", launcher.as_raw_pid());
+    for descriptor in &inherited {
+        let inode = rustix::fs::fstat(descriptor)?.st_ino;
+        place += &format!(",{},{inode}", descriptor.as_raw_fd());
+    }
+    command.env(PLACE_VARIABLE, place);
     if rank != 0 {
         command.stdin(Stdio::null());
     }
-    let launcher = getpid();
     let prepare = move || {
-        fcntl_setfd(&theirs, FdFlags::empty())?;
+        for descriptor in &inherited {
+            fcntl_setfd(descriptor, FdFlags::empty())?;
+        }
         set_parent_process_death_signal(Some(Signal::KILL))?;
         // The launcher may have died before the signal was asked for.
         if getppid() == Some(launcher) {
@@ -112,6 +122,7 @@ fn spawn(mut command: Command, rank: usize, size: usize) -> io::Result<Rank> {
     let process = unsafe { command.pre_exec(prepare) }.spawn()?;
     Ok(Rank {
         process,
+        _lifeline: lifeline,
         socket: Some(ours),
         in_job: false,
         contribution: None,
@@ -120,6 +131,7 @@ fn spawn(mut command: Command, rank: usize, size: usize) -> io::Result<Rank> {
 }
 
 fn supervise(ranks: &mut [Rank]) -> io::Result<i32> {
+    let mut first_failure = None;
     loop {
         for rank in readable(ranks)? {
             match ranks[rank].receive() {
@@ -149,12 +161,12 @@ fn supervise(ranks: &mut [Rank]) -> io::Result<i32> {
         {
             return report_deaths(ranks);
         }
-        if ranks.iter().all(|rank| rank.status.is_some()) {
-            let failed = |rank: &Rank| rank.status.is_some_and(|status| !status.success());
-            return Ok(ranks
-                .iter()
-                .position(failed)
-                .map_or(0, |rank| report(rank, &ranks[rank])));
+        let failed = |rank: &Rank| rank.status.is_some_and(|status| !status.success());
+        let culprit = ranks.iter().position(failed);
+        let overdue = culprit.is_some()
+            && first_failure.get_or_insert_with(Instant::now).elapsed() > LAST_WORDS;
+        if overdue || ranks.iter().all(|rank| rank.status.is_some()) {
+            return Ok(culprit.map_or(0, |rank| report(rank, &ranks[rank])));
         }
     }
 }

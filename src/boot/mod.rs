@@ -4,15 +4,25 @@ mod launched;
 pub(crate) mod launcher;
 #[cfg(feature = "mpi")]
 pub(crate) mod mpi;
+pub(crate) mod network;
+mod sentry;
 mod topology;
 
 use std::io::Write;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
+use rustix::process::{Resource, getrlimit, setrlimit};
+pub(crate) use sentry::Sentry;
 pub(crate) use topology::{Secret, Topology};
 
 use crate::{Error, Options, Result};
+
+/// How long a bystander to a failure waits before it ends the job, so that the launcher or the
+/// rank concerned can report the first cause.
+pub(crate) const GRACE: Duration = Duration::from_secs(2);
 
 /// The slow, simple channel among a job's ranks that exists before the library's own.
 pub(crate) trait Boot: Send + Sync {
@@ -22,6 +32,11 @@ pub(crate) trait Boot: Send + Sync {
 
     /// Collective. Fills `all` with every rank's `mine`, which are equally long, in rank order.
     fn all_gather(&self, mine: &[u8], all: &mut [u8]) -> Result<()>;
+
+    /// Whether the job is sure to end when this process does.
+    fn is_supervised(&self) -> bool {
+        false
+    }
 
     /// Asks whoever started the ranks to end them all.
     fn end_job(&self, _status: i32) {}
@@ -134,11 +149,29 @@ impl dyn Boot {
 
     /// Ends every rank with `status`, running no exit handlers: they might wait for other ranks.
     pub(crate) fn exit(&self, status: i32) -> ! {
+        // Flushing waits for a thread that is reading a stream, and MPI may wait for a lost host.
+        let _ = std::thread::Builder::new().spawn(move || {
+            std::thread::sleep(GRACE);
+            // SAFETY: ending the process has no precondition.
+            unsafe { libc::_exit(status) }
+        });
         // SAFETY: a null stream means every open one.
         unsafe { libc::fflush(std::ptr::null_mut()) };
         self.end_job(status);
         // SAFETY: ending the process has no precondition.
         unsafe { libc::_exit(status) }
+    }
+}
+
+/// Keeps half of the descriptors free for the program, as far as its hard limit allows. The usual
+/// soft limit of 1024 is too low for a server or launcher of many ranks.
+pub(crate) fn keep_descriptors_spare(newest: &impl AsRawFd) {
+    let mut limit = getrlimit(Resource::Nofile);
+    if let Some(soft) = limit.current
+        && newest.as_raw_fd() as u64 > soft / 2
+    {
+        limit.current = Some(limit.maximum.unwrap_or(u64::MAX).min(2 * soft));
+        let _ = setrlimit(Resource::Nofile, limit);
     }
 }
 

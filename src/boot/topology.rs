@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 
 use bytemuck::{Pod, Zeroable};
+use rustix::process::Pid;
 use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
@@ -30,6 +31,8 @@ struct Host {
 #[repr(C)]
 struct Introduction {
     host: Host,
+    /// 0 if the launcher sees for itself when it ends.
+    process: u64,
     cores: [u64; 16],
     /// The settings that must be equal, in the order of `SHARED_SETTINGS`.
     settings: [u64; 4],
@@ -44,7 +47,7 @@ const SHARED_SETTINGS: [&str; 4] = [
 ];
 
 impl Introduction {
-    fn mine(options: &Options) -> io::Result<Self> {
+    fn mine(boot: &dyn Boot, options: &Options) -> io::Result<Self> {
         let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
         let kernel = u128::from_str_radix(&boot_id.trim().replace('-', ""), 16);
         let namespace = |kind| std::fs::metadata(format!("/proc/self/ns/{kind}"));
@@ -54,6 +57,7 @@ impl Introduction {
                 network: namespace("net")?.ino(),
                 processes: namespace("pid")?.ino(),
             },
+            process: u64::from(!boot.is_supervised()) * u64::from(std::process::id()),
             settings: [
                 options.ranks_per_node.unwrap_or(0) as u64,
                 options.rdma as u64,
@@ -79,8 +83,12 @@ pub(crate) struct Topology {
     pub(crate) nodes: Vec<Vec<u32>>,
     /// Loopback reaches every rank.
     pub(crate) one_network: bool,
+    /// The ranks on this machine, of whatever node: they draw on the same memory.
+    pub(crate) machine_ranks: usize,
     /// This machine runs more ranks than they have cores.
     pub(crate) crowded: bool,
+    /// The next rank on this host and its process, if its death might go unnoticed.
+    pub(super) ward: Option<(usize, Pid)>,
     pub(crate) secret: Secret,
 }
 
@@ -96,7 +104,8 @@ impl Topology {
                 versions[0], versions[rank]
             )));
         }
-        let mine = Introduction::mine(options).map_err(Error::starting("identifying this host"));
+        let mine =
+            Introduction::mine(boot, options).map_err(Error::starting("identifying this host"));
         let all = boot.gather(boot.agree(mine)?)?;
         for (at, name) in SHARED_SETTINGS.iter().enumerate() {
             if let Some(rank) = all
@@ -136,6 +145,9 @@ impl Topology {
         let same_machine = || all.iter().filter(|one| one.host.kernel == here.kernel);
         let cores_in = |word: usize| same_machine().fold(0, |bits, one| bits | one.cores[word]);
         let cores: u32 = (0..16).map(|word| cores_in(word).count_ones()).sum();
+        let next = (rank + 1..all.len())
+            .chain(0..rank)
+            .find(|&other| all[other].host == here);
         Self {
             rank,
             node_of,
@@ -144,7 +156,9 @@ impl Topology {
                 .filter(|one| one.host.network == here.network)
                 .count()
                 == all.len(),
+            machine_ranks: same_machine().count(),
             crowded: same_machine().count() > cores as usize,
+            ward: next.and_then(|next| Some((next, Pid::from_raw(all[next].process as i32)?))),
             secret: all[0].secret,
         }
     }

@@ -39,8 +39,6 @@ pub(crate) struct RankBlock {
     pub(crate) stripes: Stripes,
     /// Heads the list of this rank's allocations that nobody holds any more.
     pub(super) released: AtomicU32,
-    /// The rank's process while it is in the job, else 0.
-    pub(crate) process: AtomicU32,
 }
 
 /// How a node's first rank tells the others where the arena is.
@@ -164,10 +162,6 @@ impl Arena {
 
     pub(super) fn file(&self) -> &OwnedFd {
         &self.file
-    }
-
-    pub(super) fn ranks(&self) -> usize {
-        self.ranks
     }
 
     /// `count` shared values at `offset`, and the offset after them.

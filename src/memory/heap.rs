@@ -47,6 +47,8 @@ struct Block {
 pub(crate) struct Heap {
     arena: Arc<Arena>,
     owner: usize,
+    /// This rank commits at most one in this many of the available bytes between two readings.
+    share: usize,
     live: HashMap<u32, Block>,
     spare_slots: Vec<u32>,
     /// Start to end of the unused ranges in this rank's chunks. They have no pages.
@@ -57,11 +59,12 @@ pub(crate) struct Heap {
 }
 
 impl Heap {
-    pub(crate) fn new(arena: Arc<Arena>, owner: usize) -> Self {
+    pub(crate) fn new(arena: Arc<Arena>, owner: usize, machine_ranks: usize) -> Self {
         let (live, spare_slots, holes, cache) = Default::default();
         Self {
             arena,
             owner,
+            share: 8 * machine_ranks,
             live,
             spare_slots,
             holes,
@@ -72,9 +75,8 @@ impl Heap {
 
     /// The memory that the node can still commit, measured afresh unless `wanted` is far below it.
     pub(crate) fn available(&mut self, wanted: usize) -> usize {
-        let share = 8 * self.arena.ranks();
         let reading = self.reading.take().filter(|reading| {
-            reading.committed_since.saturating_add(wanted) < reading.available / share
+            reading.committed_since.saturating_add(wanted) < reading.available / self.share
                 && reading.taken.elapsed() < READING_LIFE
         });
         let measure = || Reading {
@@ -143,16 +145,29 @@ impl Heap {
             return Ok(pages);
         }
         let pages = self.take_hole(bytes).ok_or(Shortage::AddressSpace)?;
-        if contents != Contents::LazyZero {
-            if self.arena.commit(pages.clone()).is_err() {
-                self.discard(pages);
-                return Err(Shortage::Pages);
-            }
-            self.reading
-                .iter_mut()
-                .for_each(|reading| reading.committed_since += bytes);
+        if contents != Contents::LazyZero && !self.commit(pages.clone()) {
+            self.discard(pages);
+            return Err(Shortage::Pages);
         }
         Ok(pages)
+    }
+
+    /// Commits `pages` a part at a time while the rest still fits, because other teams, nodes and
+    /// programs may be taking the same memory, and the kernel kills rather than refuses.
+    fn commit(&mut self, mut pages: Range<usize>) -> bool {
+        while !pages.is_empty() {
+            let available = self.available(pages.len());
+            let part = (available / self.share + 1).next_multiple_of(CHUNK_BYTES / 4);
+            let part = pages.start..pages.end.min(pages.start + part);
+            if pages.len() > available || self.arena.commit(part.clone()).is_err() {
+                return false;
+            }
+            pages.start = part.end;
+            self.reading
+                .iter_mut()
+                .for_each(|reading| reading.committed_since += part.len());
+        }
+        true
     }
 
     fn take_hole(&mut self, bytes: usize) -> Option<Range<usize>> {

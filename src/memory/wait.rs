@@ -1,11 +1,8 @@
 //! The one way to wait: spin briefly, then yield, then sleep, doing the server's work meanwhile
-//! and watching for dead neighbours and the time-out.
+//! and watching the time-out.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
-
-use rustix::process::{Pid, test_kill_process};
 
 use super::{Arena, RankBlock};
 use crate::Result;
@@ -18,8 +15,6 @@ const SPIN: Duration = Duration::from_micros(30);
 /// Idle time until it sleeps.
 const YIELD: Duration = Duration::from_micros(400);
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
-/// How often a long wait looks for dead neighbours.
-const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Whether the end of a wait is announced.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,6 +48,12 @@ pub(crate) trait Awaited {
 
     /// Sleeps until `poll` may say something new, or for `at_most`.
     fn sleep(&mut self, at_most: Duration) -> Result<()>;
+
+    /// Whether `poll` may wait for another thread. It must not keep the server's work to itself
+    /// then: that thread may be waiting for a node whose threads are in the same state.
+    fn may_block(&self) -> bool {
+        false
+    }
 }
 
 /// The data server's work, which a waiting thread takes over to save the server's wake-up.
@@ -97,7 +98,6 @@ impl<F: FnMut() -> bool> Awaited for Condition<'_, F> {
 pub(crate) struct Waiter {
     boot: Arc<dyn Boot>,
     arena: Arc<Arena>,
-    neighbours: Vec<u32>,
     local_index: usize,
     crowded: bool,
     timeout: Option<Duration>,
@@ -115,7 +115,6 @@ impl Waiter {
         Self {
             boot,
             arena,
-            neighbours: topology.neighbours().to_vec(),
             local_index: topology.local_index(topology.rank),
             crowded: topology.crowded,
             timeout,
@@ -161,10 +160,10 @@ impl Waiter {
         what: &dyn Fn() -> String,
         awaited: &mut dyn Awaited,
     ) -> Result<()> {
+        let chores = self.chores.as_ref().filter(|_| !awaited.may_block());
         let mut shift = None;
         let mut last_progress = Instant::now();
         let mut last_work = last_progress;
-        let mut last_watch = last_progress;
         loop {
             let progress = match awaited.poll()? {
                 Poll::Ready => return Ok(()),
@@ -176,7 +175,7 @@ impl Waiter {
                 (last_progress, last_work) = (now, now);
             }
             let idle = now - last_work;
-            if let Some(chores) = self.chores.as_ref().filter(|_| idle < YIELD) {
+            if let Some(chores) = chores.filter(|_| idle < YIELD) {
                 shift.get_or_insert_with(|| {
                     chores.take_over();
                     Shift(&**chores)
@@ -191,10 +190,6 @@ impl Waiter {
                 .is_some_and(|limit| now - last_progress > limit)
             {
                 self.time_out(what);
-            }
-            if now - last_watch > WATCH_INTERVAL {
-                last_watch = now;
-                self.check_neighbours(what);
             }
             if now - last_progress > SPIN {
                 self.boot.progress();
@@ -220,22 +215,5 @@ impl Waiter {
             "timed out after {limit:?} (FARSPAN_TIMEOUT) waiting for {}",
             what()
         ))
-    }
-
-    /// Launchers end a job when a rank dies, but `srun` by default does not.
-    #[cold]
-    fn check_neighbours(&self, what: &dyn Fn() -> String) {
-        for (local_index, rank) in self.neighbours.iter().enumerate() {
-            let process = &self.arena.block(local_index).process;
-            let id = process.load(Ordering::Acquire);
-            let gone = Pid::from_raw(id as i32)
-                .is_some_and(|id| test_kill_process(id) == Err(rustix::io::Errno::SRCH));
-            if gone && process.load(Ordering::Acquire) == id {
-                self.boot.abort(&format!(
-                    "rank {rank} died while this rank was waiting for {}",
-                    what()
-                ));
-            }
-        }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 use super::server::{Directory, Server};
 use super::stats::Counters;
 use super::{Coverage, Stream};
-use crate::boot::{Boot, Topology, say};
+use crate::boot::{Boot, Sentry, Topology, say};
 use crate::memory::{Arena, Heap, RankBlock, Segment, Waiter, adopt, lock};
 use crate::{Error, Options, Rdma, Result};
 
@@ -26,6 +26,7 @@ pub(crate) struct Runtime {
     pub(super) directory: Directory,
     pub(super) streams: Mutex<Vec<Weak<Stream>>>,
     server: Mutex<Option<Server>>,
+    sentry: Mutex<Sentry>,
     local_index: usize,
 }
 
@@ -40,15 +41,12 @@ impl Runtime {
         }
         let arena = Arc::new(Arena::share(&*boot, &topology)?);
         let local_index = topology.local_index(topology.rank);
-        let mut heap = Heap::new(arena.clone(), local_index);
+        let mut heap = Heap::new(arena.clone(), local_index, topology.machine_ranks);
         // SAFETY: `raw::start_adopting`'s caller vouches for its threads, and ours start later.
         let adopted = boot.agree(unsafe { adopt(&arena, &mut heap, &options.adopted) })?;
         let (server, directory) = Server::start_all(&boot, &topology, &arena, &options)?;
+        let sentry = Sentry::post(&boot, &topology, &options)?;
         let chores = server.as_ref().map(Server::chores);
-        arena
-            .block(local_index)
-            .process
-            .store(std::process::id(), Ordering::Release);
         Ok(Arc::new(Self {
             detour: AtomicBool::new(options.stats),
             ended: AtomicBool::new(false),
@@ -64,6 +62,7 @@ impl Runtime {
             counters: Counters::new(options.stats),
             streams: Mutex::default(),
             server: Mutex::new(server),
+            sentry: Mutex::new(sentry),
             boot,
             topology,
             arena,
@@ -91,11 +90,16 @@ impl Runtime {
         self.arena.block(self.local_index)
     }
 
+    /// Waits for any that another thread is dropping, since those still have operations under way.
     fn live_streams(&self) -> Vec<Arc<Stream>> {
-        lock(&self.streams)
-            .iter()
-            .filter_map(Weak::upgrade)
-            .collect()
+        loop {
+            // Not upgraded under the lock, which dropping a stream takes.
+            let streams = lock(&self.streams).clone();
+            match streams.iter().map(Weak::upgrade).collect() {
+                Some(streams) => return streams,
+                None => std::thread::sleep(std::time::Duration::from_micros(50)),
+            }
+        }
     }
 
     /// Completes everything that any context of this rank has issued.
@@ -133,10 +137,11 @@ impl Runtime {
         self.live_streams()
             .iter()
             .for_each(|stream| stream.disconnect());
-        self.block().process.store(0, Ordering::Release);
+        let mut sentry = std::mem::take(&mut *lock(&self.sentry));
+        sentry.relieve();
         // Servers stop last: another rank may still be completing its writes.
         self.boot.gather(0_u8)?;
-        drop(lock(&self.server).take());
+        drop((sentry, lock(&self.server).take()));
         // A window that outlives the job keeps the arena mapped, but need not keep these pages.
         self.reclaim()?;
         lock(&self.heap).trim_cache(0);

@@ -44,9 +44,7 @@ impl Stream {
             busy: Mutex::default(),
             any_busy: AtomicBool::new(false),
         });
-        let mut streams = lock(&runtime.streams);
-        streams.retain(|stream| stream.strong_count() > 0);
-        streams.push(Arc::downgrade(&stream));
+        lock(&runtime.streams).push(Arc::downgrade(&stream));
         stream
     }
 
@@ -310,13 +308,13 @@ impl Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         // Nobody can fence this stream any more, and lost writes would be wrong numbers.
-        if !std::thread::panicking()
-            && let Err(error) = self.fence_all(Coverage::Everything)
+        if let Err(error) = self.fence_all(Coverage::Everything)
             && self.runtime.check_running().is_ok()
         {
             self.runtime
                 .boot
                 .abort(&format!("while completing a dropped context: {error}"));
         }
+        lock(&self.runtime.streams).retain(|stream| !std::ptr::eq(stream.as_ptr(), self));
     }
 }

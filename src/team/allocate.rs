@@ -68,7 +68,9 @@ impl Outcome {
             code if code == Shortage::Slots as usize => {
                 "its node has too many live allocations".to_owned()
             }
-            code if code == Shortage::Pages as usize => "the system refused the pages".to_owned(),
+            code if code == Shortage::Pages as usize => {
+                "its machine's free memory and cgroup limit do not allow it".to_owned()
+            }
             _ => format!(
                 "its node's shared address space ({} bytes on this node) is full; see `ulimit -v` and `ulimit -f`",
                 lock(&parent.runtime().heap).arena_bytes()

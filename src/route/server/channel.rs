@@ -87,6 +87,7 @@ impl Channel {
             let mut channel = Self::new(Wire::new(Directory::connect(runtime, node)?)?, node);
             channel.wire.outbox.append(bytes_of(&Hello {
                 secret: runtime.topology.secret,
+                rank: runtime.topology.rank as u64,
             }));
             channel.expect(0, Sink::Nowhere);
             Ok::<_, Failure>(

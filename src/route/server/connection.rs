@@ -105,7 +105,7 @@ enum Step {
 
 pub(super) struct Connection {
     wire: Wire,
-    admitted: bool,
+    origin: Option<u64>,
     /// A checked request, and how much of its payload has moved.
     current: Option<(Request, usize)>,
     /// What the next turn needs; `None` if the last was merely cut short.
@@ -116,15 +116,15 @@ impl Connection {
     pub(super) fn new(pipe: Box<dyn Pipe>) -> io::Result<Self> {
         Ok(Self {
             wire: Wire::new(pipe)?,
-            admitted: false,
+            origin: None,
             current: None,
             want: Some(Want::Read),
         })
     }
 
-    /// Whether it has shown the job's secret.
-    pub(super) fn is_admitted(&self) -> bool {
-        self.admitted
+    /// The rank at the other end, once it has shown the job's secret.
+    pub(super) fn origin(&self) -> Option<u64> {
+        self.origin
     }
 
     /// What tells that it is time for the next turn.
@@ -150,14 +150,16 @@ impl Connection {
                         _
                     ))
                 );
+                let reply = Reply {
+                    refusal: refusal as u64,
+                    value: 0,
+                };
                 if !replying && self.wire.outbox.room() >= size_of::<Reply>() {
-                    self.wire.outbox.append(bytes_of(&Reply {
-                        refusal: refusal as u64,
-                        value: 0,
-                    }));
+                    self.wire.outbox.append(bytes_of(&reply));
                     let _ = self.wire.flush();
                 }
-                io::ErrorKind::InvalidData.into()
+                let objection = reply.objection().unwrap_or_default();
+                io::Error::other(format!("a request was refused: {objection}"))
             }
         })
     }
@@ -193,7 +195,7 @@ impl Connection {
         if self.wire.outbox.room() < size_of::<Reply>() {
             return Ok(Step::NeedsOutput);
         }
-        if !self.admitted {
+        if self.origin.is_none() {
             return self.admit(host);
         }
         if self.current.is_some() {
@@ -226,7 +228,7 @@ impl Connection {
         if std::hint::black_box(difference) != 0 {
             return Err(Trouble::Link(io::ErrorKind::PermissionDenied.into()));
         }
-        self.admitted = true;
+        self.origin = Some(hello.rank);
         self.reply(0);
         Ok(Step::Buffered)
     }

@@ -21,6 +21,8 @@ pub(super) const MAX_PIECE_BYTES: usize = 4096;
 #[repr(C)]
 pub(super) struct Hello {
     pub(super) secret: Secret,
+    /// The origin, for messages.
+    pub(super) rank: u64,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

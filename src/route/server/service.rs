@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 
 use super::connection::{Connection, Host};
 use super::link::{Alarm, Listener, Want};
-use crate::boot::Boot;
+use crate::boot::{Boot, GRACE};
 use crate::memory::{Chores, lock};
 
 /// How long a new connection has to show the secret.
@@ -40,6 +40,8 @@ struct Desk {
     unannounced: Vec<u64>,
     /// Oldest first, with their deadlines.
     strangers: VecDeque<(u64, Instant)>,
+    /// When to end the job, and why, once a rank's requests may have been lost.
+    doom: Option<(Instant, String)>,
 }
 
 pub(super) struct Service {
@@ -91,6 +93,7 @@ impl Service {
             last_id: LISTENER,
             unannounced,
             strangers,
+            doom: None,
         }));
         let (helpers, needs_polling, sleeps_soundly, stopping) = Default::default();
         Ok(Self {
@@ -181,9 +184,16 @@ impl Service {
                 self.turn(desk, id)
             };
         }
-        desk.dismiss_strangers();
-        let needs_polling =
-            polled_listener || !desk.unannounced.is_empty() || !desk.strangers.is_empty();
+        self.dismiss_strangers(desk);
+        if let Some((deadline, cause)) = &desk.doom
+            && Instant::now() > *deadline
+        {
+            self.boot.abort(cause);
+        }
+        let needs_polling = polled_listener
+            || !desk.unannounced.is_empty()
+            || !desk.strangers.is_empty()
+            || desk.doom.is_some();
         self.needs_polling.store(needs_polling, Ordering::SeqCst);
         worked
     }
@@ -203,7 +213,7 @@ impl Service {
                         "the data server cannot accept a connection: {cause} (see `ulimit -n`)"
                     ));
                 };
-                desk.clients.remove(&stranger);
+                self.dismiss(desk, stranger);
                 return true;
             }
         };
@@ -231,8 +241,40 @@ impl Service {
                 desk.unannounced.extend((!announced).then_some(id));
                 worked
             }
-            // An origin that was not merely leaving learns of this from its own end.
-            Err(_) => desk.clients.remove(&id).is_some(),
+            Err(cause) => {
+                // The origin's calls may have returned, and it may now wait for their effect.
+                if let Some(rank) = client.connection.origin()
+                    && cause.kind() != io::ErrorKind::UnexpectedEof
+                {
+                    let message = format!("the connection from rank {rank} failed: {cause}");
+                    desk.doom.get_or_insert((Instant::now() + GRACE, message));
+                }
+                self.dismiss(desk, id);
+                true
+            }
+        }
+    }
+
+    fn dismiss(&self, desk: &mut Desk, id: u64) {
+        // Closing would leave it in the event set if a forked child held a copy.
+        if let Some(client) = desk.clients.remove(&id)
+            && let Some(Alarm::On(descriptor, _)) = client.watched
+        {
+            // SAFETY: the client's pipe owns the descriptor.
+            let _ = epoll::delete(&self.events, unsafe { BorrowedFd::borrow_raw(descriptor) });
+        }
+    }
+
+    fn dismiss_strangers(&self, desk: &mut Desk) {
+        let is_stranger = |client: &Client| client.connection.origin().is_none();
+        desk.strangers
+            .retain(|(id, _)| desk.clients.get(id).is_some_and(is_stranger));
+        while let Some(&(id, deadline)) = desk.strangers.front() {
+            if desk.strangers.len() <= MAX_STRANGERS && Instant::now() < deadline {
+                break;
+            }
+            desk.strangers.pop_front();
+            self.dismiss(desk, id);
         }
     }
 
@@ -262,24 +304,6 @@ impl Service {
     fn let_events_wake_thread(&self, flags: EventFlags) {
         epoll::modify(&self.wakers, &self.events, EventData::new_u64(0), flags)
             .expect("the event set is watched");
-    }
-}
-
-impl Desk {
-    fn dismiss_strangers(&mut self) {
-        let clients = &mut self.clients;
-        self.strangers.retain(|(id, _)| {
-            clients
-                .get(id)
-                .is_some_and(|client| !client.connection.is_admitted())
-        });
-        while let Some(&(id, deadline)) = self.strangers.front() {
-            if self.strangers.len() <= MAX_STRANGERS && Instant::now() < deadline {
-                break;
-            }
-            self.strangers.pop_front();
-            clients.remove(&id);
-        }
     }
 }
 

@@ -55,7 +55,8 @@ pub(super) trait Pipe: Send {
     /// The parts are readable during the call.
     unsafe fn send(&mut self, parts: [Bytes; 2]) -> io::Result<usize>;
 
-    /// Returns how many bytes came. A closed connection is an error.
+    /// Returns how many bytes came. A connection that the other end has closed in good order gives
+    /// `UnexpectedEof`; at a server, any other error from a pipe ends the job.
     ///
     /// # Safety
     /// `into` is writable during the call, and not empty.
@@ -126,14 +127,13 @@ pub(super) fn listen(
     }
 }
 
-#[cfg_attr(not(feature = "mpi"), allow(unused_variables))]
 pub(super) fn connect(
     runtime: &Runtime,
     kind: Kind,
     endpoint: &Endpoint,
 ) -> io::Result<Box<dyn Pipe>> {
     match kind {
-        Kind::Tcp => tcp::connect(endpoint),
+        Kind::Tcp => tcp::connect(endpoint, &runtime.options),
         #[cfg(feature = "mpi")]
         Kind::Mpi => mpi::connect(&*runtime.boot, endpoint.rank),
     }
