@@ -8,6 +8,9 @@
 //! |---|---|
 //! | `FARSPAN_STRESS_SEED` | The first seed; the next jobs count up from it. Default: 0. |
 //! | `FARSPAN_STRESS_SECONDS` | Each trial goes on for this long, instead of for three jobs. |
+//!
+//! There is a trial for 3 and for 5 ranks on each of `FARSPAN_TEST_ROUTES`. A long run extends the
+//! time-out of its job, and takes a wait of five minutes for a hang.
 
 mod pattern;
 #[path = "../support/mod.rs"]
@@ -22,6 +25,8 @@ use fastrand::Rng;
 use support::{Job, Suite};
 use transfers::{LANE, LANES, Transfers, Value, assert_same};
 use words::{MESSAGES, Tally, Words};
+
+const HANG_SECONDS: u64 = 300;
 
 fn setting(name: &str) -> Option<u64> {
     Some(std::env::var(name).ok()?.parse().expect(name))
@@ -133,6 +138,7 @@ fn job(world: &Team, seed: u64, mut common: Rng, long: bool) -> Result<()> {
 fn stress() {
     let (first, started) = (setting("FARSPAN_STRESS_SEED").unwrap_or(0), Instant::now());
     let seconds = setting("FARSPAN_STRESS_SECONDS");
+    let patience = if seconds.is_some() { HANG_SECONDS } else { 100 };
     // The others would wait for a thread that has panicked, and its scope for them.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -144,6 +150,7 @@ fn stress() {
         let delay = Duration::from_micros([0, 0, 1, 100][common.usize(..4)]);
         let options = Options::from_env().expect("valid settings");
         let options = options.servers(common.usize(1..=2)).server_delay(delay);
+        let options = options.timeout(Duration::from_secs(patience));
         let is_last = options.run(|world| {
             support::assert_world(world);
             if world.rank() == 0 {
@@ -178,5 +185,10 @@ fn judge(job: Job) {
 }
 
 fn main() -> std::process::ExitCode {
+    if let Some(seconds) = setting("FARSPAN_STRESS_SECONDS") {
+        let limit = seconds + 2 * HANG_SECONDS;
+        // SAFETY: there is no other thread yet.
+        unsafe { std::env::set_var("FARSPAN_TEST_SECONDS", limit.to_string()) };
+    }
     support::main([Suite::program("stress", &[3, 5], stress).judged_by(judge)])
 }
