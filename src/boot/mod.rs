@@ -16,7 +16,7 @@ use std::time::Duration;
 use bytemuck::{Pod, Zeroable};
 use rustix::process::{Resource, getrlimit, setrlimit};
 pub(crate) use sentry::Sentry;
-pub(crate) use topology::{Secret, Topology};
+pub(crate) use topology::{Secret, Topology, name_ranks};
 
 use crate::{Error, Options, Result};
 

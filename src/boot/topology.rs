@@ -187,7 +187,7 @@ impl Topology {
 }
 
 /// For messages: "rank 2", or "ranks 2, 3, 5", cut short when there are many.
-fn name_ranks(ranks: impl IntoIterator<Item = usize>) -> String {
+pub(crate) fn name_ranks(ranks: impl IntoIterator<Item = usize>) -> String {
     let mut ranks = ranks.into_iter();
     let named: Vec<String> = ranks
         .by_ref()

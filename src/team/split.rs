@@ -22,12 +22,22 @@ impl Team {
     /// Collective. The team of the members that gave the same `colour`, ordered by `key` and then
     /// by their rank here. A member that gives no colour joins none.
     pub fn split(&self, colour: Option<usize>, key: i64) -> Result<Option<Team>> {
+        self.split_as("split", colour, key)
+    }
+
+    /// `call` names the constructor in reports.
+    fn split_as(
+        &self,
+        call: &'static str,
+        colour: Option<usize>,
+        key: i64,
+    ) -> Result<Option<Team>> {
         let mine = Choice {
             joins: colour.is_some().into(),
             colour: colour.unwrap_or(0) as u64,
             key,
         };
-        let choices = self.exchange("split", mine)?;
+        let choices = self.exchange(call, mine)?;
         self.runtime().reclaim()?;
         let joins_mine = |&rank: &usize| {
             colour.is_some() && (choices[rank].joins, choices[rank].colour) == (1, mine.colour)
@@ -47,7 +57,7 @@ impl Team {
         let allocate =
             |context| Outcome::allocate(context, workspace_bytes(context), Contents::LazyZero);
         let workspace = context.as_ref().map_or(Outcome::zeroed(), allocate);
-        let all = self.exchange("split", workspace)?;
+        let all = self.exchange(call, workspace)?;
         workspace.check(&all, self)?;
         Ok(context.map(|context| {
             Team::new(Outcome::join(
@@ -80,26 +90,22 @@ impl Team {
         Ok(Team::new(Outcome::join(&context, all)))
     }
 
-    fn split_all(&self, colour: usize) -> Result<Team> {
+    fn split_all(&self, call: &'static str, colour: usize) -> Result<Team> {
         Ok(self
-            .split(Some(colour), 0)?
+            .split_as(call, Some(colour), 0)?
             .expect("a member with a colour joins a team"))
     }
 
     /// Collective. The members that share this rank's memory.
     pub fn node_team(&self) -> Result<Team> {
-        self.split_all(self.node_of(self.rank())?)
+        self.split_all("node_team", self.node_of(self.rank())?)
     }
 
     /// Collective. The members that have the same place on their nodes as this rank has on its own.
     pub fn across_nodes(&self) -> Result<Team> {
         let earlier = &self.group.members[..self.rank()];
-        self.split_all(
-            earlier
-                .iter()
-                .filter(|member| member.near().is_some())
-                .count(),
-        )
+        let neighbours = earlier.iter().filter(|member| member.near().is_some());
+        self.split_all("across_nodes", neighbours.count())
     }
 
     /// Collective. The team of `ranks`, in that order; `None` for the other members.
@@ -116,7 +122,11 @@ impl Team {
             }
         }
         let place = ranks.iter().position(|&rank| rank == self.rank());
-        let team = self.split(place.map(|_| ranks[0]), place.unwrap_or(0) as i64)?;
+        let team = self.split_as(
+            "include",
+            place.map(|_| ranks[0]),
+            place.unwrap_or(0) as i64,
+        )?;
         let world_ranks = |team: &Team| {
             team.group
                 .members
@@ -153,16 +163,26 @@ impl Team {
     }
 
     /// Collective. Lays the members out in rows of `width`, of which the last may be short, and
-    /// returns this rank's row and column.
+    /// returns this rank's row and column. All members give the same width.
     pub fn split_2d(&self, width: usize) -> Result<(Team, Team)> {
         if width == 0 {
             return Err(Error::invalid(
                 "a 2-D split needs a width of at least 1, not 0",
             ));
         }
+        let widths = self.exchange("split_2d", width)?;
+        if let Some(other) = widths.iter().position(|&theirs| theirs != width) {
+            self.abort(&format!(
+                "collective mismatch: rank {} called split_2d(width {width}), but rank {} called \
+                 split_2d(width {})",
+                self.world_rank(self.rank())?,
+                self.world_rank(other)?,
+                widths[other]
+            ));
+        }
         Ok((
-            self.split_all(self.rank() / width)?,
-            self.split_all(self.rank() % width)?,
+            self.split_all("split_2d", self.rank() / width)?,
+            self.split_all("split_2d", self.rank() % width)?,
         ))
     }
 

@@ -57,6 +57,8 @@ fn sequence<T: Word>(world: &Team, narrow: fn(u64) -> T, widen: fn(T) -> u64) ->
 
 pub fn sequences_match_the_model(world: &Team) -> Result<()> {
     sequence(world, |bits| bits as i32, |word| word as u64)?;
+    sequence(world, |bits| bits as u32, u64::from)?;
+    sequence(world, |bits| bits as i64, |word| word as u64)?;
     sequence(world, |bits| bits, |word| word)
 }
 

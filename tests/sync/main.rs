@@ -1,10 +1,12 @@
-//! Atomics, signals, waits, contexts and mutexes on every route.
+//! Atomics, signals, waits, contexts, mutexes, teams and collectives on every route.
 
 mod atomics;
+mod collectives;
 mod mutexes;
 mod signals;
 #[path = "../support/mod.rs"]
 mod support;
+mod teams;
 
 use support::Suite;
 
@@ -13,12 +15,14 @@ fn main() -> std::process::ExitCode {
         atomics::sequences_match_the_model,
         atomics::races_lose_nothing,
         signals::a_signal_follows_its_payload,
-        signals::a_small_signalled_put_is_one_message,
+        signals::a_small_signalled_write_is_one_message,
         signals::watches_match_the_model,
         signals::waits_end_when_words_change,
         signals::contexts_are_independent,
         mutexes::mutexes_exclude_ranks_and_threads,
         mutexes::waiters_are_served_in_order_without_traffic,
     ];
-    support::main([Suite::cases("sync", &[1, 2, 3, 5, 8], all).with("FARSPAN_STATS", "1")])
+    let one_sided = Suite::cases("sync", &[1, 2, 3, 5, 8], all).with("FARSPAN_STATS", "1");
+    let suites = [one_sided].into_iter().chain(teams::suites());
+    support::main(suites.chain(collectives::suites()))
 }

@@ -48,23 +48,29 @@ pub fn a_signal_follows_its_payload(world: &Team) -> Result<()> {
     Ok(())
 }
 
-pub fn a_small_signalled_put_is_one_message(world: &Team) -> Result<()> {
-    let window = world.allocate::<u64>(9)?;
+pub fn a_small_signalled_write_is_one_message(world: &Team) -> Result<()> {
+    let window = world.allocate::<u64>(17)?;
     let next = (world.rank() + 1) % world.size();
-    world.fetch_add(window.at(next, 8)?, 0)?;
-    let before = world.stats();
-    world.put_signal(
-        window.at(next, ..8)?,
-        &[5; 8],
-        window.at(next, 8)?,
-        Signal::Set(1),
-    )?;
     let far = world.node_of(next)? != world.node_of(world.rank())?;
-    assert_eq!(
-        (world.stats().messages - before.messages, world.stats().rdma),
-        (far.into(), before.rdma)
-    );
-    world.wait_until(&window, 8, Compare::Eq, 1).map(drop)
+    let (word, values, signal) = (window.at(next, 16)?, [5; 8], Signal::Add(1));
+    // Opens the connection.
+    world.fetch_add(word, 0)?;
+    for layout in [Layout::packed(0, [8])?, Layout::new(0, [4, 2], [4, 1])?] {
+        let to = window.at(next, &layout)?;
+        let writes: [&dyn Fn() -> Result<()>; 3] = [
+            &|| world.put_signal(to, &values, word, signal),
+            &|| world.accumulate_signal(to, 1, &values, word, signal),
+            &|| world.scope(|scope| scope.put_signal(to, &values, word, signal).map(drop)),
+        ];
+        for write in writes {
+            let before = world.stats();
+            write()?;
+            let after = world.stats();
+            assert_eq!(after.messages - before.messages, far.into());
+            assert_eq!(after.rdma, before.rdma);
+        }
+    }
+    world.wait_until(&window, 16, Compare::Eq, 6).map(drop)
 }
 
 pub fn watches_match_the_model(world: &Team) -> Result<()> {

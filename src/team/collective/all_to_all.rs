@@ -174,10 +174,7 @@ impl Collective<'_> {
                 inbox.expected.set(expected);
                 let what = || {
                     let missing = expected - arrived.load(Ordering::Relaxed);
-                    format!(
-                        "{}: the blocks of {missing} ranks have not arrived",
-                        self.call
-                    )
+                    format!("the blocks of {missing} ranks in {}", self.call)
                 };
                 self.fabric
                     .wait(&what, || arrived.load(Ordering::Acquire) == expected)?;

@@ -168,12 +168,33 @@ impl Team {
     /// given with that value; by the lowest, among equal values. A NaN wins over any number, as
     /// it does for [`Op::Max`]. Collective.
     pub fn max_location<T: Real>(&self, values: &mut [T], locations: &mut [u64]) -> Result<()> {
-        self.locate::<T, true>("max_location", values, locations)
+        self.locate::<T, true>("max_location", None, values, locations)
     }
 
     /// [`max_location`](Team::max_location) for the smallest values. Collective.
     pub fn min_location<T: Real>(&self, values: &mut [T], locations: &mut [u64]) -> Result<()> {
-        self.locate::<T, false>("min_location", values, locations)
+        self.locate::<T, false>("min_location", None, values, locations)
+    }
+
+    /// [`max_location`](Team::max_location) for member `root` only. The others' slices are left
+    /// alone. Collective.
+    pub fn reduce_max_location<T: Real>(
+        &self,
+        root: usize,
+        values: &mut [T],
+        locations: &mut [u64],
+    ) -> Result<()> {
+        self.locate::<T, true>("reduce_max_location", Some(root), values, locations)
+    }
+
+    /// [`reduce_max_location`](Team::reduce_max_location) for the smallest values. Collective.
+    pub fn reduce_min_location<T: Real>(
+        &self,
+        root: usize,
+        values: &mut [T],
+        locations: &mut [u64],
+    ) -> Result<()> {
+        self.locate::<T, false>("reduce_min_location", Some(root), values, locations)
     }
 
     /// Replaces each element by its sum over the members up to and including this one. Collective.
@@ -217,9 +238,15 @@ impl Team {
     fn locate<T: Real, const LARGEST: bool>(
         &self,
         name: &str,
+        root: Option<usize>,
         values: &mut [T],
         locations: &mut [u64],
     ) -> Result<()> {
+        let mut call = describe::<T>(name, values.len());
+        if let Some(root) = root {
+            self.check_root(name, root)?;
+            call = call.with_root(root);
+        }
         if values.len() != locations.len() {
             return Err(Error::invalid(format!(
                 "{name}: there are {} values but {} locations",
@@ -233,9 +260,11 @@ impl Team {
             pair
         };
         let mut pairs: Vec<Located> = values.iter().zip(locations.iter()).map(pair).collect();
-        let call = describe::<T>(name, values.len());
         let combiner = Combiner::Custom(keep_extreme::<T, LARGEST>);
-        let operands = Operands::InPlace(cast_slice_mut(&mut pairs));
+        let operands = match root.is_none_or(|root| root == self.rank()) {
+            true => Operands::InPlace(cast_slice_mut(&mut pairs)),
+            false => Operands::InputOnly(cast_slice(&pairs)),
+        };
         self.collective(|engine| engine.enter(call).reduce(combiner, operands))?;
         for ((value, location), pair) in values.iter_mut().zip(locations).zip(pairs) {
             (*value, *location) = (cast_slice(&pair)[0], pair[1]);

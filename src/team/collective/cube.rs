@@ -158,13 +158,7 @@ impl Collective<'_> {
         let mailbox = cube.workspace.at(cube.mailbox(link, message));
         // SAFETY: a mailbox starts with an aligned word that only signals write.
         let signal = unsafe { AtomicU64::from_ptr(mailbox.cast()) };
-        let what = || {
-            let rank = self.fabric.world_rank(link.peer);
-            format!(
-                "{}: rank {rank} has not arrived, or awaits other ranks",
-                self.call
-            )
-        };
+        let what = || self.describe_wait_for_leader(link.peer);
         self.fabric
             .wait(&what, || signal.load(Ordering::Acquire) == message)?;
         // SAFETY: the message came before its signal, and the peer reuses this mailbox only after

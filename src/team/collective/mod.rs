@@ -165,7 +165,7 @@ impl Collective<'_> {
     #[cold]
     fn mismatch(&self, member: usize, theirs: &Call) -> ! {
         self.fabric.abort(&format!(
-            "mismatched collectives: rank {} called {}, but rank {} called {theirs}",
+            "collective mismatch: rank {} called {}, but rank {} called {theirs}",
             self.fabric.world_rank(self.fabric.rank()),
             self.call,
             self.fabric.world_rank(member),

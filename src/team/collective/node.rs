@@ -7,7 +7,8 @@ pub(super) use std::sync::atomic;
 
 use super::call::Call;
 use super::rendezvous::{self, Board, LEADER};
-use super::{CACHE_LINE, Collective, Near};
+use super::{CACHE_LINE, Collective, Near, PAGE};
+use crate::boot::name_ranks;
 use crate::team::fabric::Fabric;
 use crate::{Error, Result};
 use atomic::AtomicU64;
@@ -18,10 +19,11 @@ use std::ops::Range;
 /// A payload this short travels in the cache line of the flag.
 const INLINE_BYTES: usize = 16;
 
-/// How many late ranks a time-out report lists.
-const LISTED_RANKS: usize = 16;
+/// Both heads share a page with the payloads that fit, so that short calls touch no other.
+const HEAD_SPACING: usize = PAGE / 2;
+const SHORT_BYTES: usize = HEAD_SPACING - 2 * CACHE_LINE;
 
-/// The head of a post, which its buffer follows.
+/// The head of a post.
 #[repr(C, align(64))]
 struct Head {
     flag: AtomicU64,
@@ -42,12 +44,7 @@ pub(super) struct Node {
 
 impl Node {
     pub(super) fn bytes(buffer_bytes: usize) -> usize {
-        2 * Self::post_bytes(buffer_bytes)
-    }
-
-    /// Padded so that a CPU that fetches lines in pairs never takes another post's with it.
-    fn post_bytes(buffer_bytes: usize) -> usize {
-        2 * CACHE_LINE + buffer_bytes
+        PAGE + 2 * buffer_bytes
     }
 
     pub(super) fn new(
@@ -84,13 +81,12 @@ impl Node {
 
     /// Where member `index` keeps the payload of `step`.
     pub(super) fn buffer(&self, index: usize, step: Step) -> *mut u8 {
-        let offset = match step.bytes {
-            ..=INLINE_BYTES => offset_of!(Head, inline),
-            _ => size_of::<Head>(),
-        };
-        self.head(index, step.number)
-            .cast::<u8>()
-            .wrapping_add(offset)
+        let parity = (step.number % 2) as usize;
+        self.posts[index].at(match step.bytes {
+            ..=INLINE_BYTES => parity * HEAD_SPACING + offset_of!(Head, inline),
+            ..=SHORT_BYTES => parity * HEAD_SPACING + size_of::<Head>(),
+            _ => PAGE + parity * self.buffer_bytes,
+        })
     }
 
     pub(super) fn own_buffer(&self, step: Step) -> *mut u8 {
@@ -103,8 +99,9 @@ impl Node {
     }
 
     fn head(&self, index: usize, step: u64) -> *mut Head {
-        let offset = (step % 2) as usize * Self::post_bytes(self.buffer_bytes);
-        self.posts[index].at(offset).cast()
+        self.posts[index]
+            .at((step % 2) as usize * HEAD_SPACING)
+            .cast()
     }
 }
 
@@ -149,30 +146,24 @@ impl Collective<'_> {
 
     fn describe_wait(&self, step: u64, awaited: Range<usize>) -> String {
         let node = &self.tiers.node;
-        let world_rank = |index: usize| self.fabric.world_rank(node.members[index]);
-        let late = |among: Range<usize>| -> Vec<_> {
-            among
-                .filter(|&index| index != node.me && !rendezvous::has_posted(self, index, step))
-                .map(|index| world_rank(index).to_string())
-                .collect()
-        };
-        let waits_for_leader_alone = awaited == (LEADER..LEADER + 1);
-        let mut late = late(usize::from(waits_for_leader_alone)..node.size());
-        match late.len() {
-            0 => format!(
-                "{}: rank {} has not arrived, or awaits another node",
-                self.call,
-                world_rank(LEADER)
-            ),
-            1 => format!("{}: rank {} has not arrived", self.call, late[0]),
-            count => {
-                if count > LISTED_RANKS {
-                    late.truncate(LISTED_RANKS);
-                    late.push(format!("and {} more", count - LISTED_RANKS));
-                }
-                format!("{}: ranks {} have not arrived", self.call, late.join(", "))
-            }
+        // A leader that works for its node posts last, however early it came.
+        let first = usize::from(awaited == (LEADER..LEADER + 1));
+        let late: Vec<_> = (first..node.size())
+            .filter(|&index| index != node.me && !rendezvous::has_posted(self, index, step))
+            .map(|index| self.fabric.world_rank(node.members[index]))
+            .collect();
+        match late.is_empty() {
+            true => self.describe_wait_for_leader(node.members[LEADER]),
+            false => format!("{} to enter {}", name_ranks(late), self.call),
         }
+    }
+
+    pub(super) fn describe_wait_for_leader(&self, member: usize) -> String {
+        let rank = self.fabric.world_rank(member);
+        format!(
+            "rank {rank}, or a rank that it waits for, to enter {}",
+            self.call
+        )
     }
 }
 

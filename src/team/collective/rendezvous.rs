@@ -1,4 +1,4 @@
-//! The barrier protocol of one node. `tests/collectives_loom.rs` checks this very file.
+//! The barrier protocol of one node. `tests/loom/barrier.rs` checks this very file.
 //!
 //! Steps are numbered from 1. A member posts a step by storing its number in a flag that it alone
 //! writes. Nobody leaves a step before all have posted it, so nobody is more than one step ahead

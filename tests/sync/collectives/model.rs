@@ -261,15 +261,27 @@ fn locate<T: Real>(team: &Team, length: usize, from: impl Fn(i8) -> T) -> Result
         let noise = noise(member, index);
         ((noise >> 60) as i8 % 3 - 1, noise.rotate_left(17))
     };
-    for largest in [true, false] {
+    let last = team.size() - 1;
+    for (largest, root) in [
+        (true, None),
+        (false, None),
+        (true, Some(0)),
+        (false, Some(last)),
+    ] {
         let own = (0..length).map(|index| entry(team.rank(), index));
         let (mut values, mut locations): (Vec<_>, Vec<_>) = own.map(|(v, l)| (from(v), l)).unzip();
-        match largest {
-            true => team.max_location(&mut values, &mut locations)?,
-            false => team.min_location(&mut values, &mut locations)?,
+        match (largest, root) {
+            (true, None) => team.max_location(&mut values, &mut locations)?,
+            (false, None) => team.min_location(&mut values, &mut locations)?,
+            (true, Some(root)) => team.reduce_max_location(root, &mut values, &mut locations)?,
+            (false, Some(root)) => team.reduce_min_location(root, &mut values, &mut locations)?,
         }
+        let counted = match root {
+            Some(root) if root != team.rank() => team.rank()..team.rank() + 1,
+            _ => 0..team.size(),
+        };
         for index in 0..length {
-            let entries = (0..team.size()).map(|member| entry(member, index));
+            let entries = counted.clone().map(|member| entry(member, index));
             let best = entries
                 .min_by_key(|&(v, l)| (if largest { -v } else { v }, l))
                 .unwrap();
@@ -369,6 +381,7 @@ pub fn bad_arguments(team: &Team) -> Result<()> {
     refused(team.broadcast(size, &mut dst), &no_root);
     refused(team.reduce(size, Op::Sum, &src, &mut dst), &no_root);
     refused(team.reduce_in_place(size, Op::Sum, &mut dst), &no_root);
+    refused(team.reduce_min_location(size, &mut [1], &mut [0]), &no_root);
     refused(
         team.reduce(team.rank(), Op::Sum, &src[..1], &mut dst[..2]),
         "destination has 2",

@@ -1,4 +1,4 @@
-//! Every interleaving of the lock and wake-up protocols, on their real source files.
+//! Every interleaving of the lock, barrier and wake-up protocols, on their real source files.
 
 use std::convert::Infallible;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -9,11 +9,12 @@ use loom::sync::Arc;
 use loom::sync::atomic::AtomicU64;
 use loom::thread;
 
-#[path = "../src/memory/doorbell.rs"]
+mod barrier;
+#[path = "../../src/memory/doorbell.rs"]
 mod doorbell;
-#[path = "../src/access/mutex/queue.rs"]
+#[path = "../../src/access/mutex/queue.rs"]
 mod queue;
-#[path = "../src/memory/spin_lock.rs"]
+#[path = "../../src/memory/spin_lock.rs"]
 mod spin_lock;
 
 /// The futex here has no time limit, so a lost wake-up is a deadlock, which loom reports.
