@@ -180,7 +180,8 @@ pub struct Fetching<'a, T> {
 impl<T: Element> Fetching<'_, T> {
     /// Updates `roots`, answers the neighbours, and fills `fetched` with their answers.
     ///
-    /// It waits for the neighbours' ends, so they end their fetch-and-ops in the same order.
+    /// It waits for the neighbours' ends, so they end their fetch-and-ops in the same order. A
+    /// slice that is too short closes the channel, as dropping the handle does.
     pub fn end(self, roots: &mut [T], fetched: &mut [T]) -> Result<()> {
         self.channel.check_fetch(roots, fetched)?;
         let Channel {

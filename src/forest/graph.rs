@@ -7,6 +7,10 @@ use super::Edge;
 use super::pattern::Pattern;
 use crate::{Error, Result, Team};
 
+/// Set-up takes several collectives, which only threads that share a team can pair wrongly.
+pub(super) const OUT_OF_STEP: &str =
+    "threads made forests or channels on one team at the same time";
+
 /// One of the three slices that operations read and write.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Side {
@@ -57,7 +61,7 @@ impl Graph {
         agree(team, find_fault(&edges, &root_counts))?;
         let leaves = edges.last().map_or(0, |edge| edge.leaf + 1);
         edges.sort_by_key(|edge| edge.rank);
-        let links = find_links(team, &edges)?;
+        let links = find_links(team, roots, &edges)?;
         Ok(Self {
             team: team.clone(),
             identity: members[0][1],
@@ -143,7 +147,7 @@ fn agree(team: &Team, fault: Option<String>) -> Result<()> {
 }
 
 /// Collective. `edges` are in the order of their ranks, and then of their leaves.
-fn find_links(team: &Team, edges: &[Edge]) -> Result<Vec<Link>> {
+fn find_links(team: &Team, own_roots: usize, edges: &[Edge]) -> Result<Vec<Link>> {
     // For each member, the start and the end of the edges that lead to it, and of those from it.
     let mut outgoing = vec![[0; 2]; team.size()];
     let mut start = 0;
@@ -167,11 +171,16 @@ fn find_links(team: &Team, edges: &[Edge]) -> Result<Vec<Link>> {
     team.scope(|scope| {
         for (rank, roots) in named.iter_mut().enumerate() {
             let [start, end] = incoming[rank];
-            scope.get(published.at(rank, start..end)?, roots)?;
+            if start < end {
+                scope.get(published.at(rank, start..end)?, roots)?;
+            }
         }
         Ok(())
     })?;
     team.free(published)?;
+    // The kernels trust these indices, so do not rely on the other members' checks alone.
+    let in_range = named.iter().flatten().all(|&root| root < own_roots);
+    assert!(in_range, "{OUT_OF_STEP}");
 
     let link = |(rank, roots): (usize, Vec<usize>)| {
         let [start, end] = outgoing[rank];

@@ -3,7 +3,7 @@
 use farspan_accumulate::ElementType;
 
 use super::Protocol;
-use super::graph::Graph;
+use super::graph::{Graph, OUT_OF_STEP};
 use crate::{Error, Result, Window};
 
 const CACHE_LINE: usize = 64;
@@ -117,6 +117,9 @@ pub(super) fn open(
     for port in &mut ports {
         port.there = offsets[port.rank];
         if let (Distance::Far, Some(start)) = (port.distance, window.as_ptr(port.rank)) {
+            // Direct copies check no bounds.
+            let end = port.there.saturating_add(2 * port.mailbox_bytes);
+            assert!(end <= start.len(), "{OUT_OF_STEP}");
             port.distance = Distance::Near(start.cast());
         }
     }

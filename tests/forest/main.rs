@@ -10,7 +10,7 @@ use support::Suite;
 fn main() -> std::process::ExitCode {
     support::main([Suite::cases(
         "forest",
-        &[1, 2, 3, 5],
+        &[1, 2, 3, 5, 8],
         cases![
             model::random_forests_agree_with_the_model,
             model::long_messages_agree_with_the_model,

@@ -79,7 +79,7 @@ impl Value for Complex64 {
 fn indices(rng: &mut Rng, count: usize) -> Vec<usize> {
     let (width, gap) = (rng.usize(1..40), rng.usize(1..4));
     let mut next = 0;
-    let shape = rng.usize(..9);
+    let shape = rng.usize(..11);
     let index = |at: usize| match shape {
         0 | 1 => at,
         2 => at * (gap + 1),
@@ -91,6 +91,9 @@ fn indices(rng: &mut Rng, count: usize) -> Vec<usize> {
             next += 1 + usize::from(rng.usize(..30) == 0);
             next
         }
+        // Runs that overlap, upwards and downwards.
+        8 => at / width * gap + at % width,
+        9 => (count / width - at / width) * gap + at % width,
         _ => rng.usize(..count),
     };
     (0..count).map(index).collect()
