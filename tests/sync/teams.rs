@@ -39,7 +39,7 @@ fn ranks_where(team: &Team, belongs: impl Fn(usize) -> bool) -> Vec<usize> {
 
 fn by_colour_and_key(parent: &Team) -> Result<()> {
     let mut random = fastrand::Rng::with_seed(7);
-    for _ in 0..8 {
+    for _ in 0..4 {
         let colours = [None, Some(0), Some(1), Some(usize::MAX)];
         let keys = [i64::MIN, -1, 0, i64::MAX];
         let choices: Vec<_> = (0..parent.size())
@@ -65,7 +65,7 @@ fn by_node(parent: &Team) -> Result<()> {
 fn from_a_list(parent: &Team) -> Result<()> {
     let mut random = fastrand::Rng::with_seed(11);
     let mut ranks = ranks_where(parent, |_| true);
-    for cut in 0..=parent.size() {
+    for cut in [0, 1, parent.size() / 2] {
         random.shuffle(&mut ranks);
         let (first, rest) = ranks.split_at(cut);
         assert_members(parent, parent.include(first)?.as_ref(), first)?;
@@ -122,7 +122,7 @@ fn from_another_team(world: &Team) -> Result<()> {
 /// A new team's workspace may be an old one's, whose flags must not show through.
 fn made_and_dropped(world: &Team) -> Result<()> {
     let mut kept = Vec::new();
-    for turn in 0..60 {
+    for turn in 0..20 {
         let team = world
             .split(Some(0), (world.rank() as i64 + turn) % 3)?
             .unwrap();

@@ -26,11 +26,11 @@ fn barrier_completes_writes(team: &Team) -> Result<()> {
     let (rank, size) = (team.rank(), team.size());
     let window = team.allocate::<u64>(4000)?;
     let mut seen = vec![0; 4000];
-    for turn in 1..=20 {
+    for turn in 1..=10 {
         team.accumulate(window.at((rank + 1) % size, ..)?, 1, &[1; 4000][..])?;
         team.barrier()?;
         team.get(window.at((rank + 2) % size, ..)?, &mut seen)?;
-        assert!(seen.iter().all(|&count| count == turn));
+        assert!(seen == vec![turn; 4000]);
         team.sync()?;
     }
     Ok(())

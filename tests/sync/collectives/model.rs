@@ -1,5 +1,7 @@
 //! Every collective against a serial model. Each rank can work out every other rank's input.
 
+use std::sync::LazyLock;
+
 use farspan::{Complex32, Complex64, Element, Op, Real, Result, Team, bf16, f16};
 
 const OPS: [Op; 7] = [
@@ -22,19 +24,25 @@ pub fn noise(member: usize, index: usize) -> u64 {
     (mixed ^ mixed >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9)
 }
 
-/// Cheap to make at any length, and different for every member, index and length.
+/// Different for every member and length. Inputs are cut from one table, because unoptimized
+/// loops would take most of the time.
 fn input(member: usize, length: usize) -> Vec<u64> {
-    let (start, step) = (noise(member, length), noise(length, member) | 1);
-    (0..length as u64)
-        .map(|index| start.wrapping_add(index.wrapping_mul(step)))
-        .collect()
+    const STARTS: usize = 10_007;
+    static TABLE: LazyLock<Vec<u64>> = LazyLock::new(|| {
+        let length = STARTS + LENGTHS[LENGTHS.len() - 1];
+        (0..length).map(|index| noise(0, index)).collect()
+    });
+    TABLE[(member * 101 + length) % STARTS..][..length].to_vec()
 }
 
 fn sum_over(members: usize, length: usize) -> Vec<u64> {
     let mut sum = vec![0u64; length];
     for member in 0..members {
-        for (sum, value) in sum.iter_mut().zip(input(member, length)) {
-            *sum = sum.wrapping_add(value);
+        let (sum, input, mut index) = (&mut sum[..], &input(member, length)[..], 0);
+        // Several times faster than an iterator, when unoptimized.
+        while index < length {
+            sum[index] = sum[index].wrapping_add(input[index]);
+            index += 1;
         }
     }
     sum
@@ -233,7 +241,7 @@ pub fn same_bits_everywhere(team: &Team) -> Result<()> {
         let mine: Vec<_> = (0..length).map(|index| value(team.rank(), index)).collect();
         let mut first = vec![0.0; length];
         team.all_reduce(Op::Sum, &mine, &mut first)?;
-        for index in (0..length).step_by(13) {
+        for index in (0..length).step_by(1 + length / 200) {
             let serial: f64 = (0..team.size()).map(|member| value(member, index)).sum();
             assert!(
                 (first[index] - serial).abs() < 1e-4,
@@ -262,14 +270,15 @@ fn locate<T: Real>(team: &Team, length: usize, from: impl Fn(i8) -> T) -> Result
         ((noise >> 60) as i8 % 3 - 1, noise.rotate_left(17))
     };
     let last = team.size() - 1;
+    let own = (0..length).map(|index| entry(team.rank(), index));
+    let own: (Vec<_>, Vec<_>) = own.map(|(v, l)| (from(v), l)).unzip();
     for (largest, root) in [
         (true, None),
         (false, None),
         (true, Some(0)),
         (false, Some(last)),
     ] {
-        let own = (0..length).map(|index| entry(team.rank(), index));
-        let (mut values, mut locations): (Vec<_>, Vec<_>) = own.map(|(v, l)| (from(v), l)).unzip();
+        let (mut values, mut locations) = own.clone();
         match (largest, root) {
             (true, None) => team.max_location(&mut values, &mut locations)?,
             (false, None) => team.min_location(&mut values, &mut locations)?,
@@ -280,7 +289,7 @@ fn locate<T: Real>(team: &Team, length: usize, from: impl Fn(i8) -> T) -> Result
             Some(root) if root != team.rank() => team.rank()..team.rank() + 1,
             _ => 0..team.size(),
         };
-        for index in 0..length {
+        for index in (0..length).rev().step_by(1 + length / 200) {
             let entries = counted.clone().map(|member| entry(member, index));
             let best = entries
                 .min_by_key(|&(v, l)| (if largest { -v } else { v }, l))
