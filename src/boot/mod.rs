@@ -5,6 +5,8 @@ pub(crate) mod launcher;
 #[cfg(feature = "mpi")]
 pub(crate) mod mpi;
 pub(crate) mod network;
+#[cfg(feature = "mpi")]
+mod roll_call;
 mod sentry;
 mod topology;
 

@@ -4,14 +4,16 @@
 
 use std::ffi::c_int;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 
 use mpi::ffi;
 
-use super::Boot;
+use super::{Boot, roll_call};
 use crate::{Error, Result};
 
 static JOBS_RUNNING: AtomicUsize = AtomicUsize::new(0);
+/// The process in which the library has initialized MPI. A forked child must leave MPI alone.
+static OWNER: AtomicU32 = AtomicU32::new(0);
 
 /// A private duplicate of the job's communicator.
 pub(crate) struct Mpi {
@@ -28,7 +30,7 @@ unsafe impl Send for Mpi {}
 unsafe impl Sync for Mpi {}
 
 /// The answer of an MPI function that has one `int` result.
-fn ask(query: impl FnOnce(*mut c_int) -> c_int) -> c_int {
+pub(super) fn ask(query: impl FnOnce(*mut c_int) -> c_int) -> c_int {
     let mut answer = 0;
     query(&raw mut answer);
     answer
@@ -47,9 +49,15 @@ fn is_finalized() -> bool {
 /// MPI starts only once in a process, so it has to outlive every job.
 extern "C" fn finalize_at_exit() {
     // Leaving in the middle of a job must look like the failure that it is.
-    if JOBS_RUNNING.load(Ordering::Acquire) == 0 && !is_finalized() {
+    if JOBS_RUNNING.load(Ordering::Acquire) == 0
+        && OWNER.load(Ordering::Acquire) == std::process::id()
+        && !is_finalized()
+    {
         // SAFETY: this library initialized MPI, and no job uses it any more.
-        unsafe { ffi::MPI_Finalize() };
+        unsafe {
+            roll_call::answer(true);
+            ffi::MPI_Finalize();
+        }
     }
 }
 
@@ -60,13 +68,26 @@ impl Mpi {
         let _alone = INITIALIZING.lock();
         // SAFETY: MPI is initialized at most once, and accepts null arguments.
         unsafe {
-            if !is_initialized() {
+            let initializes = !is_initialized();
+            if initializes {
                 let (argc, argv) = (std::ptr::null_mut(), std::ptr::null_mut());
                 ask(|level| ffi::MPI_Init_thread(argc, argv, ffi::RSMPI_THREAD_MULTIPLE, level));
+                OWNER.store(std::process::id(), Ordering::Release);
                 libc::atexit(finalize_at_exit);
             }
+            if !is_finalized()
+                && let Some(rank) = roll_call::answer(false)
+            {
+                return Err(Error::Start(format!(
+                    "rank {rank} has exited instead of joining this job"
+                )));
+            }
             let world = Self::duplicate(ffi::RSMPI_COMM_WORLD)?;
-            world.check_launcher().map(|()| world)
+            world.check_launcher()?;
+            if !<dyn Boot>::gather(&world, u8::from(initializes))?.contains(&0) {
+                roll_call::open(world.rank);
+            }
+            Ok(world)
         }
     }
 
