@@ -2,6 +2,8 @@
 
 mod channel;
 mod connection;
+#[cfg(test)]
+mod fuzz;
 mod link;
 mod protocol;
 mod service;

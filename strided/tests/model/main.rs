@@ -6,9 +6,11 @@ mod vectors;
 
 use fastrand::Rng;
 
-/// Runs `case` with each seed, and names the seed of the one that fails.
+/// Runs `case` with each seed, and names the seed of the one that fails. `FARSPAN_FUZZ_SCALE`
+/// multiplies their number.
 fn for_seeds(seeds: u64, case: fn(&mut Rng)) {
-    for seed in 0..seeds {
+    let scale = std::env::var("FARSPAN_FUZZ_SCALE").map_or(1, |text| text.parse().unwrap());
+    for seed in 0..seeds * scale {
         let outcome = std::panic::catch_unwind(|| case(&mut Rng::with_seed(seed)));
         assert!(outcome.is_ok(), "failed with seed {seed}");
     }
