@@ -9,7 +9,7 @@ SHMEM_CFLAGS := -fPIC -fno-plt -ffunction-sections -Wall -Wextra $(if $(filter d
 SHMEM_LIBS := $(if $(filter yes,$(RDMA)),-libverbs -lrdmacm) -lpthread -ldl -lm
 SHMEM_LINK_shmem := -L$${prefix}/lib -Wl,-rpath,$${prefix}/lib -lshmem
 SHMEM_LINK_shmem-static = $${prefix}/lib/libshmem.a $(filter -L% -l%,$(shell $(MPICC) -show)) $(SHMEM_LIBS)
-SHMEM_PC = sed -e 's|@PREFIX@|$(PREFIX)|' -e 's|@LINK@|$(SHMEM_LINK_$1)|' \
+SHMEM_PC = sed -e 's|@PREFIX@|$(abspath $(PREFIX))|' -e 's|@LINK@|$(SHMEM_LINK_$1)|' \
 	-e 's|@VERSION@|$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)|' \
 	capi/shmem/c/shmem.pc.in >"$(ROOT)/lib/pkgconfig/$1.pc"
 

@@ -47,7 +47,7 @@ void test_active_sets(void) {
     barriers();
     MOVES(32)
     MOVES(64)
-    OLD_AMO_TYPES(INTEGER)
+    SIGNED_TYPES(INTEGER)
     INTEGER(short, short)
     FLOAT_TYPES(REAL)
     REAL(longdouble, long double)

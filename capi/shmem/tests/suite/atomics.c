@@ -74,7 +74,7 @@
     CALL(N, add, &word, -3, next); \
     CALL(N, inc, &word, next); \
     shmem_quiet(); \
-    CHECK(CALL(N, finc, &word, next) == -2 && CALL(N, fadd, &word, 5, next) == -1); \
+    CHECK(CALL(N, finc, &word, next) == (T)-2 && CALL(N, fadd, &word, 5, next) == (T)-1); \
     CHECK(CALL(N, cswap, &word, 4, 9, next) == 4 && shmem_g(&word, next) == 9); \
 }
 
@@ -87,7 +87,7 @@
 static void extended(void) { AMO_TYPES(ALL_EXTENDED) FLOAT_TYPES(ALL_EXTENDED) }
 static void standard(void) { AMO_TYPES(ALL_STANDARD) }
 static void bitwise(void) { BITWISE_AMO_TYPES(ALL_BITWISE) }
-static void old(void) { OLD_AMO_TYPES(ALL_OLD_EXTENDED) FLOAT_TYPES(ALL_OLD_EXTENDED) OLD_AMO_TYPES(ALL_OLD_STANDARD) }
+static void old(void) { AMO_TYPES(ALL_OLD_EXTENDED) FLOAT_TYPES(ALL_OLD_EXTENDED) AMO_TYPES(ALL_OLD_STANDARD) }
 
 static void signals(void) {
     static uint64_t signal;

@@ -65,7 +65,7 @@ static uint16_t encode(int number, int fraction_bits) {
 
 void test_extensions(void) {
     levels();
-    OLD_AMO_TYPES(ACCUMULATE)
+    SIGNED_TYPES(ACCUMULATE)
     FLOAT_TYPES(ACCUMULATE)
     COMPLEX_TYPES(ACCUMULATE)
     HALVES(half, 10)

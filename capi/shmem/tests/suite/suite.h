@@ -30,8 +30,8 @@ void failed(const char *function, int line, const char *condition);
 #define BITWISE_AMO_TYPES(X) \
     X(uint, unsigned) X(ulong, unsigned long) X(ulonglong, unsigned long long) \
     X(int32, int32_t) X(int64, int64_t) X(uint32, uint32_t) X(uint64, uint64_t)
-#define OLD_AMO_TYPES(X) X(int, int) X(long, long) X(longlong, long long)
-#define AMO_TYPES(X) BITWISE_AMO_TYPES(X) OLD_AMO_TYPES(X) X(size, size_t) X(ptrdiff, ptrdiff_t)
+#define SIGNED_TYPES(X) X(int, int) X(long, long) X(longlong, long long)
+#define AMO_TYPES(X) BITWISE_AMO_TYPES(X) SIGNED_TYPES(X) X(size, size_t) X(ptrdiff, ptrdiff_t)
 #define FLOAT_TYPES(X) X(float, float) X(double, double)
 #define SHORT_TYPES(X) X(short, short) X(ushort, unsigned short)
 #define COMPLEX_TYPES(X) X(complexf, float complex) X(complexd, double complex)
