@@ -39,9 +39,13 @@ fn main() -> ExitCode {
             ("benzene", Some(BENZENE), -227.890_603_520),
         ];
         for (name, file, energy) in molecules {
-            // Benzene takes seconds without optimization.
-            let quick = file.is_none() || !cfg!(debug_assertions);
-            for ranks in support::rank_counts(if quick { &[1, 2, 3, 5] } else { &[3] }) {
+            // Benzene is slow without optimization, so only `--release` tries it everywhere.
+            let counts = match route.name {
+                _ if file.is_none() || !cfg!(debug_assertions) => &[1, 2, 3, 5][..],
+                "mixed" => &[3],
+                _ => continue,
+            };
+            for ranks in support::rank_counts(counts) {
                 trials.push(Trial::test(
                     format!("{name}::{}::{ranks}", route.name),
                     move || {
