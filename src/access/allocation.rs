@@ -33,6 +33,7 @@ impl Allocation {
 
     pub(crate) fn new(context: &Context, segments: Box<[Segment]>) -> Self {
         assert_eq!(segments.len(), context.size());
+        context.runtime().arena.catch_up();
         Self {
             arena: context.runtime().arena.base(),
             segments,

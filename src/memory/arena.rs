@@ -2,15 +2,20 @@
 //!
 //! In order it holds a header, a block for each rank, the table of live allocations, a map of the
 //! chunks in use, and the chunks. Zeroed memory is the initial state of all of them.
+//!
+//! Reading a hole gives it pages, so whatever reads all of a process, as valgrind's leak check and
+//! `mlockall` do, would fill the machine. The mapping is inaccessible beyond the highest chunk ever
+//! taken.
 
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
 use bytemuck::{Pod, Zeroable};
 use rustix::fs::{self, FallocateFlags, MemfdFlags};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 
 use super::doorbell::Doorbell;
 use super::headroom;
@@ -30,6 +35,8 @@ struct Header {
     chunk_lock: SpinLock,
     slots_used: AtomicU32,
     tag: AtomicU64,
+    /// The end of the highest chunk ever taken.
+    high_water: AtomicUsize,
 }
 
 /// What a rank shares with its node besides its allocations.
@@ -55,6 +62,8 @@ struct Whereabouts {
 pub(crate) struct Arena {
     base: *mut u8,
     bytes: usize,
+    /// How much of the mapping is accessible.
+    exposed: AtomicUsize,
     ranks: usize,
     file: OwnedFd,
 }
@@ -132,23 +141,42 @@ impl Arena {
     /// Maps at `address` if that is free: C programs pass pointers to their neighbours.
     fn map(file: OwnedFd, bytes: usize, address: u64, ranks: usize) -> io::Result<Self> {
         let hint = std::ptr::without_provenance_mut(address as usize);
-        let (access, flags) = (
-            ProtFlags::READ | ProtFlags::WRITE,
-            MapFlags::SHARED | MapFlags::NORESERVE,
-        );
+        let flags = MapFlags::SHARED | MapFlags::NORESERVE;
         // SAFETY: without `MAP_FIXED` the kernel replaces no mapping, and the advice changes no data.
         let base = unsafe {
-            let base = mm::mmap(hint, bytes, access, flags, &file, 0)?;
+            let base = mm::mmap(hint, bytes, ProtFlags::empty(), flags, &file, 0)?;
             // A core dump would fill in every hole.
             let _ = mm::madvise(base, bytes, Advice::LinuxDontDump);
             base.cast()
         };
-        Ok(Self {
+        let arena = Self {
             base,
             bytes,
+            exposed: AtomicUsize::new(0),
             ranks,
             file,
-        })
+        };
+        arena.expose(arena.chunks_in_use().1.next_multiple_of(CHUNK_BYTES))?;
+        Ok(arena)
+    }
+
+    #[cold]
+    fn expose(&self, end: usize) -> io::Result<()> {
+        let access = MprotectFlags::READ | MprotectFlags::WRITE;
+        let start = self.exposed.load(Relaxed).min(end);
+        // SAFETY: inside the mapping, and no access is taken away.
+        unsafe { mm::mprotect(self.base.add(start).cast(), end - start, access)? };
+        self.exposed.fetch_max(end, Release);
+        Ok(())
+    }
+
+    /// Makes all of the node's allocations so far accessible to this process.
+    #[inline]
+    pub(crate) fn catch_up(&self) {
+        let end = self.header().high_water.load(Relaxed);
+        if end > self.exposed.load(Acquire) {
+            self.expose(end).expect("moving a boundary needs no memory");
+        }
     }
 
     #[inline]
@@ -197,7 +225,9 @@ impl Arena {
         &self.blocks().0[local_index]
     }
 
+    /// The memory of what has been entered in it so far is accessible.
     pub(crate) fn table(&self) -> Table<'_> {
+        self.catch_up();
         Table {
             slots: self.slots().0,
             used: &self.header().slots_used,
@@ -226,7 +256,10 @@ impl Arena {
             .flatten()
             .for_each(|chunk| in_use[chunk].store(true, Relaxed));
         self.header().chunk_lock.unlock();
-        taken.map(|chunks| chunks.start * CHUNK_BYTES..chunks.end * CHUNK_BYTES)
+        let taken = taken.map(|chunks| chunks.start * CHUNK_BYTES..chunks.end * CHUNK_BYTES)?;
+        self.header().high_water.fetch_max(taken.end, Relaxed);
+        self.catch_up();
+        Some(taken)
     }
 
     pub(super) fn return_chunks(&self, range: Range<usize>) {

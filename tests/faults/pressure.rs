@@ -15,6 +15,7 @@ pub fn checks() -> Vec<Check> {
         }),
         Check::new("descriptors::exhausted", 2, &["tcp"], || many_contexts(64))
             .judged_by(|job| job.run().assert_failed(&["ulimit -n"])),
+        Check::new("memory_scanned", 3, &["mixed"], memory_scanned),
         Check::new("cycles", 3, &["mixed"], cycles),
     ]
 }
@@ -109,6 +110,24 @@ fn many_contexts(hard_limit: u64) {
             assert_eq!(context.fetch_add(word.at(peer, 0)?, 1)?, count);
         }
         world.barrier()
+    });
+}
+
+/// Valgrind's leak check reads all that is readable, and so gives every such hole its pages.
+fn memory_scanned() {
+    const LEN: usize = 8 << 20;
+    check::run(|world| {
+        let window = world.allocate::<u8>(LEN)?;
+        (0..world.size()).try_for_each(|rank| world.put_value(window.at(rank, LEN - 1)?, 1))?;
+        let maps = std::fs::read_to_string("/proc/self/maps")?;
+        let bytes = |map: &str| {
+            let (start, end) = map.split_once(" rw-s ")?.0.split_once('-')?;
+            let number = |digits| usize::from_str_radix(digits, 16).ok();
+            Some(number(end)? - number(start)?)
+        };
+        let readable: usize = maps.lines().filter_map(bytes).sum();
+        assert!((LEN..256 << 20).contains(&readable), "{maps}");
+        Ok(())
     });
 }
 
