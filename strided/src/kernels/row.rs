@@ -3,6 +3,8 @@
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
+use crate::isa::{Isa, Kernel};
+
 /// Bytes that fit in registers, so that all are read before any is written.
 pub(super) trait Chunk: Copy {
     /// # Safety
@@ -112,14 +114,68 @@ impl<Head: Chunk, Tail: Chunk> Row for Ends<Head, Tail> {
     }
 }
 
-/// Rows of any length, left to the C library.
+/// Rows of any length, left to the C library where it is fast.
 pub(super) struct Memmove;
 
 impl Row for Memmove {
     #[inline(always)]
     unsafe fn copy(src: *const u8, dst: *mut u8, len: usize) {
-        // SAFETY: the caller's contract.
-        unsafe { std::ptr::copy(src, dst, len) }
+        // SAFETY: the caller's contract, and `suits` for the rest.
+        unsafe {
+            if LongRow::suits(src, dst, len) {
+                LongRow { src, dst, len }.copy();
+            } else {
+                std::ptr::copy(src, dst, len);
+            }
+        }
+    }
+}
+
+/// A copy by a loop of our own. glibc copies long rows with `rep movsb`, which on recent AMD
+/// processors is over ten times slower if the destination lies 1 to 31 bytes further into its page
+/// than the source. That is so for every copy from the start of a window into a large `malloc`.
+struct LongRow {
+    src: *const u8,
+    dst: *mut u8,
+    len: usize,
+}
+
+impl LongRow {
+    #[inline(always)]
+    fn suits(src: *const u8, dst: *mut u8, len: usize) -> bool {
+        cfg!(target_arch = "x86_64")
+            && len > 2048
+            && (1..32).contains(&(dst.addr().wrapping_sub(src.addr()) % 4096))
+            && dst.addr().abs_diff(src.addr()) >= len
+    }
+
+    #[inline(never)]
+    unsafe fn copy(self) {
+        // SAFETY: the contract of `run`.
+        unsafe { Isa::best().run(self) }
+    }
+}
+
+impl Kernel for LongRow {
+    type Output = ();
+
+    /// # Safety
+    /// As for [`Row::copy`], and it [`suits`](Self::suits).
+    #[inline(always)]
+    unsafe fn run(self) {
+        const STEP: usize = size_of::<B256>();
+        let Self { src, dst, len } = self;
+        // SAFETY: every chunk is within the row, and the sides are apart, so chunks may overlap.
+        unsafe {
+            B64::load(src).store(dst);
+            // Stores that stay within cache lines are the fastest.
+            let mut at = dst.addr().wrapping_neg() % size_of::<B64>();
+            while at < len - STEP {
+                B256::load(src.add(at)).store(dst.add(at));
+                at += STEP;
+            }
+            B256::load(src.add(len - STEP)).store(dst.add(len - STEP));
+        }
     }
 }
 

@@ -20,17 +20,37 @@ fn starts(len: usize) -> impl Iterator<Item = (usize, usize)> {
         .flat_map(|gap| [(3, 3 + gap), (gap, 0)])
 }
 
+fn assert_memmove(before: &[u8], from: usize, to: usize, len: usize) {
+    let (mut actual, mut expected) = (before.to_vec(), before.to_vec());
+    expected.copy_within(from..from + len, to);
+    let base = actual.as_mut_ptr();
+    // SAFETY: `copy_within` has checked the same ranges.
+    unsafe { copy_bytes(base.add(from), base.add(to), len) };
+    assert!(actual == expected, "{len} bytes from {from} to {to}");
+}
+
 #[test]
 fn copy_bytes_is_memmove() {
     for len in lengths() {
         let before = noise(6 * len + 200);
         for (from, to) in starts(len) {
-            let (mut actual, mut expected) = (before.clone(), before.clone());
-            expected.copy_within(from..from + len, to);
-            let base = actual.as_mut_ptr();
-            // SAFETY: `copy_within` has checked the same ranges.
-            unsafe { copy_bytes(base.add(from), base.add(to), len) };
-            assert!(actual == expected, "{len} bytes from {from} to {to}");
+            assert_memmove(&before, from, to, len);
+        }
+    }
+}
+
+#[test]
+fn long_rows_are_copied_at_any_distance_within_a_page() {
+    let before = noise(5 * 4096);
+    for len in [2049, 2304, 4096, 4113, 7000] {
+        for distance in [0, 4096, 8192]
+            .map(|pages| pages..pages + 34)
+            .into_iter()
+            .flatten()
+        {
+            for (from, to) in [(len % 64, len % 64 + distance), (12_288, distance)] {
+                assert_memmove(&before, from, to, len);
+            }
         }
     }
 }
