@@ -27,6 +27,7 @@ mod error;
 pub mod forest;
 mod job;
 mod memory;
+mod observe;
 #[doc(hidden)]
 pub mod raw;
 mod route;

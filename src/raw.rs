@@ -9,7 +9,6 @@ pub use crate::access::Allocation;
 pub use crate::access::WordLock;
 pub use crate::boot::launcher::launch;
 pub use crate::job::Job;
-use crate::memory::Wakeup;
 pub use crate::memory::keep_forks_private;
 pub use crate::memory::{AtomicKind, AtomicOp, Contents};
 pub use crate::route::{Action, Mode, Notice, Place, Shape, Target, Ticket, Transfer};
@@ -30,6 +29,7 @@ pub unsafe fn start_adopting(
 ) -> Result<(Job, Vec<Allocation>)> {
     options.adopted = ranges.to_vec();
     options.alone_by_default = true;
+    options.weak_order = true;
     let job = Job::start(options)?;
     let adopted = job.world().adopted()?;
     Ok((job, adopted))
@@ -83,6 +83,18 @@ pub unsafe fn submit(context: &Context, transfer: Transfer, mode: Mode) -> Resul
     unsafe { context.stream.submit(transfer, mode) }
 }
 
+/// Tells the race checker that the small write of `ticket` took a value, not the program's buffer.
+#[inline(always)]
+pub fn disown(context: &Context, ticket: Ticket) {
+    context.stream.disown(ticket);
+}
+
+/// Tells the race checker that this rank has read `word`, of its own, to learn what others did.
+#[inline]
+pub fn saw<T>(context: &Context, word: *const T) {
+    context.runtime().saw(word.addr(), size_of::<T>());
+}
+
 /// Checks and starts an atomic. The word's previous value goes to `previous` unless that is null.
 ///
 /// # Safety
@@ -113,7 +125,7 @@ pub fn test(context: &Context, ticket: Ticket) -> Result<bool> {
 
 /// Waits until the buffers of all operations on `rank` are reusable.
 pub fn wait_rank(context: &Context, rank: usize) -> Result<()> {
-    context.stream.wait_node(context.group.member(rank)?.node)
+    context.stream.wait_member(context.group.member(rank)?)
 }
 
 /// Waits until `ready`, which reads local memory that other ranks change. `what` completes the
@@ -123,7 +135,7 @@ pub fn wait_local(
     what: &dyn Fn() -> String,
     ready: impl FnMut() -> bool,
 ) -> Result<()> {
-    context.wait_local(Wakeup::Silent, what, ready)
+    context.wait_for_signal(what, ready)
 }
 
 /// [`Context::watch`] on any memory.

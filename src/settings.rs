@@ -1,6 +1,7 @@
 //! The settings, and the one place that reads them from the environment.
 
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::{Error, Result};
@@ -57,6 +58,12 @@ pub struct Options {
     pub(crate) timeout: Option<Duration>,
     /// In seconds.
     peer_timeout: Option<usize>,
+    pub(crate) check_races: bool,
+    pub(crate) trace: Option<PathBuf>,
+    /// In MiB.
+    trace_limit: Option<usize>,
+    /// The program's standard, unlike this library, does not order blocking writes to one target.
+    pub(crate) weak_order: bool,
     /// Ranges of the program's that move into the arena at the start.
     pub(crate) adopted: Vec<std::ops::Range<usize>>,
     /// Without a launcher or `ranks`, the job has one rank rather than one for each core.
@@ -88,6 +95,12 @@ impl Options {
             stats: choice("FARSPAN_STATS", &[("0", false), ("1", true)])?,
             timeout: seconds("FARSPAN_TIMEOUT")?,
             peer_timeout: count("FARSPAN_PEER_TIMEOUT")?,
+            check_races: choice("FARSPAN_CHECK", &[("off", false), ("races", true)])?,
+            trace: std::env::var_os("FARSPAN_TRACE")
+                .filter(|path| !path.is_empty())
+                .map(PathBuf::from),
+            trace_limit: count("FARSPAN_TRACE_LIMIT")?,
+            weak_order: false,
             adopted: Vec::new(),
             alone_by_default: false,
         })
@@ -159,6 +172,30 @@ impl Options {
         Duration::from_secs(self.peer_timeout.unwrap_or(60) as u64)
     }
 
+    /// `FARSPAN_CHECK=races`: reports accesses that nothing orders, and then fails the job.
+    pub fn check_races(mut self, on: bool) -> Self {
+        self.check_races = on;
+        self
+    }
+
+    /// `FARSPAN_TRACE`: writes a timeline in Chrome's trace format to `file` when the job ends.
+    pub fn trace(mut self, file: impl Into<PathBuf>) -> Self {
+        self.trace = Some(file.into());
+        self
+    }
+
+    /// `FARSPAN_TRACE_LIMIT`: the size of the timeline's events, which the ranks share equally.
+    /// Default: 64.
+    pub fn trace_limit(mut self, mebibytes: usize) -> Self {
+        self.trace_limit = Some(mebibytes);
+        self
+    }
+
+    /// The value of `trace_limit`.
+    pub(crate) fn trace_bytes(&self) -> usize {
+        self.trace_limit.unwrap_or(64) << 20
+    }
+
     /// Refuses what the builder's types let through.
     pub(crate) fn check(&self) -> Result<()> {
         let counts = [
@@ -169,6 +206,7 @@ impl Options {
                 u32::MAX as usize,
             ),
             ("FARSPAN_SERVERS", self.servers, MAX_LOCAL_RANKS),
+            ("FARSPAN_TRACE_LIMIT", self.trace_limit, 1 << 20),
         ];
         for (name, value, most) in counts {
             if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {

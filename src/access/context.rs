@@ -63,7 +63,7 @@ impl Context {
     /// are reusable and every rank sees their data. It sends nothing if there are none.
     #[inline(always)]
     pub fn fence(&self, rank: usize) -> Result<()> {
-        self.stream.fence(self.group.member(rank)?.node)
+        self.stream.fence(self.group.member(rank)?)
     }
 
     /// As [`fence`](Self::fence), for all ranks of the job at once.

@@ -147,6 +147,7 @@ impl<'env> Scope<'env> {
             self.context
                 .start(Action::Put, to, &mut &[value], None, Mode::NonBlocking)?
         };
+        self.context.stream.disown(ticket);
         Ok(self.pending(ticket, ()))
     }
 
@@ -261,7 +262,7 @@ impl<'env> Scope<'env> {
     pub fn wait_rank(&self, rank: usize) -> Result<()> {
         self.context
             .stream
-            .wait_node(self.context.group.member(rank)?.node)
+            .wait_member(self.context.group.member(rank)?)
     }
 
     /// Waits for all the context's operations, as if for each of their handles.

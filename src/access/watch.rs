@@ -3,11 +3,14 @@
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::Acquire};
 
+use std::time::Instant;
+
 use farspan_accumulate::Integer;
 
 use super::selection::Checked;
 use super::{Context, Selection, Window};
 use crate::memory::Wakeup;
+use crate::observe::Activity;
 use crate::{Error, Result};
 
 /// How a watched word is compared with a value: `word == value`, and so on.
@@ -104,6 +107,26 @@ impl Context {
         self.stream.flush()?;
         self.runtime().waiter.until(wakeup, what, ready)
     }
+
+    /// [`wait_local`](Self::wait_local) for words of the program's.
+    #[inline]
+    pub(crate) fn wait_for_signal(
+        &self,
+        what: &dyn Fn() -> String,
+        ready: impl FnMut() -> bool,
+    ) -> Result<()> {
+        let timeline = self
+            .runtime()
+            .observer
+            .as_deref()
+            .and_then(|observer| observer.timeline());
+        let traced = timeline.map(|timeline| (timeline, Instant::now()));
+        let outcome = self.wait_local(Wakeup::Silent, what, ready);
+        if let Some((timeline, since)) = traced {
+            timeline.wait(since, Activity::Signal, "wait for signal", None);
+        }
+        outcome
+    }
 }
 
 impl<'a, T: Integer> Watch<'a, T> {
@@ -180,7 +203,17 @@ impl<'a, T: Integer> Watch<'a, T> {
     }
 
     fn holds(&self, index: usize) -> bool {
-        self.compare.holds(self.load(index), self.value(index))
+        let holds = self.compare.holds(self.load(index), self.value(index));
+        if holds {
+            self.saw(index);
+        }
+        holds
+    }
+
+    #[inline]
+    fn saw(&self, index: usize) {
+        let address = self.words.cast::<T>().wrapping_add(index).addr();
+        self.context.runtime().saw(address, size_of::<T>());
     }
 
     #[inline]
@@ -193,10 +226,11 @@ impl<'a, T: Integer> Watch<'a, T> {
                 self.compare
             )
         };
-        self.context.wait_local(Wakeup::Silent, &what, || {
+        self.context.wait_for_signal(&what, || {
             seen = self.load(index);
             self.compare.holds(seen, value)
         })?;
+        self.saw(index);
         Ok(seen)
     }
 
@@ -233,7 +267,7 @@ impl<'a, T: Integer> Watch<'a, T> {
                     self.compare
                 )
             };
-            self.context.wait_local(Wakeup::Silent, &what, || {
+            self.context.wait_for_signal(&what, || {
                 found = self.find_any();
                 found.is_some()
             })?;

@@ -70,6 +70,12 @@ impl<'a> Table<'a> {
         }
     }
 
+    /// The key of the live allocation in `slot`.
+    pub(crate) fn key(&self, slot: u32) -> Key {
+        let generation = self.slots[slot as usize].generation.load(Acquire);
+        Key { slot, generation }
+    }
+
     pub(super) fn retire(&self, slot: u32) {
         self.slots[slot as usize].generation.fetch_add(1, AcqRel);
     }

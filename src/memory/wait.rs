@@ -14,6 +14,8 @@ const QUICK_POLLS: u32 = 64;
 const SPIN: Duration = Duration::from_micros(30);
 /// Idle time until it sleeps.
 const YIELD: Duration = Duration::from_micros(400);
+/// How long a wait lasts before the onlooker hears of it, and hears again.
+const NOTE_INTERVAL: Duration = Duration::from_millis(20);
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
 
 /// Whether the end of a wait is announced.
@@ -66,6 +68,25 @@ pub(crate) trait Chores: Send + Sync {
     fn hand_back(&self);
 }
 
+/// Whoever explains a time-out.
+pub(crate) trait Onlooker: Send + Sync {
+    /// The calling thread is waiting for `what`, or no longer waiting.
+    fn note_wait(&self, what: Option<String>);
+
+    /// Prints `cause` with the state of all ranks. If another thread of the job does that, it
+    /// leaves that one the time to end the job.
+    fn report(&self, cause: &str);
+}
+
+/// A wait that the onlooker knows of.
+struct Noted<'a>(&'a dyn Onlooker);
+
+impl Drop for Noted<'_> {
+    fn drop(&mut self) {
+        self.0.note_wait(None);
+    }
+}
+
 struct Shift<'a>(&'a dyn Chores);
 
 impl Drop for Shift<'_> {
@@ -102,6 +123,7 @@ pub(crate) struct Waiter {
     crowded: bool,
     timeout: Option<Duration>,
     chores: Option<Arc<dyn Chores>>,
+    onlooker: Option<Arc<dyn Onlooker>>,
 }
 
 impl Waiter {
@@ -111,6 +133,7 @@ impl Waiter {
         topology: &Topology,
         timeout: Option<Duration>,
         chores: Option<Arc<dyn Chores>>,
+        onlooker: Option<Arc<dyn Onlooker>>,
     ) -> Self {
         Self {
             boot,
@@ -119,6 +142,7 @@ impl Waiter {
             crowded: topology.crowded,
             timeout,
             chores,
+            onlooker,
         }
     }
 
@@ -164,6 +188,7 @@ impl Waiter {
         let mut shift = None;
         let mut last_progress = Instant::now();
         let mut last_work = last_progress;
+        let (mut noted, mut last_note) = (None, last_progress);
         loop {
             let progress = match awaited.poll()? {
                 Poll::Ready => return Ok(()),
@@ -185,6 +210,15 @@ impl Waiter {
                 }
             }
 
+            if let Some(onlooker) = self.onlooker.as_deref()
+                && now - last_note > NOTE_INTERVAL
+            {
+                last_note = now;
+                noted
+                    .get_or_insert_with(|| Noted(onlooker))
+                    .0
+                    .note_wait(Some(what()));
+            }
             if self
                 .timeout
                 .is_some_and(|limit| now - last_progress > limit)
@@ -211,9 +245,15 @@ impl Waiter {
     #[cold]
     fn time_out(&self, what: &dyn Fn() -> String) -> ! {
         let limit = self.timeout.unwrap_or_default();
-        self.boot.abort(&format!(
-            "timed out after {limit:?} (FARSPAN_TIMEOUT) waiting for {}",
-            what()
-        ))
+        let (rank, what) = (self.boot.rank(), what());
+        let onlooker = self
+            .onlooker
+            .as_ref()
+            .expect("a job with a time-out has one");
+        onlooker.note_wait(Some(what.clone()));
+        onlooker.report(&format!(
+            "farspan: rank {rank}: timed out after {limit:?} (FARSPAN_TIMEOUT) waiting for {what}"
+        ));
+        self.boot.exit(1)
     }
 }

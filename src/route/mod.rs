@@ -1,6 +1,7 @@
 //! The way of one operation: validate, choose a route, and keep each target's order.
 
 mod group;
+mod observed;
 mod peer;
 mod runtime;
 mod server;

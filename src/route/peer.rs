@@ -132,6 +132,10 @@ impl Peer {
         Ok(last != 0)
     }
 
+    pub(super) fn latest(&self) -> Ticket {
+        Ticket::new(self.node, self.issued)
+    }
+
     fn number(&self, ticket: Ticket) -> u64 {
         if ticket == Ticket::ALL {
             self.issued

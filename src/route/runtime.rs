@@ -8,10 +8,11 @@ use super::stats::Counters;
 use super::{Coverage, Stream};
 use crate::boot::{Boot, Sentry, Topology, say};
 use crate::memory::{Arena, Heap, RankBlock, Segment, Waiter, adopt, lock};
+use crate::observe::Observer;
 use crate::{Error, Options, Rdma, Result};
 
 pub(crate) struct Runtime {
-    /// Operations must leave the inlined path: they are being counted, or the job has ended.
+    /// Operations must leave the inlined path: they are counted or observed, or the job has ended.
     detour: AtomicBool,
     ended: AtomicBool,
     pub(crate) boot: Arc<dyn Boot>,
@@ -22,6 +23,7 @@ pub(crate) struct Runtime {
     pub(crate) adopted: Vec<Segment>,
     pub(crate) waiter: Waiter,
     pub(crate) counters: Counters,
+    pub(crate) observer: Option<Arc<Observer>>,
     pub(crate) options: Options,
     pub(super) directory: Directory,
     pub(super) streams: Mutex<Vec<Weak<Stream>>>,
@@ -46,9 +48,17 @@ impl Runtime {
         let adopted = boot.agree(unsafe { adopt(&arena, &mut heap, &options.adopted) })?;
         let (server, directory) = Server::start_all(&boot, &topology, &arena, &options)?;
         let sentry = Sentry::post(&boot, &topology, &options)?;
+        let observer = Observer::start(&boot, &topology, &options)?;
+        for (range, segment) in options.adopted.iter().zip(&adopted) {
+            let name = Some("the global variables");
+            (observer.iter()).for_each(|observer| observer.allocated(segment, name, range.start));
+        }
+        let observed = observer
+            .as_deref()
+            .is_some_and(Observer::follows_operations);
         let chores = server.as_ref().map(Server::chores);
         Ok(Arc::new(Self {
-            detour: AtomicBool::new(options.stats),
+            detour: AtomicBool::new(options.stats || observed),
             ended: AtomicBool::new(false),
             heap: Mutex::new(heap),
             adopted,
@@ -58,7 +68,9 @@ impl Runtime {
                 &topology,
                 options.timeout,
                 chores,
+                observer.clone().map(|observer| observer as _),
             ),
+            observer,
             counters: Counters::new(options.stats),
             streams: Mutex::default(),
             server: Mutex::new(server),
@@ -105,12 +117,17 @@ impl Runtime {
     /// Completes everything that any context of this rank has issued.
     pub(crate) fn quiesce(&self) -> Result<()> {
         std::sync::atomic::fence(Ordering::SeqCst);
-        if self.topology.nodes.len() == 1 {
+        if self.topology.nodes.len() == 1 && !self.takes_detour() {
             return Ok(());
         }
         self.live_streams()
             .iter()
-            .try_for_each(|stream| stream.fence_all(Coverage::Everything))
+            .try_for_each(|stream| stream.fence_all(Coverage::Everything))?;
+        if let Some(observer) = &self.observer {
+            // The checker must hear of accesses while their allocations are still there.
+            observer.check(|origin| origin.flush());
+        }
+        Ok(())
     }
 
     /// Frees this rank's allocations that every holder has let go of.
@@ -125,6 +142,9 @@ impl Runtime {
 
     /// Frees an allocation of this rank's that no rank will touch again.
     pub(crate) fn free(&self, slot: u32) -> Result<()> {
+        if let Some(observer) = &self.observer {
+            observer.freed(self.arena.table().key(slot));
+        }
         lock(&self.heap).free(slot);
         Ok(())
     }
@@ -137,6 +157,9 @@ impl Runtime {
         self.live_streams()
             .iter()
             .for_each(|stream| stream.disconnect());
+        if let Some(observer) = &self.observer {
+            observer.finish(&*self.boot)?;
+        }
         let mut sentry = std::mem::take(&mut *lock(&self.sentry));
         sentry.relieve();
         // Servers stop last: another rank may still be completing its writes.

@@ -3,7 +3,7 @@
 use std::sync::atomic::{Ordering, fence};
 
 use super::{Action, Transfer};
-use crate::memory::{AtomicKind, AtomicOp, RankBlock, Updater};
+use crate::memory::{AtomicKind, AtomicOp, RankBlock, Updater, deliver};
 
 /// # Safety
 /// `transfer` has been checked, its local side is valid, and `owner` is its target's block.
@@ -31,6 +31,26 @@ pub(super) unsafe fn transfer(transfer: &Transfer, owner: &RankBlock) {
         fence(Ordering::AcqRel);
         if let Some(notice) = notice {
             atomic(&notice.op, notice.word.address(), owner);
+        }
+    }
+}
+
+/// The word's previous value goes to `previous` unless that is null.
+///
+/// # Safety
+/// As for `atomic`, and `previous` is null or writable.
+#[inline(always)]
+pub(super) unsafe fn fetch_atomic(
+    op: &AtomicOp,
+    word: *mut u8,
+    owner: &RankBlock,
+    previous: *mut u8,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let value = atomic(op, word, owner);
+        if !previous.is_null() {
+            deliver(value, previous, op.bytes());
         }
     }
 }

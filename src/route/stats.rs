@@ -15,9 +15,15 @@ pub enum Route {
     Server,
 }
 
+impl Route {
+    pub(super) fn name(self) -> &'static str {
+        ["shm", "rdma", "server"][self as usize]
+    }
+}
+
 impl fmt::Display for Route {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(["shm", "rdma", "server"][*self as usize])
+        formatter.pad(self.name())
     }
 }
 

@@ -5,9 +5,11 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use smallvec::SmallVec;
 
+use super::group::Member;
+use super::observed::Observed;
 use super::peer::Peer;
 use super::{Mode, Place, Route, Runtime, Target, Ticket, Transfer, shm};
-use crate::memory::{AtomicOp, deliver, lock};
+use crate::memory::{AtomicOp, lock};
 use crate::{Error, Result};
 
 /// Which writes a fence covers.
@@ -28,11 +30,17 @@ pub(crate) struct Stream {
     /// The nodes with unfinished operations, so that a fence costs nothing for the others.
     /// A node joins and leaves only while its peer is locked.
     busy: Mutex<Nodes>,
+    /// Always set while the stream is observed, so that waits and fences leave the inlined path.
     any_busy: AtomicBool,
+    /// The observer's number for it, if that follows operations.
+    observed_as: Option<u32>,
 }
 
 impl Stream {
     pub(crate) fn new(runtime: &Arc<Runtime>) -> Arc<Self> {
+        let observed_as = (runtime.observer.as_deref())
+            .filter(|observer| observer.follows_operations())
+            .map(|observer| observer.open_context());
         let stream = Arc::new(Self {
             runtime: runtime.clone(),
             peers: runtime
@@ -42,10 +50,19 @@ impl Stream {
                 .map(|_| OnceLock::new())
                 .collect(),
             busy: Mutex::default(),
-            any_busy: AtomicBool::new(false),
+            any_busy: AtomicBool::new(observed_as.is_some()),
+            observed_as,
         });
         lock(&runtime.streams).push(Arc::downgrade(&stream));
         stream
+    }
+
+    fn observed(&self) -> Option<Observed<'_>> {
+        Some(Observed {
+            context: self.observed_as?,
+            observer: self.runtime.observer.as_deref()?,
+            stream: self,
+        })
     }
 
     /// Starts a transfer.
@@ -68,9 +85,18 @@ impl Stream {
 
     #[cold]
     unsafe fn submit_slowly(&self, transfer: &Transfer, mode: Mode) -> Result<Ticket> {
-        let target = transfer.remote.target;
         let route = self.route(transfer);
-        self.admit(target, route, mode)?;
+        self.admit(transfer.remote.target, route, mode)?;
+        // SAFETY: as in `submit`.
+        let start = || unsafe { self.dispatch(transfer, mode) };
+        match self.observed().filter(|_| mode != Mode::Internal) {
+            Some(observed) => observed.transfer(transfer, (route, mode), &start),
+            None => start(),
+        }
+    }
+
+    unsafe fn dispatch(&self, transfer: &Transfer, mode: Mode) -> Result<Ticket> {
+        let target = transfer.remote.target;
         if let Some(owner) = target.member.near() {
             // SAFETY: as in `submit`.
             unsafe { shm::transfer(transfer, owner) };
@@ -107,36 +133,55 @@ impl Stream {
         mode: Mode,
     ) -> Result<Ticket> {
         word.check_word(op.bytes())?;
-        let Some(owner) = word.target.member.near() else {
-            // SAFETY: the caller's promise.
-            return unsafe { self.atomic_far(&{ word }, &{ op }, previous, mode) };
-        };
-        if self.runtime.takes_detour() {
-            self.admit(word.target, Route::Shm, mode)?;
-        }
-        // SAFETY: the word is checked above, and the caller vouches for `previous`.
-        unsafe {
-            let value = shm::atomic(&op, word.address(), owner);
-            if !previous.is_null() {
-                deliver(value, previous, op.bytes());
+        match word.target.member.near() {
+            Some(owner) if !self.runtime.takes_detour() => {
+                // SAFETY: the word is checked above, and the caller vouches for `previous`.
+                unsafe { shm::fetch_atomic(&op, word.address(), owner, previous) };
+                Ok(Ticket::DONE)
             }
+            // SAFETY: as above.
+            _ => unsafe { self.atomic_slowly(&{ word }, &{ op }, previous, mode) },
         }
-        Ok(Ticket::DONE)
     }
 
     #[cold]
-    unsafe fn atomic_far(
+    unsafe fn atomic_slowly(
         &self,
         word: &Place,
         op: &AtomicOp,
         previous: *mut u8,
         mode: Mode,
     ) -> Result<Ticket> {
-        self.admit(word.target, Route::Server, mode)?;
-        // SAFETY: as in `atomic`.
-        self.with_peer(word.target.member.node, |peer| unsafe {
-            peer.atomic(&self.runtime, word, op, previous, mode)
-        })
+        let member = word.target.member;
+        let route = member.near().map_or(Route::Server, |_| Route::Shm);
+        self.admit(word.target, route, mode)?;
+        let start = || match member.near() {
+            Some(owner) => {
+                // SAFETY: as in `atomic`.
+                unsafe { shm::fetch_atomic(op, word.address(), owner, previous) };
+                Ok(Ticket::DONE)
+            }
+            // SAFETY: as in `atomic`.
+            None => self.with_peer(member.node, |peer| unsafe {
+                peer.atomic(&self.runtime, word, op, previous, mode)
+            }),
+        };
+        match self.observed().filter(|_| mode != Mode::Internal) {
+            Some(observed) => {
+                observed.atomic((word, op, !previous.is_null()), (route, mode), &start)
+            }
+            None => start(),
+        }
+    }
+
+    /// Says that the write of `ticket` has copied its buffer, which the race checker then ignores.
+    #[inline(always)]
+    pub(crate) fn disown(&self, ticket: Ticket) {
+        if ticket != Ticket::DONE
+            && let Some(observed) = self.observed()
+        {
+            observed.disown(ticket);
+        }
     }
 
     /// Takes one holder off `target`, and says whether that was the last.
@@ -179,7 +224,8 @@ impl Stream {
             } else {
                 busy.retain(|other| *other != node);
             }
-            self.any_busy.store(!busy.is_empty(), Ordering::Release);
+            let detour = !busy.is_empty() || self.observed_as.is_some();
+            self.any_busy.store(detour, Ordering::Release);
         }
         outcome
     }
@@ -199,9 +245,25 @@ impl Stream {
         self.any_busy.load(Ordering::Acquire)
     }
 
-    #[inline(always)]
-    fn may_be_busy(&self, node: u32) -> bool {
-        self.is_busy() && self.peers[node as usize].get().is_some()
+    pub(super) fn has_busy_peers(&self) -> bool {
+        !lock(&self.busy).is_empty()
+    }
+
+    /// Runs `step` on the peer of `node`, if there has been one.
+    fn with_used_peer<R: Default>(
+        &self,
+        node: u32,
+        step: impl FnOnce(&mut Peer) -> Result<R>,
+    ) -> Result<R> {
+        match self.peers[node as usize].get() {
+            Some(_) => self.with_peer(node, step),
+            None => Ok(R::default()),
+        }
+    }
+
+    /// A ticket for all operations on `node` so far.
+    pub(super) fn latest(&self, node: u32) -> Result<Ticket> {
+        self.with_used_peer(node, |peer| Ok(peer.latest()))
     }
 
     /// Waits until the buffers of `ticket` are reusable.
@@ -215,6 +277,18 @@ impl Stream {
     }
 
     fn wait_far(&self, ticket: Ticket) -> Result<()> {
+        match self.observed() {
+            Some(observed) => observed.wait(ticket, None, || {
+                self.wait_on_peers(observed.translate(ticket)?)
+            }),
+            None => self.wait_on_peers(ticket),
+        }
+    }
+
+    fn wait_on_peers(&self, ticket: Ticket) -> Result<()> {
+        if ticket == Ticket::DONE {
+            return Ok(());
+        }
         if ticket.node() < self.peers.len() {
             return self.with_peer(ticket.node() as u32, |peer| {
                 peer.wait(&self.runtime, ticket)
@@ -231,6 +305,20 @@ impl Stream {
         if ticket == Ticket::DONE || !self.is_busy() {
             return Ok(true);
         }
+        let Some(observed) = self.observed() else {
+            return self.test_on_peers(ticket);
+        };
+        let complete = self.test_on_peers(observed.translate(ticket)?)?;
+        if complete {
+            observed.completed(ticket);
+        }
+        Ok(complete)
+    }
+
+    fn test_on_peers(&self, ticket: Ticket) -> Result<bool> {
+        if ticket == Ticket::DONE {
+            return Ok(true);
+        }
         if ticket.node() < self.peers.len() {
             return self.with_peer(ticket.node() as u32, |peer| {
                 peer.test(&self.runtime, ticket)
@@ -244,13 +332,21 @@ impl Stream {
         Ok(complete)
     }
 
-    /// Waits until the buffers of all operations on `node` are reusable.
+    /// Waits until the buffers of all operations on `member` are reusable.
     #[inline]
-    pub(crate) fn wait_node(&self, node: u32) -> Result<()> {
-        if !self.may_be_busy(node) {
+    pub(crate) fn wait_member(&self, member: &Member) -> Result<()> {
+        if !self.is_busy() {
             return Ok(());
         }
-        self.with_peer(node, |peer| peer.wait(&self.runtime, Ticket::ALL))
+        let wait = || self.wait_on_node(member.node);
+        match self.observed() {
+            Some(observed) => observed.wait(Ticket::ALL, Some(member.world_rank), wait),
+            None => wait(),
+        }
+    }
+
+    pub(super) fn wait_on_node(&self, node: u32) -> Result<()> {
+        self.with_used_peer(node, |peer| peer.wait(&self.runtime, Ticket::ALL))
     }
 
     /// Sends the writes that wait for company, as must be done before waiting for another rank.
@@ -263,19 +359,27 @@ impl Stream {
         }
     }
 
-    /// Completes all operations on `node`, at the target too.
+    /// Completes all operations on `member`, at the target too.
     #[inline(always)]
-    pub(crate) fn fence(&self, node: u32) -> Result<()> {
+    pub(crate) fn fence(&self, member: &Member) -> Result<()> {
         fence(Ordering::SeqCst);
-        if self.may_be_busy(node) {
-            self.fence_far(node)
+        if self.is_busy() {
+            self.fence_far(member)
         } else {
             Ok(())
         }
     }
 
-    fn fence_far(&self, node: u32) -> Result<()> {
-        self.with_peer(node, |peer| peer.fence(&self.runtime, Coverage::Program))
+    fn fence_far(&self, member: &Member) -> Result<()> {
+        let fence = || {
+            self.with_used_peer(member.node, |peer| {
+                peer.fence(&self.runtime, Coverage::Program)
+            })
+        };
+        match self.observed() {
+            Some(observed) => observed.fence(Some(member.world_rank), fence),
+            None => fence(),
+        }
     }
 
     /// Completes all operations, at their targets too.
@@ -290,8 +394,14 @@ impl Stream {
     }
 
     fn fence_all_far(&self, coverage: Coverage) -> Result<()> {
-        let asked = self.each_busy(|peer| peer.start_fence(&self.runtime, coverage));
-        asked.and(self.each_busy(|peer| peer.fence(&self.runtime, coverage)))
+        let fence = || {
+            let asked = self.each_busy(|peer| peer.start_fence(&self.runtime, coverage));
+            asked.and(self.each_busy(|peer| peer.fence(&self.runtime, coverage)))
+        };
+        match self.observed() {
+            Some(observed) => observed.fence(None, fence),
+            None => fence(),
+        }
     }
 
     /// Closes the connections for good, at the end of the job.
@@ -314,6 +424,9 @@ impl Drop for Stream {
             self.runtime
                 .boot
                 .abort(&format!("while completing a dropped context: {error}"));
+        }
+        if let Some(observed) = self.observed() {
+            observed.observer.close_context(observed.context);
         }
         lock(&self.runtime.streams).retain(|stream| !std::ptr::eq(stream.as_ptr(), self));
     }

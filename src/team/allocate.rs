@@ -144,6 +144,14 @@ impl Team {
             self.check_room(&propose(usize::MAX)?)?;
         }
         let mine = Outcome::allocate(self, bytes, contents);
+        if let Some(observer) = runtime.observer.as_ref().filter(|_| mine.shortage == 0) {
+            let name = (contents == Contents::LazyZero).then_some("the library's memory");
+            observer.allocated(
+                &mine.segment,
+                name,
+                runtime.arena.base().addr() + mine.segment.offset,
+            );
+        }
         let all = self.exchange(call, mine)?;
         mine.check(&all, self)?;
         Ok(Outcome::join(self, all))

@@ -3,6 +3,7 @@
 
 use crate::access::Allocation;
 use crate::memory::Wakeup;
+use crate::observe::{Meeting, Observer, TeamName};
 use crate::route::{Action, Mode, Notice, Shape, Transfer};
 use crate::{Result, Signal};
 
@@ -77,6 +78,24 @@ impl Fabric {
             .runtime()
             .waiter
             .until(Wakeup::Announced, what, ready)
+    }
+
+    pub(crate) fn announce(&self, observer: &Observer) -> Meeting {
+        let team = TeamName {
+            leader: self.world_rank(0) as u64,
+            key: self.0.identity(),
+        };
+        let members = || {
+            (0..self.size())
+                .map(|member| self.world_rank(member) as u32)
+                .collect()
+        };
+        observer.arrive(
+            team,
+            bytemuck::cast(self.0.own().segment.key),
+            self.size(),
+            &members,
+        )
     }
 
     /// Whether ranks outnumber cores on this machine.

@@ -81,7 +81,14 @@ impl Team {
         self.runtime().check_running()?;
         // Another member may need a held-back write before it can join.
         self.stream.flush()?;
-        run(&mut lock(&self.engine))
+        let mut engine = lock(&self.engine);
+        let observer = self.runtime().observer.as_deref();
+        let meeting = observer.map(|observer| (observer, engine.announce(observer)));
+        let outcome = run(&mut engine);
+        if let Some((observer, meeting)) = meeting {
+            observer.depart(meeting, &engine.latest_call());
+        }
+        outcome
     }
 
     /// A rendezvous, which `call` names in reports.

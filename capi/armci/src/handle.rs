@@ -74,6 +74,25 @@ impl Completion for Blocking {
     }
 }
 
+/// The call takes a value, so no buffer of the program's stays in use.
+#[derive(Clone, Copy)]
+pub struct Copied<C>(pub C);
+
+impl<C: Completion> Completion for Copied<C> {
+    #[inline(always)]
+    unsafe fn mode(self) -> Mode {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.mode() }
+    }
+
+    #[inline(always)]
+    unsafe fn follow(self, library: &Library, ticket: Ticket) -> Result<()> {
+        raw::disown(library.team(), ticket);
+        // SAFETY: the caller's promise.
+        unsafe { self.0.follow(library, ticket) }
+    }
+}
+
 impl Completion for Handle {
     #[inline(always)]
     unsafe fn mode(self) -> Mode {

@@ -111,6 +111,7 @@ fn await_notification(source: c_int, awaited: &mut c_int) -> Result<c_int> {
         received = counts.received.load(Ordering::Acquire);
         received.wrapping_sub(wanted) >= 0
     })?;
+    raw::saw(library.team(), &counts.received);
     *awaited = wanted;
     Ok(received)
 }

@@ -6,7 +6,7 @@ use farspan::raw::{self, Action, Notice, Shape, Transfer, Update};
 use farspan::{Atomic, Complex32, Complex64, Element, Result};
 
 use crate::argument;
-use crate::handle::{Blocking, Completion, Handle};
+use crate::handle::{Blocking, Completion, Copied, Handle};
 use crate::library::Library;
 
 pub type Address = *mut u8;
@@ -123,7 +123,14 @@ unsafe fn put_value<T>(
         target,
     };
     // SAFETY: a put this small is copied before the call returns.
-    unsafe { contiguous(Action::Put, ends, size_of::<T>() as c_int, completion) }
+    unsafe {
+        contiguous(
+            Action::Put,
+            ends,
+            size_of::<T>() as c_int,
+            Copied(completion),
+        )
+    }
 }
 
 #[inline(always)]

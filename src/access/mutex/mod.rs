@@ -94,7 +94,8 @@ impl Context {
         index: usize,
     ) -> Result<MutexGuard<'a>> {
         let seat = mutexes.take_seat(self, owner, index)?;
-        queue::lock(&seat, seat.number())?;
+        let attempt = || queue::lock(&seat, seat.number()).map(|()| true);
+        self.locking(seat.place(Cell::Tail)?, attempt)?;
         Ok(MutexGuard(Some(seat)))
     }
 
@@ -106,11 +107,34 @@ impl Context {
         index: usize,
     ) -> Result<Option<MutexGuard<'a>>> {
         let seat = mutexes.take_seat(self, owner, index)?;
-        if queue::try_lock(&seat, seat.number())? {
+        if self.locking(seat.place(Cell::Tail)?, || {
+            queue::try_lock(&seat, seat.number())
+        })? {
             return Ok(Some(MutexGuard(Some(seat))));
         }
         seat.vacate();
         Ok(None)
+    }
+
+    /// Runs an `attempt` on the lock whose queue ends at `tail`, which says whether it got it.
+    fn locking(&self, tail: Place, attempt: impl Fn() -> Result<bool>) -> Result<bool> {
+        match &self.runtime().observer {
+            Some(observer) => self
+                .runtime()
+                .check_running()
+                .and_then(|()| observer.locking(tail.word(1), &attempt)),
+            None => attempt(),
+        }
+    }
+
+    /// Completes the context's operations before that lock is given up.
+    fn unlocking(&self, tail: Place) -> Result<()> {
+        self.fence_all()?;
+        if let Some(observer) = &self.runtime().observer {
+            self.runtime().check_running()?;
+            observer.unlocking(tail.word(1));
+        }
+        Ok(())
     }
 }
 
@@ -221,7 +245,7 @@ impl MutexGuard<'_> {
         let Some(seat) = self.0.take() else {
             return Ok(());
         };
-        seat.context.fence_all()?;
+        seat.context.unlocking(seat.place(Cell::Tail)?)?;
         queue::unlock(&seat, seat.number())?;
         seat.vacate();
         Ok(())

@@ -45,17 +45,21 @@ impl<'a> WordLock<'a> {
 
     /// Waits for the lock.
     pub fn lock(&self) -> Result<()> {
-        queue::lock(self, self.number())
+        let attempt = || queue::lock(self, self.number()).map(|()| true);
+        self.context
+            .locking((self.word_of)(self.home)?, attempt)
+            .map(drop)
     }
 
     /// Takes the lock if it is free, and says whether it was.
     pub fn try_lock(&self) -> Result<bool> {
-        queue::try_lock(self, self.number())
+        let attempt = || queue::try_lock(self, self.number());
+        self.context.locking((self.word_of)(self.home)?, attempt)
     }
 
     /// Completes the context's operations, and then unlocks.
     pub fn unlock(&self) -> Result<()> {
-        self.context.fence_all()?;
+        self.context.unlocking((self.word_of)(self.home)?)?;
         queue::unlock(self, self.number())
     }
 

@@ -19,6 +19,7 @@ pub(crate) mod untyped;
 
 use super::fabric::Fabric;
 use crate::Result;
+use crate::observe::{Meeting, Observer};
 use all_to_all::Inbox;
 use call::Call;
 use cube::Cube;
@@ -42,6 +43,7 @@ pub(crate) struct Engine {
     /// need groups that follow the team's order.
     by_run: Option<Tiers>,
     inbox: Inbox,
+    latest: std::cell::Cell<Call>,
 }
 
 impl Engine {
@@ -72,6 +74,7 @@ impl Engine {
             by_node: Tiers::new(&fabric, placement, Inbox::BYTES, BUFFER_BYTES),
             by_run,
             inbox: Inbox::new(&fabric),
+            latest: Call::named("").into(),
             fabric,
         }
     }
@@ -93,7 +96,19 @@ impl Engine {
             .gather(mine, all, &|member| member * mine.len())
     }
 
+    /// Tells `observer` that this member is entering a collective.
+    #[cold]
+    pub(crate) fn announce(&self, observer: &Observer) -> Meeting {
+        self.fabric.announce(observer)
+    }
+
+    /// The collective that this member entered last.
+    pub(crate) fn latest_call(&self) -> impl std::fmt::Display {
+        self.latest.get()
+    }
+
     fn enter(&self, call: Call) -> Collective<'_> {
+        self.latest.set(call);
         Collective {
             call,
             engine: self,

@@ -1,0 +1,297 @@
+//! The hang report: what each rank is waiting for, and who keeps it waiting.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::thread::{self, ThreadId};
+use std::time::{Duration, Instant};
+
+use bytemuck::{Pod, Zeroable};
+
+use super::directory::{Directory, Question};
+use super::message::{Reader, Writer};
+use super::race::Word;
+
+/// How long a rank gets to answer.
+pub(super) const PATIENCE: Duration = Duration::from_secs(2);
+/// No further rank is asked after this long.
+const LONGEST_SURVEY: Duration = Duration::from_secs(10);
+/// Ranks that are asked at the same time.
+const ASKERS: u32 = 32;
+/// The ranks that decide who reports: the first of them that answers.
+const ARBITERS: u32 = 3;
+
+/// Names a team on all its members.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct TeamName {
+    /// Its first member, as a world rank.
+    pub(crate) leader: u64,
+    /// The key of that member's workspace.
+    pub(crate) key: u64,
+}
+
+struct Team {
+    /// The key of this rank's workspace, which goes when the team does.
+    workspace: u64,
+    members: Vec<Run>,
+    /// The collectives that this rank has entered.
+    entered: u64,
+}
+
+/// The first and last of consecutive ranks.
+type Run = [u32; 2];
+
+/// What a thread is in the middle of.
+#[derive(Clone, Copy)]
+pub(super) enum Business {
+    Collective(TeamName),
+    Locking(Word),
+}
+
+/// This rank's state.
+#[derive(Default)]
+pub(super) struct Standing {
+    teams: HashMap<TeamName, Team>,
+    business: HashMap<ThreadId, Business>,
+    /// The waits that have lasted, each as the end of the sentence "waiting for ...".
+    waits: HashMap<ThreadId, String>,
+    held: Vec<Word>,
+    claimed: bool,
+}
+
+impl Standing {
+    /// Returns the collective's number.
+    pub(super) fn enter(
+        &mut self,
+        name: TeamName,
+        workspace: u64,
+        members: &dyn Fn() -> Vec<u32>,
+    ) -> u64 {
+        let new = || Team {
+            workspace,
+            members: runs(members()),
+            entered: 0,
+        };
+        let team = self.teams.entry(name).or_insert_with(new);
+        team.entered += 1;
+        team.entered
+    }
+
+    pub(super) fn freed(&mut self, allocation: u64) {
+        self.teams.retain(|_, team| team.workspace != allocation);
+    }
+
+    pub(super) fn set_business(&mut self, business: Option<Business>) {
+        set_for_thread(&mut self.business, business);
+    }
+
+    pub(super) fn set_wait(&mut self, what: Option<String>) {
+        set_for_thread(&mut self.waits, what);
+    }
+
+    pub(super) fn hold(&mut self, lock: Word) {
+        self.held.push(lock);
+    }
+
+    pub(super) fn let_go(&mut self, lock: Word) {
+        let at = self.held.iter().rposition(|&held| held == lock);
+        at.map(|at| self.held.swap_remove(at));
+    }
+
+    /// True only the first time.
+    pub(super) fn claim(&mut self) -> bool {
+        !std::mem::replace(&mut self.claimed, true)
+    }
+
+    pub(super) fn write(&self, to: &mut Writer) {
+        let place = |lock: &Word| [lock.rank as usize, lock.bytes[0]];
+        to.list(&self.held.iter().map(place).collect::<Vec<_>>());
+        to.put(self.teams.len());
+        for (&name, team) in &self.teams {
+            to.put(name).put(team.entered);
+        }
+        for (thread, what) in &self.waits {
+            to.text(what);
+            match self.business.get(thread) {
+                Some(Business::Collective(name)) => {
+                    to.put(b'c').put(*name).list(&self.teams[name].members)
+                }
+                Some(Business::Locking(lock)) => to.put(b'l').put(place(lock)),
+                None => to.put(b' '),
+            };
+        }
+    }
+}
+
+fn set_for_thread<T>(map: &mut HashMap<ThreadId, T>, value: Option<T>) {
+    match value {
+        Some(value) => map.insert(thread::current().id(), value),
+        None => map.remove(&thread::current().id()),
+    };
+}
+
+enum Awaited {
+    Collective(TeamName, Vec<Run>),
+    Lock([usize; 2]),
+    Other,
+}
+
+/// A [`Standing`] as the reporter sees it.
+struct Answer {
+    held: Vec<[usize; 2]>,
+    entered: HashMap<TeamName, u64>,
+    waits: Vec<(String, Awaited)>,
+}
+
+impl Answer {
+    fn read(mut from: Reader) -> Self {
+        let held = from.list();
+        let entered = (0..from.take::<usize>())
+            .map(|_| (from.take(), from.take()))
+            .collect();
+        let mut waits = Vec::new();
+        while !from.0.is_empty() {
+            waits.push((
+                from.text(),
+                match from.take::<u8>() {
+                    b'c' => Awaited::Collective(from.take(), from.list()),
+                    b'l' => Awaited::Lock(from.take()),
+                    _ => Awaited::Other,
+                },
+            ));
+        }
+        Self {
+            held,
+            entered,
+            waits,
+        }
+    }
+}
+
+/// Whether the caller is the one thread of the job that reports.
+pub(super) fn claim(directory: &Directory) -> bool {
+    let ask = |rank| directory.ask(rank, Question::Claim, PATIENCE).ok();
+    let mut arbiters = (0..ARBITERS.min(directory.rank)).chain([directory.rank]);
+    arbiters.find_map(ask).is_none_or(|answer| answer == [1])
+}
+
+/// Every rank's answer, by rank. Those that there was no time to ask are missing.
+fn survey(directory: &Directory) -> BTreeMap<u32, io::Result<Answer>> {
+    let (next, started) = (AtomicU32::new(0), Instant::now());
+    let ask = || -> Vec<_> {
+        std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
+            .take_while(|&rank| rank < directory.ranks() && started.elapsed() < LONGEST_SURVEY)
+            .map(|rank| {
+                let answer = directory.ask(rank, Question::Standing, PATIENCE);
+                (rank, answer.map(|bytes| Answer::read(Reader(&bytes))))
+            })
+            .collect()
+    };
+    thread::scope(|scope| {
+        let helpers: Vec<_> = (1..ASKERS.min(directory.ranks()))
+            .filter_map(|_| thread::Builder::new().spawn_scoped(scope, ask).ok())
+            .collect();
+        let theirs = helpers
+            .into_iter()
+            .flat_map(|helper| helper.join().unwrap_or_default());
+        ask().into_iter().chain(theirs).collect()
+    })
+}
+
+/// One line for each set of ranks that are in the same state.
+pub(super) fn report(directory: &Directory) -> String {
+    let answers = survey(directory);
+    let answer_of = |rank| answers.get(&rank)?.as_ref().ok();
+    let mut holders = HashMap::new();
+    for rank in 0..directory.ranks() {
+        holders.extend(
+            answer_of(rank)
+                .iter()
+                .flat_map(|one| &one.held)
+                .map(|lock| (*lock, rank)),
+        );
+    }
+    let mut absences = HashMap::new();
+    let mut describe = |answer: &Answer, what: &str, awaited: &Awaited| match awaited {
+        Awaited::Collective(team, members) => {
+            let number = answer.entered[team];
+            let members = || members.iter().flat_map(|&[first, last]| first..=last);
+            let absent = absences.entry((*team, number)).or_insert_with(|| {
+                let entered =
+                    |rank| Some(answer_of(rank)?.entered.get(team).map_or(0, |&count| count));
+                let late =
+                    members().filter(|&rank| entered(rank).is_some_and(|count| count < number));
+                let silent = members().filter(|&rank| entered(rank).is_none());
+                let of = format!("among {}", name_ranks(members()));
+                match (late.clone().count(), silent.clone().count()) {
+                    (0, 0) => format!("{of}: all have arrived"),
+                    (0, _) => format!("{of}: {} may not have arrived", name_ranks(silent)),
+                    (1, _) => format!("{of}: {} has not arrived", name_ranks(late)),
+                    _ => format!("{of}: {} have not arrived", name_ranks(late)),
+                }
+            });
+            // What follows the call's name is that rank's own, partial view.
+            let call = what.split_once(": ").map_or(what, |(call, _)| call);
+            format!("waiting for {call} {absent}")
+        }
+        Awaited::Lock(lock) => match holders.get(lock) {
+            Some(holder) => format!("waiting for {what}: rank {holder} holds it"),
+            None => format!("waiting for {what}: no rank that answered holds it"),
+        },
+        Awaited::Other => format!("waiting for {what}"),
+    };
+
+    let mut lines: HashMap<String, Vec<u32>> = HashMap::new();
+    for rank in 0..directory.ranks() {
+        let states = match answers.get(&rank) {
+            None => vec!["not asked, because so many others did not answer".to_owned()],
+            Some(Err(cause)) if cause.kind() == io::ErrorKind::WouldBlock => {
+                vec!["no answer: stopped, as by a signal or a debugger".to_owned()]
+            }
+            Some(Err(cause)) => vec![format!("no answer: {cause}")],
+            Some(Ok(answer)) if answer.waits.is_empty() => {
+                vec!["not waiting in farspan: computing, polling, or in another library".to_owned()]
+            }
+            Some(Ok(answer)) => (answer.waits.iter())
+                .map(|(what, awaited)| describe(answer, what, awaited))
+                .collect(),
+        };
+        states
+            .into_iter()
+            .for_each(|state| lines.entry(state).or_default().push(rank));
+    }
+    let mut lines: Vec<_> = lines
+        .into_iter()
+        .map(|(state, ranks)| (ranks, state))
+        .collect();
+    lines.sort();
+    let line = |(ranks, state): (Vec<u32>, _)| format!("\n    {}: {state}", name_ranks(ranks));
+    format!(
+        "farspan hang report:{}",
+        lines.into_iter().map(line).collect::<String>()
+    )
+}
+
+fn runs(ranks: impl IntoIterator<Item = u32>) -> Vec<Run> {
+    let mut ranks: Vec<u32> = ranks.into_iter().collect();
+    ranks.sort_unstable();
+    let runs = ranks.chunk_by(|a, b| a + 1 >= *b);
+    runs.map(|run| [run[0], run[run.len() - 1]]).collect()
+}
+
+/// "rank 2", or "ranks 0, 1, 4-9".
+fn name_ranks(ranks: impl IntoIterator<Item = u32>) -> String {
+    let name = |&[first, last]: &Run| match last - first {
+        0 => format!("{first}"),
+        1 => format!("{first}, {last}"),
+        _ => format!("{first}-{last}"),
+    };
+    match &runs(ranks)[..] {
+        [[first, last]] if first == last => format!("rank {first}"),
+        runs => format!(
+            "ranks {}",
+            runs.iter().map(name).collect::<Vec<_>>().join(", ")
+        ),
+    }
+}

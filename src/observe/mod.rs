@@ -1,0 +1,340 @@
+//! The tools that watch a running job: the race checker, the hang report and the timeline.
+//!
+//! A job has an [`Observer`] only if one of them is on. The floors above tell it what happens.
+
+mod directory;
+mod hang;
+mod line;
+mod message;
+pub(crate) mod race;
+mod trace;
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant, SystemTime};
+
+use bytemuck::{Pod, Zeroable};
+pub(crate) use hang::TeamName;
+pub(crate) use trace::{Activity, Timeline, Traffic};
+
+use crate::boot::{Boot, Topology, say};
+use crate::memory::{Key, Onlooker, Segment, lock};
+use crate::{Error, Options, Result};
+use directory::{Desk, Directory, Question, Switchboard};
+use hang::Business;
+use line::{Address, Answerer};
+use race::{Origin, Word};
+
+/// How long a rank gets to hand in its timeline at the end of a job.
+const HANDING_IN: Duration = Duration::from_secs(60);
+/// How long a rank that has timed out waits for another to report and to end the job.
+const REPORTING: Duration = Duration::from_secs(60);
+
+/// What a rank asks for.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Wishes {
+    /// `FARSPAN_CHECK` and `FARSPAN_TRACE`, which all must agree on.
+    tools: [u64; 2],
+    timeout: u64,
+    /// In nanoseconds since 1970.
+    now: u64,
+}
+
+pub(crate) struct Observer {
+    directory: Arc<Directory>,
+    origin: Option<Mutex<Origin>>,
+    trace_file: Option<PathBuf>,
+    allocations: AtomicU64,
+    /// Whether each context number is in use.
+    contexts: Mutex<Vec<bool>>,
+    answerer: Mutex<Option<Answerer>>,
+}
+
+/// A collective that this rank is in.
+pub(crate) struct Meeting {
+    team: TeamName,
+    number: u64,
+    ranks: usize,
+    since: Instant,
+}
+
+impl Observer {
+    /// Collective. Fails on every rank or on none.
+    pub(crate) fn start(
+        boot: &Arc<dyn Boot>,
+        topology: &Topology,
+        options: &Options,
+    ) -> Result<Option<Arc<Self>>> {
+        let (started, now) = (
+            Instant::now(),
+            SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
+        );
+        let mine = Wishes {
+            tools: [options.check_races.into(), options.trace.is_some().into()],
+            timeout: options.timeout.is_some().into(),
+            now: now.as_nanos() as u64,
+        };
+        let all = boot.gather(mine)?;
+        for (at, name) in ["FARSPAN_CHECK", "FARSPAN_TRACE"].into_iter().enumerate() {
+            if let Some(rank) = all.iter().position(|one| one.tools[at] != all[0].tools[at]) {
+                return Err(Error::Start(format!(
+                    "{name} differs between ranks 0 and {rank}: have the launcher pass it to all"
+                )));
+            }
+        }
+        let needed = mine.tools != [0, 0];
+        if !needed && all.iter().all(|one| one.timeout == 0) {
+            return Ok(None);
+        }
+
+        let first = all.iter().map(|one| one.now).min().unwrap_or(0);
+        let timeline = options.trace.as_ref().map(|_| {
+            let (lag, share) = (
+                Duration::from_nanos(mine.now - first),
+                options.trace_bytes() / all.len(),
+            );
+            Timeline::new(topology.rank, topology.node(), started, lag, share)
+        });
+        let desk = Arc::new(Desk {
+            target: Mutex::default(),
+            standing: Mutex::default(),
+            timeline,
+        });
+        let open = || {
+            let answering = desk.clone();
+            let line = (all.len() > 1)
+                .then(|| {
+                    Answerer::start(topology, options, move |question| {
+                        answering.answer(question)
+                    })
+                })
+                .transpose()
+                // A job on verbs or MPI alone may have no TCP, and can do without the hang report.
+                .or_else(|error| if needed { Err(error) } else { Ok(None) })?;
+            Ok((
+                line,
+                options
+                    .trace
+                    .as_ref()
+                    .map(|path| prepare(path, topology))
+                    .transpose()?,
+            ))
+        };
+        let (line, trace_file) = boot.agree(open())?;
+        let (answerer, address) = line.unzip();
+        let directory = Arc::new(Directory {
+            rank: topology.rank as u32,
+            desk,
+            addresses: boot.gather(address.unwrap_or(Address::zeroed()))?,
+            secret: topology.secret,
+        });
+        let origin = options.check_races.then(|| {
+            let switchboard = Switchboard {
+                directory: directory.clone(),
+                boot: boot.clone(),
+                timeout: options.timeout,
+                calls: Default::default(),
+            };
+            Mutex::new(Origin::new(switchboard, options.weak_order))
+        });
+        Ok(Some(Arc::new(Self {
+            directory,
+            origin,
+            trace_file,
+            allocations: AtomicU64::new(0),
+            contexts: Mutex::default(),
+            answerer: Mutex::new(answerer),
+        })))
+    }
+
+    /// Runs `step` on the race checker, if that is on.
+    pub(crate) fn check<R>(&self, step: impl FnOnce(&mut Origin) -> R) -> Option<R> {
+        self.origin.as_ref().map(|origin| step(&mut lock(origin)))
+    }
+
+    pub(crate) fn is_checking(&self) -> bool {
+        self.origin.is_some()
+    }
+
+    pub(crate) fn timeline(&self) -> Option<&Timeline> {
+        self.directory.desk.timeline.as_ref()
+    }
+
+    /// Whether it wants to hear of every operation.
+    pub(crate) fn follows_operations(&self) -> bool {
+        self.is_checking() || self.timeline().is_some()
+    }
+
+    /// The lowest free number, so that the checker's knowledge does not grow with past contexts.
+    pub(crate) fn open_context(&self) -> u32 {
+        let mut used = lock(&self.contexts);
+        let number = used.iter().position(|&used| !used).unwrap_or(used.len());
+        let length = used.len().max(number + 1);
+        used.resize(length, false);
+        used[number] = true;
+        number as u32
+    }
+
+    pub(crate) fn close_context(&self, number: u32) {
+        lock(&self.contexts)[number as usize] = false;
+    }
+
+    /// This rank has `segment` at `address`. Without a `name`, it is the program's next allocation.
+    pub(crate) fn allocated(&self, segment: &Segment, name: Option<&str>, address: usize) {
+        let Segment { key, bytes, .. } = *segment;
+        if self.is_checking() {
+            let next = || {
+                format!(
+                    "allocation {}",
+                    self.allocations.fetch_add(1, Ordering::Relaxed) + 1
+                )
+            };
+            let name = format!("{} ({bytes} bytes)", name.map_or_else(next, str::to_owned));
+            lock(&self.directory.desk.target).allocated(bytemuck::cast(key), name, address);
+        }
+    }
+
+    pub(crate) fn freed(&self, key: Key) {
+        lock(&self.directory.desk.target).freed(bytemuck::cast(key));
+        lock(&self.directory.desk.standing).freed(bytemuck::cast(key));
+    }
+
+    /// Call before a collective. The team lasts until this rank's `workspace` is freed.
+    pub(crate) fn arrive(
+        &self,
+        team: TeamName,
+        workspace: u64,
+        ranks: usize,
+        members: &dyn Fn() -> Vec<u32>,
+    ) -> Meeting {
+        let since = Instant::now();
+        let mut standing = lock(&self.directory.desk.standing);
+        let number = standing.enter(team, workspace, members);
+        standing.set_business(Some(Business::Collective(team)));
+        drop(standing);
+        self.check(|origin| origin.arrive(team.leader as u32, [team.key, number]));
+        Meeting {
+            team,
+            number,
+            ranks,
+            since,
+        }
+    }
+
+    /// Call after it.
+    pub(crate) fn depart(&self, meeting: Meeting, call: &dyn std::fmt::Display) {
+        let Meeting {
+            team,
+            number,
+            ranks,
+            since,
+        } = meeting;
+        lock(&self.directory.desk.standing).set_business(None);
+        let of_all = ranks == self.directory.addresses.len();
+        self.check(|origin| origin.depart(team.leader as u32, [team.key, number], of_all));
+        if let Some(timeline) = self.timeline() {
+            timeline.collective(since, &call.to_string(), ranks);
+        }
+    }
+
+    /// Watches an `attempt` to take the lock whose word this is, which says whether it got it.
+    pub(crate) fn locking(&self, word: Word, attempt: &dyn Fn() -> Result<bool>) -> Result<bool> {
+        let (standing, since) = (&self.directory.desk.standing, Instant::now());
+        lock(standing).set_business(Some(Business::Locking(word)));
+        let taken = attempt();
+        lock(standing).set_business(None);
+        if matches!(taken, Ok(true)) {
+            lock(standing).hold(word);
+            self.check(|origin| origin.acquire(word));
+        }
+        if let Some(timeline) = self.timeline() {
+            timeline.wait(since, Activity::Lock, "lock", Some(word.rank as usize));
+        }
+        taken
+    }
+
+    /// Call before letting go of that lock.
+    pub(crate) fn unlocking(&self, word: Word) {
+        self.check(|origin| origin.release(word));
+        lock(&self.directory.desk.standing).let_go(word);
+    }
+
+    fn save_timeline(&self, patience: Duration) {
+        let Some(path) = &self.trace_file else {
+            return;
+        };
+        let remarks = trace::save(&self.directory, path, patience)
+            .unwrap_or_else(|cause| vec![format!("could not be written: {cause}")]);
+        for remark in remarks {
+            say(&format!(
+                "farspan: warning: the trace {} {remark}",
+                path.display()
+            ));
+        }
+    }
+
+    /// Collective, after the job's last operation. Ends the process if races were found.
+    pub(crate) fn finish(&self, boot: &(dyn Boot + 'static)) -> Result<()> {
+        let is_first = self.directory.rank == 0;
+        if is_first {
+            self.save_timeline(HANDING_IN);
+        }
+        let [races, forgotten] = lock(&self.directory.desk.target).findings();
+        let unwatched = self.check(|origin| origin.unwatched).unwrap_or(0);
+        let all = boot.gather([races, forgotten, unwatched])?;
+        drop(lock(&self.answerer).take());
+        let [races, forgotten, unwatched] =
+            [0, 1, 2].map(|at| all.iter().map(|one| one[at]).sum::<u64>());
+        if is_first && forgotten + unwatched > 0 {
+            say(&format!(
+                "farspan: warning: to bound its memory the checker forgot {forgotten} accesses \
+                 early and left {unwatched} buffers unwatched, so it may have missed something"
+            ));
+        }
+        if races == 0 {
+            return Ok(());
+        }
+        if is_first {
+            say(&format!(
+                "farspan: FARSPAN_CHECK=races found {races} unordered {}",
+                if races == 1 {
+                    "access"
+                } else {
+                    "accesses; similar ones were reported once"
+                }
+            ));
+        }
+        // SAFETY: a null stream means every open one.
+        unsafe { libc::fflush(std::ptr::null_mut()) };
+        // The first rank to exit ends the others, whose output must be out by then.
+        boot.gather(0_u8)?;
+        boot.exit(1)
+    }
+}
+
+impl Onlooker for Observer {
+    fn note_wait(&self, what: Option<String>) {
+        lock(&self.directory.desk.standing).set_wait(what);
+    }
+
+    fn report(&self, cause: &str) {
+        if !hang::claim(&self.directory) {
+            std::thread::sleep(REPORTING);
+            return say(cause);
+        }
+        say(&format!("{cause}\n{}", hang::report(&self.directory)));
+        self.save_timeline(hang::PATIENCE);
+    }
+}
+
+/// Finds out now, not after the run, whether the trace can be written. The program may change its
+/// directory meanwhile.
+fn prepare(path: &std::path::Path, topology: &Topology) -> Result<PathBuf> {
+    let doing = format!("creating the trace file {} (FARSPAN_TRACE)", path.display());
+    if topology.rank == 0 {
+        std::fs::File::create(path).map_err(Error::starting(&doing))?;
+    }
+    std::path::absolute(path).map_err(Error::starting(&doing))
+}

@@ -1,0 +1,122 @@
+//! One operation's use of its target's memory.
+
+use std::fmt;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::knowledge::Lane;
+use super::region::Region;
+use crate::observe::message::{Reader, Writer};
+
+/// What an access does to its bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+#[repr(transparent)]
+pub(crate) struct Effect(u32);
+
+impl Effect {
+    pub(crate) const PUT: Self = Self(0);
+    pub(crate) const GET: Self = Self(1);
+    /// An atomic that changes nothing.
+    pub(crate) const FETCH: Self = Self(2);
+    pub(crate) const ATOMIC: Self = Self(3);
+    const ACCUMULATES: u32 = 4;
+
+    /// `code` stands for the element type and the operator.
+    pub(crate) fn accumulate(code: u8) -> Self {
+        Self(Self::ACCUMULATES + u32::from(code))
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        ["put", "get", "atomic fetch", "atomic", "accumulate"]
+            [self.0.min(Self::ACCUMULATES) as usize]
+    }
+
+    /// Whether the outcome depends on the order, in a way that the library does not define.
+    pub(super) fn conflicts_with(self, other: Self) -> bool {
+        match (self.min(other), self.max(other)) {
+            (Self::PUT, _) => true,
+            (Self::GET, Self::FETCH) | (Self::FETCH, Self::ATOMIC) => false,
+            (one, other) => one != other,
+        }
+    }
+}
+
+/// What orders an operation, besides a fence.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    Write,
+    /// A write that tells its target that it has arrived.
+    Signal,
+    /// Its answer shows that it has taken effect.
+    Read,
+}
+
+/// The lanes of one context and target.
+pub(super) const CLASSES: u32 = 6;
+
+impl Role {
+    pub(super) fn class(self, blocking: bool) -> u32 {
+        2 * self as u32 + u32::from(blocking)
+    }
+}
+
+pub(super) fn is_blocking(class: u32) -> bool {
+    class % 2 == 1
+}
+
+#[derive(Clone)]
+pub(super) struct Access {
+    pub(super) lane: Lane,
+    /// Each rank numbers its operations from 1.
+    pub(super) number: u64,
+    pub(super) effect: Effect,
+    pub(super) allocation: u64,
+    pub(super) region: Region,
+}
+
+impl Access {
+    pub(super) fn write(&self, to: &mut Writer) {
+        to.put(self.lane)
+            .put([self.number, self.allocation])
+            .put(self.effect);
+        self.region.write(to);
+    }
+
+    pub(super) fn read(from: &mut Reader) -> Self {
+        let (lane, [number, allocation], effect) = (from.take(), from.take(), from.take());
+        let region = Region::read(from);
+        Self {
+            lane,
+            number,
+            effect,
+            allocation,
+            region,
+        }
+    }
+
+    /// As in "rank 1's non-blocking put".
+    pub(super) fn title(&self) -> String {
+        let manner = if is_blocking(self.lane.class) {
+            ""
+        } else {
+            "non-blocking "
+        };
+        format!("rank {}'s {manner}{}", self.lane.origin, self.effect.name())
+    }
+}
+
+impl fmt::Display for Access {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{}: {}; its operation {}",
+            self.title(),
+            self.region,
+            self.number
+        )?;
+        match self.lane.context {
+            0 => Ok(()),
+            context => write!(f, ", on context {context}"),
+        }
+    }
+}

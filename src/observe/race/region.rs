@@ -1,0 +1,244 @@
+//! Sets of bytes, and exactly where two of them overlap.
+
+use std::fmt;
+use std::ops::{ControlFlow, Range};
+
+use crate::observe::message::{Reader, Writer};
+
+/// Rows of equal length, at listed starts or at regular strides.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Region {
+    start: usize,
+    end: usize,
+    row: usize,
+    /// The count and stride of each level, by falling stride.
+    levels: Vec<[usize; 2]>,
+    /// Ascending, if it is a list.
+    listed: Vec<usize>,
+}
+
+impl Region {
+    /// The row at `first`, repeated by each count and stride. It is not empty.
+    pub(crate) fn strided(
+        first: usize,
+        row: usize,
+        repeats: impl IntoIterator<Item = (usize, isize)>,
+    ) -> Self {
+        let (mut start, mut end, mut levels) = (first, first + row, Vec::new());
+        for (count, stride) in repeats {
+            let reach = (count - 1) * stride.unsigned_abs();
+            if stride < 0 {
+                start -= reach;
+            } else {
+                end += reach;
+            }
+            if reach != 0 {
+                levels.push([count, stride.unsigned_abs()]);
+            }
+        }
+        levels.sort_by_key(|&[_, stride]| std::cmp::Reverse(stride));
+        let mut row = row;
+        while let Some([count, stride]) = levels.pop_if(|&mut [_, stride]| stride <= row) {
+            row += (count - 1) * stride;
+        }
+        let listed = Vec::new();
+        Self {
+            start,
+            end,
+            row,
+            levels,
+            listed,
+        }
+    }
+
+    /// A row at each of `starts`. It is not empty.
+    pub(crate) fn listed(mut starts: Vec<usize>, row: usize) -> Self {
+        starts.sort_unstable();
+        starts.dedup();
+        Self {
+            start: starts[0],
+            end: starts[starts.len() - 1] + row,
+            row,
+            levels: Vec::new(),
+            listed: starts,
+        }
+    }
+
+    /// From its first byte to its last.
+    pub(super) fn span(&self) -> Range<usize> {
+        self.start..self.end
+    }
+
+    /// The memory that it takes, besides its own size.
+    pub(super) fn weight(&self) -> usize {
+        size_of_val(&*self.levels) + size_of_val(&*self.listed)
+    }
+
+    fn rows(&self) -> usize {
+        let rows = |rows: usize, &[count, _]: &[usize; 2]| rows.saturating_mul(count);
+        self.levels.iter().fold(self.listed.len().max(1), rows)
+    }
+
+    /// Visits the rows that overlap `within`.
+    pub(super) fn visit<T>(
+        &self,
+        within: &Range<usize>,
+        each: &mut dyn FnMut(Range<usize>) -> ControlFlow<T>,
+    ) -> ControlFlow<T> {
+        if self.end <= within.start || within.end <= self.start {
+            return ControlFlow::Continue(());
+        }
+        if self.listed.is_empty() {
+            return self.visit_block(self.span(), &self.levels, within, each);
+        }
+        let before = (self.listed).partition_point(|start| start + self.row <= within.start);
+        (self.listed[before..].iter())
+            .take_while(|&&start| start < within.end)
+            .try_for_each(|&start| each(start..start + self.row))
+    }
+
+    /// `block`, the span of `levels`, overlaps `within`.
+    fn visit_block<T>(
+        &self,
+        block: Range<usize>,
+        levels: &[[usize; 2]],
+        within: &Range<usize>,
+        each: &mut dyn FnMut(Range<usize>) -> ControlFlow<T>,
+    ) -> ControlFlow<T> {
+        let Some((&[count, stride], inner)) = levels.split_first() else {
+            return each(block);
+        };
+        let length = block.len() - (count - 1) * stride;
+        let first = (within.start + 1)
+            .saturating_sub(block.start + length)
+            .div_ceil(stride);
+        let last = count.min((within.end - block.start).div_ceil(stride));
+        (first..last).try_for_each(|index| {
+            let start = block.start + index * stride;
+            self.visit_block(start..start + length, inner, within, each)
+        })
+    }
+
+    /// Some bytes that both have: the lowest, unless one of them overlaps itself.
+    pub(super) fn overlap(&self, other: &Self) -> Option<Range<usize>> {
+        if self.interleaves(other) {
+            return None;
+        }
+        let (few, many) = if self.rows() <= other.rows() {
+            (self, other)
+        } else {
+            (other, self)
+        };
+        let mut common = |row: Range<usize>| {
+            many.visit(&row, &mut |other| {
+                ControlFlow::Break(row.start.max(other.start)..row.end.min(other.end))
+            })
+        };
+        few.visit(&many.span(), &mut common).break_value()
+    }
+
+    /// A quick proof for columns and tiles of one matrix: their rows differ modulo all strides.
+    fn interleaves(&self, other: &Self) -> bool {
+        let strides = self
+            .levels
+            .iter()
+            .chain(&other.levels)
+            .map(|level| level[1]);
+        let period = strides.fold(0, greatest_common_divisor);
+        if period == 0 || !self.listed.is_empty() || !other.listed.is_empty() {
+            return false;
+        }
+        let ahead = (other.start % period + period - self.start % period) % period;
+        self.row <= ahead && ahead + other.row <= period
+    }
+
+    pub(super) fn write(&self, to: &mut Writer) {
+        to.put([self.start, self.end, self.row])
+            .list(&self.levels)
+            .list(&self.listed);
+    }
+
+    pub(super) fn read(from: &mut Reader) -> Self {
+        let [start, end, row] = from.take();
+        let (levels, listed) = (from.list(), from.list());
+        Self {
+            start,
+            end,
+            row,
+            levels,
+            listed,
+        }
+    }
+}
+
+fn greatest_common_divisor(a: usize, b: usize) -> usize {
+    if b == 0 {
+        a
+    } else {
+        greatest_common_divisor(b, a % b)
+    }
+}
+
+impl fmt::Display for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "bytes {:?}", self.span())?;
+        if self.rows() > 1 {
+            write!(f, " in {} rows of {}", self.rows(), self.row)?;
+        }
+        (self.levels.iter().rev()).try_for_each(|[_, stride]| write!(f, ", stride {stride}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    fn random(rng: &mut fastrand::Rng) -> (Region, BTreeSet<usize>) {
+        let (row, mut starts) = (rng.usize(1..6), vec![rng.usize(400..440)]);
+        let region = if rng.usize(..4) == 0 {
+            starts.extend((0..rng.usize(..9)).map(|_| rng.usize(380..480)));
+            Region::listed(starts.clone(), row)
+        } else {
+            let (first, unit) = (starts[0], [1, 8][rng.usize(..2)]);
+            let level = |_| (rng.usize(1..5), rng.isize(-40..=40) / unit * unit);
+            let levels: Vec<_> = (0..first % 4).map(level).collect();
+            for &(count, stride) in &levels {
+                let repeat = |start: usize| {
+                    (0..count).map(move |at| start.wrapping_add_signed(at as isize * stride))
+                };
+                starts = starts.into_iter().flat_map(repeat).collect();
+            }
+            Region::strided(first, row, levels)
+        };
+        (
+            region,
+            starts
+                .into_iter()
+                .flat_map(|start| start..start + row)
+                .collect(),
+        )
+    }
+
+    #[test]
+    fn overlaps_agree_with_sets_of_bytes() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut interleaved = 0;
+        for _ in 0..10_000 {
+            let ((a, in_a), (b, in_b)) = (random(&mut rng), random(&mut rng));
+            interleaved += usize::from(a.interleaves(&b));
+            match a.overlap(&b) {
+                None => assert!(in_a.is_disjoint(&in_b), "{a:?} {b:?}"),
+                Some(mut bytes) => {
+                    assert!(!bytes.is_empty(), "{a:?} {b:?}");
+                    assert!(
+                        bytes.all(|at| in_a.contains(&at) && in_b.contains(&at)),
+                        "{a:?} {b:?}"
+                    );
+                }
+            }
+        }
+        assert!(interleaved > 100);
+    }
+}

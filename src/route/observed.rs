@@ -1,0 +1,327 @@
+//! The detour that operations, waits and fences take while the race checker or the timeline is on.
+//!
+//! Under the race checker a ticket names a target rank and the checker's number of an operation,
+//! because the checker must hear of the wait even for an operation that was over at once.
+
+use std::fmt;
+use std::time::Instant;
+
+use farspan_strided::Vector;
+
+use super::{Action, Mode, Notice, Place, Route, Runtime, Shape, Stream, Ticket, Transfer};
+use crate::Result;
+use crate::memory::{AtomicKind, AtomicOp};
+use crate::observe::race::{Effect, LONGEST_WORD, Operation, Region, Role, Word};
+use crate::observe::{Activity, Observer, Traffic};
+
+impl Place<'_> {
+    /// The `bytes` here, as something to synchronize through.
+    pub(crate) fn word(&self, bytes: usize) -> Word {
+        let start = self.target.segment.offset + self.offset;
+        Word {
+            rank: self.target.member.world_rank,
+            bytes: [start, start + bytes],
+        }
+    }
+
+    fn access(&self, effect: Effect, region: Region) -> (Effect, u64, Region) {
+        (effect, bytemuck::cast(self.target.segment.key), region)
+    }
+
+    fn atomic_access(&self, op: &AtomicOp) -> (Effect, u64, Region) {
+        self.access(effect_of(op), Region::strided(self.offset, op.bytes(), []))
+    }
+}
+
+fn effect_of(op: &AtomicOp) -> Effect {
+    match op.kind {
+        AtomicKind::Fetch => Effect::FETCH,
+        _ => Effect::ATOMIC,
+    }
+}
+
+/// The source or the destination of `shape`, which is not empty, with its pointer at `base`.
+fn region(shape: Shape, is_source: bool, base: usize) -> Region {
+    match shape {
+        Shape::Contiguous(bytes) => Region::strided(base, bytes, []),
+        Shape::Strided(plan) => {
+            let levels = plan.levels().iter().map(|level| {
+                (
+                    level.count,
+                    if is_source {
+                        level.src_stride
+                    } else {
+                        level.dst_stride
+                    },
+                )
+            });
+            Region::strided(base, plan.row_bytes(), levels)
+        }
+        Shape::Vector(vector) => {
+            let offset = if is_source {
+                Vector::src_offset
+            } else {
+                Vector::dst_offset
+            };
+            let starts = (0..vector.count()).map(|piece| base.wrapping_add(offset(vector, piece)));
+            Region::listed(starts.collect(), vector.piece_bytes())
+        }
+    }
+}
+
+impl fmt::Display for Shape<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Contiguous(bytes) => write!(f, "{bytes} B"),
+            Self::Strided(plan) => plan.fmt(f),
+            Self::Vector(vector) => {
+                write!(f, "{} B x {} listed", vector.piece_bytes(), vector.count())
+            }
+        }
+    }
+}
+
+/// A stream's line to the observer.
+#[derive(Clone, Copy)]
+pub(super) struct Observed<'a> {
+    pub(super) stream: &'a Stream,
+    pub(super) observer: &'a Observer,
+    pub(super) context: u32,
+}
+
+impl Observed<'_> {
+    /// Runs `start`, which starts `transfer`.
+    pub(super) fn transfer(
+        self,
+        transfer: &Transfer,
+        (route, mode): (Route, Mode),
+        start: &dyn Fn() -> Result<Ticket>,
+    ) -> Result<Ticket> {
+        let Transfer {
+            action,
+            remote,
+            shape,
+            ..
+        } = *transfer;
+        let effect = match action {
+            Action::Put => Effect::PUT,
+            Action::Get => Effect::GET,
+            Action::Accumulate(update) => Effect::accumulate(update.encode().0),
+        };
+        let name = match (action, transfer.notice) {
+            (Action::Put, Some(_)) => "put with signal",
+            (_, Some(_)) => "accumulate with signal",
+            _ => effect.name(),
+        };
+        let traffic = Traffic {
+            name,
+            target: remote.target.world_rank(),
+            bytes: shape.bytes(),
+            route: route.name(),
+            shape: &shape,
+            blocking: mode == Mode::Blocking,
+        };
+        self.operation(traffic, &|| self.describe(transfer, effect, mode), start)
+    }
+
+    fn describe(self, transfer: &Transfer, effect: Effect, mode: Mode) -> Operation {
+        let Transfer {
+            remote,
+            local,
+            shape,
+            notice,
+            ..
+        } = *transfer;
+        let (is_get, blocking) = (effect == Effect::GET, mode == Mode::Blocking);
+        let payload = (shape.bytes() != 0).then(|| region(shape, is_get, remote.offset));
+        let announces = match (notice, shape) {
+            (Some(Notice { word, op }), _) => Some(word.word(op.bytes())),
+            // Programs wait for flags that plain puts set.
+            (None, Shape::Contiguous(bytes @ 1..=LONGEST_WORD)) if effect == Effect::PUT => {
+                Some(remote.word(bytes))
+            }
+            _ => None,
+        };
+        let lends = payload.is_some() && !is_get && !blocking;
+        Operation {
+            context: self.context,
+            target: remote.target.member.world_rank,
+            role: match announces {
+                _ if is_get => Role::Read,
+                Some(_) => Role::Signal,
+                None => Role::Write,
+            },
+            blocking,
+            accesses: (payload
+                .map(|region| remote.access(effect, region))
+                .into_iter())
+            .chain(notice.map(|notice| notice.word.atomic_access(&notice.op)))
+            .collect(),
+            buffer: lends.then(|| region(shape, true, local.expose_provenance())),
+            announces,
+            // Only ARMCI's flags are narrow, and it has no call that waits for one.
+            is_flag: notice.is_some_and(|notice| !notice.op.wide),
+        }
+    }
+
+    /// Runs `start`, which starts an atomic.
+    pub(super) fn atomic(
+        self,
+        (word, op, fetches): (&Place, &AtomicOp, bool),
+        (route, mode): (Route, Mode),
+        start: &dyn Fn() -> Result<Ticket>,
+    ) -> Result<Ticket> {
+        let (blocking, bytes) = (mode == Mode::Blocking, op.bytes());
+        let describe = || Operation {
+            context: self.context,
+            target: word.target.member.world_rank,
+            role: if fetches { Role::Read } else { Role::Signal },
+            blocking,
+            accesses: vec![word.atomic_access(op)],
+            buffer: None,
+            announces: (op.kind != AtomicKind::Fetch).then(|| word.word(bytes)),
+            is_flag: false,
+        };
+        let traffic = Traffic {
+            name: effect_of(op).name(),
+            target: word.target.world_rank(),
+            bytes,
+            route: route.name(),
+            shape: &Shape::Contiguous(bytes),
+            blocking,
+        };
+        let ticket = self.operation(traffic, &describe, start)?;
+        if fetches && self.observer.is_checking() {
+            // What the word tells can be collected only once it has been read.
+            self.stream.wait_on_node(word.target.member.node)?;
+            self.observer
+                .check(|origin| origin.acquire(word.word(bytes)));
+        }
+        Ok(ticket)
+    }
+
+    fn operation(
+        self,
+        traffic: Traffic,
+        describe: &dyn Fn() -> Operation,
+        start: &dyn Fn() -> Result<Ticket>,
+    ) -> Result<Ticket> {
+        let number = self.observer.check(|origin| origin.start(describe()));
+        let (since, target, blocking) = (Instant::now(), traffic.target, traffic.blocking);
+        let ticket = start()?;
+        if let Some(timeline) = self.observer.timeline() {
+            timeline.operation(since, traffic);
+        }
+        Ok(number
+            .filter(|_| !blocking)
+            .map_or(ticket, |number| Ticket::new(target, number)))
+    }
+
+    /// The rank that one of the checker's tickets is about, unless it is about all.
+    fn target(self, ticket: Ticket) -> Option<u32> {
+        (ticket.node() < self.stream.runtime.topology.node_of.len()).then(|| ticket.node() as u32)
+    }
+
+    /// The routes' ticket for all that `ticket` stands for.
+    pub(super) fn translate(self, ticket: Ticket) -> Result<Ticket> {
+        if !self.observer.is_checking() {
+            return Ok(ticket);
+        }
+        let node_of = &self.stream.runtime.topology.node_of;
+        self.target(ticket).map_or(Ok(Ticket::ALL), |rank| {
+            self.stream.latest(node_of[rank as usize])
+        })
+    }
+
+    /// The buffers of `ticket` are reusable.
+    pub(super) fn completed(self, ticket: Ticket) {
+        self.observer.check(|origin| match self.target(ticket) {
+            None => origin.waited(self.context, None, u64::MAX),
+            target => origin.waited(self.context, target, ticket.sequence(origin.issued())),
+        });
+    }
+
+    /// See [`Stream::disown`].
+    pub(super) fn disown(self, ticket: Ticket) {
+        if let Some(target) = self.target(ticket) {
+            (self.observer).check(|origin| {
+                origin.disown(self.context, target, ticket.sequence(origin.issued()))
+            });
+        }
+    }
+
+    /// Runs `wait`, which waits for the operations on `target`, or else for `ticket`.
+    pub(super) fn wait(
+        self,
+        ticket: Ticket,
+        target: Option<u32>,
+        wait: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        self.timed("wait", target, wait)?;
+        match target {
+            None => self.completed(ticket),
+            _ => {
+                _ = self
+                    .observer
+                    .check(|origin| origin.waited(self.context, target, u64::MAX))
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs `fence`, which completes the operations on `target`, or else on all.
+    pub(super) fn fence(
+        self,
+        target: Option<u32>,
+        fence: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        self.timed("fence", target, fence)?;
+        self.observer
+            .check(|origin| origin.fenced(self.context, target));
+        Ok(())
+    }
+
+    fn timed(
+        self,
+        name: &str,
+        target: Option<u32>,
+        run: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        // A wait with nothing under way would only clutter the timeline.
+        let timeline = self
+            .observer
+            .timeline()
+            .filter(|_| self.stream.has_busy_peers());
+        let (since, outcome) = (Instant::now(), run());
+        if let Some(timeline) = timeline {
+            timeline.wait(
+                since,
+                Activity::Completion,
+                name,
+                target.map(|rank| rank as usize),
+            );
+        }
+        outcome
+    }
+}
+
+impl Runtime {
+    /// Call once this rank has acted on the value of its own `bytes` at `address`.
+    #[inline]
+    pub(crate) fn saw(&self, address: usize, bytes: usize) {
+        if let Some(observer) = &self.observer {
+            self.acquire(observer, address, bytes);
+        }
+    }
+
+    #[cold]
+    fn acquire(&self, observer: &Observer, address: usize, bytes: usize) {
+        let mut adopted = self.options.adopted.iter().zip(&self.adopted);
+        let start = match adopted.find(|(range, _)| range.contains(&address)) {
+            Some((range, segment)) => segment.offset + (address - range.start),
+            None => address - self.arena.base().addr(),
+        };
+        let (rank, bytes) = (self.topology.rank as u32, [start, start + bytes]);
+        observer.check(|origin| origin.acquire(Word { rank, bytes }));
+    }
+}
