@@ -25,14 +25,16 @@ fn is_running() -> bool {
     is_initialized() && ask(|flag| unsafe { ffi::MPI_Finalized(flag) }) == 0
 }
 
-/// Starts MPI unless the program has.
-pub fn initialize() {
-    if !is_initialized() {
+/// Starts MPI unless the program has, and says whether it did.
+pub fn initialize() -> bool {
+    let starts = !is_initialized();
+    if starts {
         // SAFETY: MPI has not been started, and accepts null arguments.
         ask(|level| unsafe {
             ffi::MPI_Init_thread(null_mut(), null_mut(), ffi::RSMPI_THREAD_MULTIPLE, level)
         });
     }
+    starts
 }
 
 /// Ends MPI unless the program has.

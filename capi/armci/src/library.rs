@@ -86,12 +86,26 @@ impl Library {
     }
 }
 
+/// MPI starts only once in a process, so if the library starts it, it lasts until the exit.
+fn start_mpi() {
+    extern "C" fn at_exit() {
+        // Leaving in the middle of a job must look like the failure that it is.
+        if Library::get().is_err() {
+            comm::finalize();
+        }
+    }
+    if comm::initialize() {
+        // SAFETY: the library is never unloaded, so the function stays.
+        unsafe { libc::atexit(at_exit) };
+    }
+}
+
 /// Collective over `parent`, or else over all ranks.
 fn initialize(parent: Option<Comm>) -> Result<()> {
     static HOOK: Once = Once::new();
     let mut users = lock(&USERS);
     if *users == 0 {
-        comm::initialize();
+        start_mpi();
         let parent = parent.unwrap_or(Comm::world()?);
         if parent == Comm::null() {
             return Err(invalid!("the communicator is MPI_COMM_NULL"));
@@ -162,7 +176,7 @@ exports! { "P":
 
 exports! { "p":
     fn armci_msg_init(_argc: *mut c_int, _argv: Arguments) = {
-        comm::initialize();
+        start_mpi();
         Ok(())
     };
     fn armci_msg_finalize() = finalize(usize::MAX).map(|()| comm::finalize());

@@ -1,0 +1,8 @@
+cmake_minimum_required(VERSION 3.13)
+project(profiler CXX)
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(ARMCI 0.1 REQUIRED)
+foreach(library armci armci_static)
+  add_executable(with_${library} profiler.cc)
+  target_link_libraries(with_${library} ARMCI::${library})
+endforeach()
