@@ -18,6 +18,13 @@ static void fill(int array) {
     GA_Sync();
 }
 
+static void check_multiple(int array, double factor) {
+    ga_nbhdl_t handle;
+    NGA_NbGet(array, first, last, all, width, &handle);
+    NGA_NbWait(&handle);
+    EACH(row, N) EACH(column, N) EQUAL(all[row][column], factor * entry(row, column));
+}
+
 static int matrix(void) {
     int array = NGA_Create(C_DBL, 2, shape, "matrix", NULL);
     fill(array);
@@ -29,10 +36,7 @@ static void patches(void) {
     double half = 0.5, line[N];
     NGA_Acc(array, first, last, all, width, &half);
     GA_Sync();
-    ga_nbhdl_t handle;
-    NGA_NbGet(array, first, last, all, width, &handle);
-    NGA_NbWait(&handle);
-    EACH(row, N) EACH(column, N) EQUAL(all[row][column], (1 + half * ranks) * entry(row, column));
+    check_multiple(array, 1 + half * ranks);
     GA_Sync();
     EACH(round, 20) {
         EACH(column, N) all[0][column] = round + column;
@@ -127,9 +131,13 @@ static void mirrored_array(void) {
     GA_Zero(array);
     EACH(row, N) EACH(column, N) all[row][column] = entry(row, column);
     NGA_Acc(array, first, last, all, width, &one);
-    GA_Merge_mirrored(array);
-    NGA_Get(array, first, last, all, width);
-    EACH(row, N) EACH(column, N) EQUAL(all[row][column], ranks * entry(row, column));
+    GA_Sync();
+    check_multiple(array, GA_Cluster_nprocs(GA_Cluster_nodeid()));
+    /* Global Arrays can merge only copies that are divided alike. */
+    if (ranks % nodes == 0) {
+        GA_Merge_mirrored(array);
+        check_multiple(array, ranks);
+    }
     GA_Destroy(array);
 }
 
@@ -143,8 +151,7 @@ static void process_groups(void) {
     GA_Pgroup_brdcst(group, &root, sizeof root, size - 1);
     EQUAL(root, members[size - 1]);
     int array = matrix();
-    NGA_Get(array, first, last, all, width);
-    EACH(row, N) EACH(column, N) EQUAL(all[row][column], entry(row, column));
+    check_multiple(array, 1);
     GA_Destroy(array);
     GA_Pgroup_set_default(world);
     GA_Pgroup_destroy(group);

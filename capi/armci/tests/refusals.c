@@ -16,6 +16,7 @@ static char local[2 * BYTES], *remote, *freed;
 static ARMCI_Group gone;
 static int target, one = 1;
 static sem_t stopped;
+static _Thread_local int is_expected;
 
 /* The call, its arguments, and a part of the message. */
 #define BAD_CALLS(X) \
@@ -72,6 +73,7 @@ static const struct {
 } messages[] = {BAD_CALLS(DESCRIBE)};
 
 int MPI_Abort(MPI_Comm comm, int status) {
+    if (!is_expected) return PMPI_Abort(comm, status);
     CHECK(comm == MPI_COMM_WORLD && status != 0);
     sem_post(&stopped);
     for (;;) pause();
@@ -79,6 +81,7 @@ int MPI_Abort(MPI_Comm comm, int status) {
 
 static void *make_call(void *number) {
     intptr_t at = 0;
+    is_expected = 1;
 #define MAKE(name, arguments, says) if ((intptr_t)number == at++) name arguments;
     BAD_CALLS(MAKE)
     EQUAL((intptr_t)number, -1); /* The call came back. */
@@ -104,7 +107,7 @@ static void make_bad_calls(void) {
 
 int main(int argc, char **argv) {
     int level;
-    MPI_Init_thread(&argc, &argv, MPI_THREAD_SERIALIZED, &level);
+    MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &level);
     join(argc, argv);
     EQUAL(ranks, 2);
     ARMCI_Init();
