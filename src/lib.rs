@@ -35,8 +35,8 @@ mod settings;
 mod team;
 
 pub use access::{
-    Aggregate, Atomic, Blocks, Compare, Context, Destination, Explanation, MutexGuard, Mutexes,
-    Operation, Part, Pending, Remote, Scope, Selection, Source, Watch, Window, Word,
+    Aggregate, Atomic, Blocks, Buffer, Compare, Context, Destination, Explanation, MutexGuard,
+    Mutexes, Operation, Part, Pending, Remote, Scope, Selection, Source, Watch, Window, Word,
 };
 pub use error::{Error, Result};
 pub use farspan_accumulate::{

@@ -159,6 +159,12 @@ pub fn wait_first<T: Integer>(watch: &Watch<T>) -> Result<T> {
     watch.wait_for(0)
 }
 
+/// The RDMA device, port number and GID index that this rank uses, if any.
+pub fn rdma_port(context: &Context) -> Option<(String, u8, u8)> {
+    let adapter = context.runtime().adapter.as_ref();
+    adapter.map(|adapter| adapter.port())
+}
+
 /// Ends every rank with `status`, without a message.
 pub fn exit(context: &Context, status: i32) -> ! {
     context.runtime().boot.exit(status)

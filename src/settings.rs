@@ -50,6 +50,9 @@ pub struct Options {
     pub(crate) ranks: Option<usize>,
     pub(crate) ranks_per_node: Option<usize>,
     pub(crate) rdma: Rdma,
+    pub(crate) rdma_device: Option<String>,
+    pub(crate) rdma_gid_index: Option<u8>,
+    pub(crate) rdma_crossover: Option<usize>,
     pub(crate) link: Link,
     pub(crate) interface: Option<String>,
     pub(crate) servers: Option<usize>,
@@ -88,6 +91,17 @@ impl Options {
             ranks: count("FARSPAN_RANKS")?,
             ranks_per_node: count("FARSPAN_RANKS_PER_NODE")?,
             rdma: choice("FARSPAN_RDMA", &rdma)?,
+            rdma_device: text("FARSPAN_RDMA_DEVICE"),
+            rdma_gid_index: parsed(
+                "FARSPAN_RDMA_GID_INDEX",
+                "a number from 0 to 255",
+                |value| value.parse().ok(),
+            )?,
+            rdma_crossover: parsed(
+                "FARSPAN_RDMA_CROSSOVER",
+                "a whole number of bytes",
+                |value| value.parse().ok(),
+            )?,
             link: choice("FARSPAN_LINK", &links)?,
             interface: text("FARSPAN_INTERFACE"),
             servers: count("FARSPAN_SERVERS")?,
@@ -121,6 +135,25 @@ impl Options {
     /// `FARSPAN_RDMA`: whether puts and gets between nodes use RDMA.
     pub fn rdma(mut self, rdma: Rdma) -> Self {
         self.rdma = rdma;
+        self
+    }
+
+    /// `FARSPAN_RDMA_DEVICE`: the device to use, as in `mlx5_0`, or its port, as in `mlx5_0:2`.
+    pub fn rdma_device(mut self, name: impl Into<String>) -> Self {
+        self.rdma_device = Some(name.into());
+        self
+    }
+
+    /// `FARSPAN_RDMA_GID_INDEX`: which of the port's addresses to use.
+    pub fn rdma_gid_index(mut self, index: u8) -> Self {
+        self.rdma_gid_index = Some(index);
+        self
+    }
+
+    /// `FARSPAN_RDMA_CROSSOVER`: rows of at least this many bytes go by RDMA however many they are.
+    /// More than 8 shorter ones go packed through the server. Default: 1024.
+    pub fn rdma_crossover(mut self, bytes: usize) -> Self {
+        self.rdma_crossover = Some(bytes);
         self
     }
 

@@ -7,6 +7,7 @@ mod context;
 #[cfg(doctest)]
 mod misuse;
 mod mutex;
+mod registered;
 mod scope;
 mod selection;
 mod transfer;
@@ -18,6 +19,7 @@ pub use atomic::{Atomic, Word};
 pub use buffer::{Destination, Part, Source};
 pub use context::Context;
 pub use mutex::{MutexGuard, Mutexes, WordLock};
+pub use registered::Buffer;
 pub use scope::{Aggregate, Pending, Scope};
 pub use selection::{Blocks, Selection};
 pub use transfer::{Explanation, Operation};

@@ -236,7 +236,7 @@ impl Context {
                 Shape::Vector(vector) => vec![vector.count()],
             };
             Ok(Explanation {
-                route: self.stream.route(&transfer),
+                route: self.stream.route(&transfer, Mode::Blocking),
                 row_bytes: transfer.shape.row_bytes(),
                 counts,
             })

@@ -24,6 +24,29 @@ pub(crate) struct Segment {
     pub(crate) offset: usize,
     pub(crate) bytes: usize,
     pub(crate) key: Key,
+    /// Its key for RDMA plus one, or 0 if it is not registered.
+    registration: u64,
+}
+
+impl Segment {
+    pub(crate) fn new(offset: usize, bytes: usize, key: Key) -> Self {
+        Self {
+            offset,
+            bytes,
+            key,
+            registration: 0,
+        }
+    }
+
+    #[cfg(feature = "rdma")]
+    pub(crate) fn remote_key(&self) -> Option<u32> {
+        self.registration.checked_sub(1).map(|key| key as u32)
+    }
+
+    #[cfg(feature = "rdma")]
+    pub(crate) fn set_remote_key(&mut self, key: u32) {
+        self.registration = u64::from(key) + 1;
+    }
 }
 
 #[repr(C)]
@@ -63,11 +86,7 @@ impl<'a> Table<'a> {
         entry.offset.store(place.start as u64, Release);
         entry.bytes.store(place.len() as u64, Release);
         let generation = entry.generation.fetch_add(1, Release).wrapping_add(1);
-        Segment {
-            offset: place.start,
-            bytes: place.len(),
-            key: Key { slot, generation },
-        }
+        Segment::new(place.start, place.len(), Key { slot, generation })
     }
 
     /// The key of the live allocation in `slot`.
@@ -91,7 +110,7 @@ impl<'a> Table<'a> {
         );
         let owner = self.blocks.get(entry.owner.load(Acquire) as usize)?;
         // The second look shows that the fields belong together.
-        live().then_some((Segment { offset, bytes, key }, owner))
+        live().then_some((Segment::new(offset, bytes, key), owner))
     }
 
     /// Takes one holder off an allocation, and says whether that was the last. Its owner frees it

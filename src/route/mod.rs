@@ -3,6 +3,8 @@
 mod group;
 mod observed;
 mod peer;
+#[cfg_attr(not(feature = "rdma"), path = "rdma/absent.rs")]
+mod rdma;
 mod runtime;
 mod server;
 mod shape;

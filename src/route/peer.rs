@@ -1,15 +1,44 @@
 //! One context's dealings with one other node: its fence state across the routes that lead there.
+//!
+//! Each route keeps its own operations in order. Before an operation takes one route, the writes to
+//! its target on the other are completed.
 
+use super::rdma::Direct;
 use super::server::{Channel, Failure};
-use super::{Action, Coverage, Mode, Place, Runtime, Ticket, Transfer};
+use super::{Action, Coverage, Mode, Notice, Place, Runtime, Target, Ticket, Transfer};
 use crate::memory::{AtomicOp, Key};
 use crate::{Error, Result};
+
+/// A set of the node's ranks. Some share a bit, which costs at worst a needless fence.
+#[derive(Clone, Copy, Default)]
+struct Ranks(u64);
+
+impl Ranks {
+    fn bit(target: Target) -> u64 {
+        1 << (target.world_rank() % 64)
+    }
+
+    fn add(&mut self, target: Target) {
+        self.0 |= Self::bit(target);
+    }
+
+    /// Empties the set if it has `target`, and returns whether it had.
+    fn take_if_has(&mut self, target: Target) -> bool {
+        let has = self.0 & Self::bit(target) != 0;
+        self.0 = if has { 0 } else { self.0 };
+        has
+    }
+}
 
 pub(super) struct Peer {
     node: usize,
     /// Operations are numbered from 1, whichever route they take.
     issued: u64,
     server: Option<Channel>,
+    direct: Option<Box<Direct>>,
+    /// The targets of the program's writes on each route since its last fence.
+    written_by_server: Ranks,
+    written_directly: Ranks,
     /// Why the node cannot be reached. Operations may have been lost, so this never clears.
     failure: Option<String>,
 }
@@ -20,13 +49,18 @@ impl Peer {
             node,
             issued: 0,
             server: None,
+            direct: None,
+            written_by_server: Ranks::default(),
+            written_directly: Ranks::default(),
             failure: None,
         }
     }
 
     /// Whether a fence has nothing to do or to report.
     pub(super) fn is_idle(&self) -> bool {
-        self.failure.is_none() && self.server.as_ref().is_none_or(Channel::is_idle)
+        self.failure.is_none()
+            && self.server.as_ref().is_none_or(Channel::is_idle)
+            && self.direct.as_deref().is_none_or(Direct::is_idle)
     }
 
     /// Runs `step` unless the peer has failed. A failure drops the routes, and with them every
@@ -59,6 +93,100 @@ impl Peer {
     ) -> Result<R> {
         self.attempt(runtime, |peer| {
             peer.server.as_mut().map_or_else(|| Ok(R::default()), step)
+        })
+    }
+
+    /// Runs `step` on the queue pair, if there is one.
+    fn on_direct<R: Default>(
+        &mut self,
+        runtime: &Runtime,
+        step: impl FnOnce(&mut Direct) -> Result<R, Failure>,
+    ) -> Result<R> {
+        self.attempt(runtime, |peer| {
+            peer.direct
+                .as_deref_mut()
+                .map_or_else(|| Ok(R::default()), step)
+        })
+    }
+
+    /// Keeps a request of the program's from overtaking its direct writes to `target`.
+    fn switch_to_server(
+        &mut self,
+        runtime: &Runtime,
+        target: Target,
+        mode: Mode,
+        writes: bool,
+    ) -> Result<()> {
+        if mode == Mode::Internal {
+            return Ok(());
+        }
+        if writes {
+            self.written_by_server.add(target);
+        }
+        if self.written_directly.take_if_has(target) {
+            self.start_direct_fence(runtime)?;
+            self.finish_direct_fence(runtime)?;
+        }
+        Ok(())
+    }
+
+    /// Keeps a direct operation from overtaking the writes to `target` that the server has yet to do.
+    fn switch_to_direct(&mut self, runtime: &Runtime, target: Target, writes: bool) -> Result<()> {
+        if writes {
+            self.written_directly.add(target);
+        }
+        if self.written_by_server.take_if_has(target) {
+            self.on_open(runtime, |channel| channel.fence(runtime, Coverage::Program))?;
+        }
+        Ok(())
+    }
+
+    fn start_direct_fence(&mut self, runtime: &Runtime) -> Result<()> {
+        if self.on_direct(runtime, |direct| direct.start_fence(&runtime.waiter))? {
+            runtime.counters.fence();
+        }
+        Ok(())
+    }
+
+    fn finish_direct_fence(&mut self, runtime: &Runtime) -> Result<()> {
+        self.on_direct(runtime, |direct| direct.finish_fence(&runtime.waiter))
+    }
+
+    /// # Safety
+    /// As for `transfer`, and the adapter takes it.
+    unsafe fn transfer_directly(
+        &mut self,
+        runtime: &Runtime,
+        transfer: &Transfer,
+        mode: Mode,
+    ) -> Result<Ticket> {
+        let is_put = matches!(transfer.action, Action::Put);
+        self.switch_to_direct(runtime, transfer.remote.target, is_put)?;
+        let staged = self.attempt(runtime, |peer| {
+            let (adapter, waiter) = (runtime.adapter.as_ref(), &runtime.waiter);
+            let connect =
+                || Direct::connect(adapter.expect("it took the transfer"), waiter, peer.node);
+            let direct = match &mut peer.direct {
+                Some(direct) => direct,
+                none => none.insert(Box::new(connect()?)),
+            };
+            peer.issued += 1;
+            // SAFETY: the caller's promise.
+            unsafe { direct.transfer(waiter, peer.issued, transfer, mode) }
+        })?;
+        runtime.counters.rdma_bytes(transfer.shape.bytes(), staged);
+        if let Some(Notice { word, op }) = &transfer.notice {
+            // Signals are atomics, which only a CPU does.
+            self.switch_to_server(runtime, word.target, mode, true)?;
+            // SAFETY: nothing is fetched.
+            return self.request(runtime, mode, true, |channel, number| unsafe {
+                channel.atomic(runtime, number, word, op, std::ptr::null_mut(), mode)
+            });
+        }
+        Ok(if mode == Mode::Blocking {
+            Ticket::DONE
+        } else {
+            Ticket::new(self.node, self.issued)
         })
     }
 
@@ -97,7 +225,14 @@ impl Peer {
         transfer: &Transfer,
         mode: Mode,
     ) -> Result<Ticket> {
-        let urgent = matches!(transfer.action, Action::Get) || transfer.notice.is_some();
+        if runtime.goes_directly(transfer, mode) {
+            runtime.check_running()?;
+            // SAFETY: the caller's promise.
+            return unsafe { self.transfer_directly(runtime, transfer, mode) };
+        }
+        let is_get = matches!(transfer.action, Action::Get);
+        self.switch_to_server(runtime, transfer.remote.target, mode, !is_get)?;
+        let urgent = is_get || transfer.notice.is_some();
         // SAFETY: the caller's promise.
         self.request(runtime, mode, urgent, |channel, number| unsafe {
             channel.transfer(runtime, number, transfer, mode)
@@ -114,6 +249,7 @@ impl Peer {
         previous: *mut u8,
         mode: Mode,
     ) -> Result<Ticket> {
+        self.switch_to_server(runtime, word.target, mode, true)?;
         // SAFETY: the caller's promise.
         self.request(
             runtime,
@@ -147,28 +283,35 @@ impl Peer {
     pub(super) fn test(&mut self, runtime: &Runtime, ticket: Ticket) -> Result<bool> {
         let number = self.number(ticket);
         let unfinished = self.on_open(runtime, |channel| Ok(!channel.test(runtime, number)?))?;
-        Ok(!unfinished)
+        let in_flight = self.on_direct(runtime, |direct| Ok(!direct.test(number)?))?;
+        Ok(!unfinished && !in_flight)
     }
 
     pub(super) fn wait(&mut self, runtime: &Runtime, ticket: Ticket) -> Result<()> {
         let number = self.number(ticket);
-        self.on_open(runtime, |channel| channel.wait(runtime, number))
+        self.on_open(runtime, |channel| channel.wait(runtime, number))?;
+        self.on_direct(runtime, |direct| direct.wait(&runtime.waiter, number))
     }
 
     pub(super) fn flush(&mut self, runtime: &Runtime) -> Result<()> {
-        self.on_open(runtime, |channel| channel.settle(runtime))
+        self.on_open(runtime, |channel| channel.settle(runtime))?;
+        self.on_direct(runtime, |direct| direct.settle(&runtime.waiter))
     }
 
     /// Sends what `fence` would send, without waiting.
     pub(super) fn start_fence(&mut self, runtime: &Runtime, coverage: Coverage) -> Result<()> {
+        self.start_direct_fence(runtime)?;
         self.on_open(runtime, |channel| channel.start_fence(runtime, coverage))
     }
 
     pub(super) fn fence(&mut self, runtime: &Runtime, coverage: Coverage) -> Result<()> {
-        self.on_open(runtime, |channel| channel.fence(runtime, coverage))
+        self.start_direct_fence(runtime)?;
+        self.on_open(runtime, |channel| channel.fence(runtime, coverage))?;
+        (self.written_by_server, self.written_directly) = Default::default();
+        self.finish_direct_fence(runtime)
     }
 
     pub(super) fn disconnect(&mut self) {
-        self.server = None;
+        (self.server, self.direct) = (None, None);
     }
 }

@@ -3,13 +3,17 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
+use super::rdma::Adapter;
 use super::server::{Directory, Server};
 use super::stats::Counters;
-use super::{Coverage, Stream};
+use super::{Coverage, Mode, Stream, Transfer};
 use crate::boot::{Boot, Sentry, Topology, say};
 use crate::memory::{Arena, Heap, RankBlock, Segment, Waiter, adopt, lock};
 use crate::observe::Observer;
-use crate::{Error, Options, Rdma, Result};
+use crate::{Error, Options, Result};
+
+/// Registering commits every page, and larger globals may be arrays that are mostly never touched.
+const REGISTERED_GLOBALS_BYTES: usize = 64 << 20;
 
 pub(crate) struct Runtime {
     /// Operations must leave the inlined path: they are counted or observed, or the job has ended.
@@ -22,6 +26,8 @@ pub(crate) struct Runtime {
     /// Where the ranges of `options.adopted` lie.
     pub(crate) adopted: Vec<Segment>,
     pub(crate) waiter: Waiter,
+    /// On every rank if the job uses RDMA, else on none.
+    pub(crate) adapter: Option<Arc<Adapter>>,
     pub(crate) counters: Counters,
     pub(crate) observer: Option<Arc<Observer>>,
     pub(crate) options: Options,
@@ -36,19 +42,33 @@ impl Runtime {
     /// Collective. Fails on every rank or on none.
     pub(crate) fn start(boot: Arc<dyn Boot>, options: Options) -> Result<Arc<Self>> {
         let topology = Topology::discover(&*boot, &options)?;
-        if options.rdma == Rdma::Require {
-            return Err(Error::Start(
-                "FARSPAN_RDMA=require, but this build has no RDMA route".to_owned(),
-            ));
-        }
         let arena = Arc::new(Arena::share(&*boot, &topology)?);
         let local_index = topology.local_index(topology.rank);
         let mut heap = Heap::new(arena.clone(), local_index, topology.machine_ranks);
         // SAFETY: `raw::start_adopting`'s caller vouches for its threads, and ours start later.
-        let adopted = boot.agree(unsafe { adopt(&arena, &mut heap, &options.adopted) })?;
-        let (server, directory) = Server::start_all(&boot, &topology, &arena, &options)?;
-        let sentry = Sentry::post(&boot, &topology, &options)?;
+        let mut adopted = boot.agree(unsafe { adopt(&arena, &mut heap, &options.adopted) })?;
         let observer = Observer::start(&boot, &topology, &options)?;
+        let waiter = |chores| {
+            Waiter::new(
+                boot.clone(),
+                arena.clone(),
+                &topology,
+                options.timeout,
+                chores,
+                observer.clone().map(|observer| observer as _),
+            )
+        };
+        let adapter = Adapter::start(&boot, &topology, &arena, waiter(None), &options)?;
+        let (server, directory) =
+            Server::start_all(&boot, &topology, &arena, adapter.as_ref(), &options)?;
+        let sentry = Sentry::post(&boot, &topology, &options)?;
+        for segment in &mut adopted {
+            let adapter = adapter
+                .as_ref()
+                .filter(|_| segment.bytes <= REGISTERED_GLOBALS_BYTES);
+            // If that fails, they are reached through the server.
+            let _ = adapter.map(|adapter| adapter.expose(segment));
+        }
         for (range, segment) in options.adopted.iter().zip(&adopted) {
             let name = Some("the global variables");
             (observer.iter()).for_each(|observer| observer.allocated(segment, name, range.start));
@@ -62,14 +82,8 @@ impl Runtime {
             ended: AtomicBool::new(false),
             heap: Mutex::new(heap),
             adopted,
-            waiter: Waiter::new(
-                boot.clone(),
-                arena.clone(),
-                &topology,
-                options.timeout,
-                chores,
-                observer.clone().map(|observer| observer as _),
-            ),
+            waiter: waiter(chores),
+            adapter,
             observer,
             counters: Counters::new(options.stats),
             streams: Mutex::default(),
@@ -96,6 +110,12 @@ impl Runtime {
         } else {
             Ok(())
         }
+    }
+
+    /// Whether `transfer`, to another node, goes by RDMA.
+    #[inline]
+    pub(super) fn goes_directly(&self, transfer: &Transfer, mode: Mode) -> bool {
+        (self.adapter.as_ref()).is_some_and(|adapter| adapter.takes(transfer, mode))
     }
 
     fn block(&self) -> &RankBlock {
@@ -145,6 +165,9 @@ impl Runtime {
         if let Some(observer) = &self.observer {
             observer.freed(self.arena.table().key(slot));
         }
+        if let Some(adapter) = &self.adapter {
+            adapter.withdraw(slot)?;
+        }
         lock(&self.heap).free(slot);
         Ok(())
     }
@@ -165,6 +188,7 @@ impl Runtime {
         // Servers stop last: another rank may still be completing its writes.
         self.boot.gather(0_u8)?;
         drop((sentry, lock(&self.server).take()));
+        self.adapter.iter().for_each(|adapter| adapter.stop());
         // A window that outlives the job keeps the arena mapped, but need not keep these pages.
         self.reclaim()?;
         lock(&self.heap).trim_cache(0);

@@ -41,6 +41,11 @@ pub struct Stats {
     pub messages: u64,
     /// Round trips made only to learn that earlier writes have arrived.
     pub fences: u64,
+    /// Bytes that the program's operations moved over RDMA.
+    pub rdma_bytes: u64,
+    /// Those of them that were copied through the pool of registered memory. A
+    /// [`Buffer`](crate::Buffer) saves that copy.
+    pub staged_bytes: u64,
 }
 
 impl fmt::Display for Stats {
@@ -51,10 +56,13 @@ impl fmt::Display for Stats {
             server,
             messages,
             fences,
+            rdma_bytes,
+            staged_bytes,
         } = self;
         write!(
             formatter,
-            "shm={shm} rdma={rdma} server={server} messages={messages} fences={fences}"
+            "shm={shm} rdma={rdma} server={server} messages={messages} fences={fences} \
+             rdma_bytes={rdma_bytes} staged_bytes={staged_bytes}"
         )
     }
 }
@@ -65,6 +73,8 @@ pub(crate) struct Counters {
     operations: [AtomicU64; 3],
     messages: AtomicU64,
     fences: AtomicU64,
+    rdma_bytes: AtomicU64,
+    staged_bytes: AtomicU64,
 }
 
 impl Counters {
@@ -93,6 +103,11 @@ impl Counters {
         self.add(&self.fences, 1);
     }
 
+    pub(super) fn rdma_bytes(&self, moved: usize, staged: usize) {
+        self.add(&self.rdma_bytes, moved as u64);
+        self.add(&self.staged_bytes, staged as u64);
+    }
+
     pub(crate) fn read(&self) -> Stats {
         let [shm, rdma, server] = self.operations.each_ref().map(|count| count.load(Relaxed));
         Stats {
@@ -101,6 +116,8 @@ impl Counters {
             server,
             messages: self.messages.load(Relaxed),
             fences: self.fences.load(Relaxed),
+            rdma_bytes: self.rdma_bytes.load(Relaxed),
+            staged_bytes: self.staged_bytes.load(Relaxed),
         }
     }
 }

@@ -85,7 +85,7 @@ impl Stream {
 
     #[cold]
     unsafe fn submit_slowly(&self, transfer: &Transfer, mode: Mode) -> Result<Ticket> {
-        let route = self.route(transfer);
+        let route = self.route(transfer, mode);
         self.admit(transfer.remote.target, route, mode)?;
         // SAFETY: as in `submit`.
         let start = || unsafe { self.dispatch(transfer, mode) };
@@ -112,9 +112,11 @@ impl Stream {
     }
 
     /// The route that `transfer` would take.
-    pub(crate) fn route(&self, transfer: &Transfer) -> Route {
+    pub(crate) fn route(&self, transfer: &Transfer, mode: Mode) -> Route {
         if transfer.remote.target.member.near().is_some() {
             Route::Shm
+        } else if self.runtime.goes_directly(transfer, mode) {
+            Route::Rdma
         } else {
             Route::Server
         }

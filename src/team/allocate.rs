@@ -7,8 +7,9 @@ use farspan_accumulate::{Element, ElementType};
 
 use super::Team;
 use crate::access::Allocation;
+use crate::boot::say;
 use crate::memory::{Contents, Segment, Shortage, lock};
-use crate::{Context, Error, Mutexes, Result, Window};
+use crate::{Context, Error, Mutexes, Rdma, Result, Window};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -34,24 +35,35 @@ impl Request {
 pub(super) struct Outcome {
     segment: Segment,
     /// 0, or a `Shortage`.
-    shortage: usize,
+    shortage: u32,
+    /// 0, or the `errno` for which it is not registered for RDMA.
+    unregistered: i32,
 }
 
 impl Outcome {
     /// Allocates this rank's part for the team of `context`.
     pub(super) fn allocate(context: &Context, bytes: usize, contents: Contents) -> Self {
-        match lock(&context.runtime().heap).allocate(bytes, contents, Allocation::holders(context))
-        {
-            Ok(segment) => Self {
-                segment,
-                shortage: 0,
-            },
+        let runtime = context.runtime();
+        let allocated = lock(&runtime.heap).allocate(bytes, contents, Allocation::holders(context));
+        match allocated {
+            Ok(mut segment) => {
+                // Registering would commit the pages.
+                let adapter = runtime
+                    .adapter
+                    .as_ref()
+                    .filter(|_| contents != Contents::LazyZero);
+                let refusal = adapter.and_then(|adapter| adapter.expose(&mut segment).err());
+                Self {
+                    segment,
+                    shortage: 0,
+                    unregistered: refusal
+                        .map_or(0, |cause| cause.raw_os_error().unwrap_or(libc::EIO)),
+                }
+            }
             Err(shortage) => Self {
-                segment: Segment {
-                    bytes,
-                    ..Segment::zeroed()
-                },
-                shortage: shortage as usize,
+                segment: Segment::new(0, bytes, Zeroable::zeroed()),
+                shortage: shortage as u32,
+                unregistered: 0,
             },
         }
     }
@@ -59,12 +71,12 @@ impl Outcome {
     /// Fails, freeing the caller's own part, if any of `all` failed.
     pub(super) fn check(&self, all: &[Self], parent: &Context) -> Result<()> {
         let Some(rank) = all.iter().position(|outcome| outcome.shortage != 0) else {
-            return Ok(());
+            return self.check_registered(all, parent);
         };
         if self.shortage == 0 && self.segment.key != Zeroable::zeroed() {
             parent.runtime().free(self.segment.key.slot)?;
         }
-        let cause = match all[rank].shortage {
+        let cause = match all[rank].shortage as usize {
             code if code == Shortage::Slots as usize => {
                 "its node has too many live allocations".to_owned()
             }
@@ -80,6 +92,35 @@ impl Outcome {
         Err(Error::OutOfMemory(format!(
             "rank {rank} cannot allocate {bytes} bytes: {cause}"
         )))
+    }
+
+    /// A part that is not registered is reached through its node's server, unless RDMA is required.
+    fn check_registered(&self, all: &[Self], parent: &Context) -> Result<()> {
+        static WARNING: std::sync::Once = std::sync::Once::new();
+        let Some(rank) = all.iter().position(|outcome| outcome.unregistered != 0) else {
+            return Ok(());
+        };
+        let cause = format!(
+            "{} bytes of rank {} cannot be registered for RDMA: {}; raise the locked-memory limit \
+             of the ranks: `ulimit -l unlimited`",
+            all[rank].segment.bytes,
+            parent.world_rank(rank)?,
+            std::io::Error::from_raw_os_error(all[rank].unregistered),
+        );
+        if parent.runtime().options.rdma == Rdma::Require {
+            parent.runtime().free(self.segment.key.slot)?;
+            return Err(Error::OutOfMemory(format!(
+                "FARSPAN_RDMA=require, but {cause}"
+            )));
+        }
+        if parent.rank() == 0 {
+            WARNING.call_once(|| {
+                say(&format!(
+                    "farspan: warning: some windows go without RDMA, because {cause}"
+                ))
+            });
+        }
+        Ok(())
     }
 
     pub(super) fn join(context: &Context, outcomes: impl IntoIterator<Item = Self>) -> Allocation {

@@ -19,6 +19,7 @@ use link::{Endpoint, Kind, Listener, Pipe};
 use service::Service;
 
 use super::Runtime;
+use super::rdma::Adapter;
 use crate::boot::{Boot, Topology};
 use crate::memory::{Arena, Chores};
 use crate::{Error, Options, Result};
@@ -37,7 +38,7 @@ impl Directory {
     fn connect(runtime: &Runtime, node: usize) -> io::Result<Box<dyn Pipe>> {
         link::connect(
             runtime,
-            runtime.directory.kind,
+            &runtime.directory.kind,
             &runtime.directory.endpoints[node],
         )
     }
@@ -55,9 +56,10 @@ impl Server {
         boot: &Arc<dyn Boot>,
         topology: &Topology,
         arena: &Arc<Arena>,
+        adapter: Option<&Arc<Adapter>>,
         options: &Options,
     ) -> Result<(Option<Self>, Directory)> {
-        let kind = boot.agree(Kind::choose(&**boot, options))?;
+        let kind = boot.agree(Kind::choose(&**boot, adapter, options))?;
         if topology.nodes.len() == 1 {
             return Ok((
                 None,
@@ -69,7 +71,7 @@ impl Server {
         }
         let servers = options.servers.unwrap_or(1);
         let start = || -> Result<_> {
-            let (listener, endpoint) = link::listen(&**boot, kind, topology, options)?;
+            let (listener, endpoint) = link::listen(&**boot, &kind, topology, options)?;
             let server = Self::start(listener, boot, topology, arena, options);
             Ok((
                 server.map_err(Error::starting("starting the data server"))?,

@@ -3,9 +3,12 @@
 #[cfg(feature = "mpi")]
 mod mpi;
 mod tcp;
+#[cfg(feature = "rdma")]
+mod verbs;
 
 use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
@@ -13,7 +16,8 @@ use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::boot::{Boot, Topology};
 use crate::route::Runtime;
-use crate::{Error, Link, Options, Result};
+use crate::route::rdma::Adapter;
+use crate::{Link, Options, Result};
 
 /// Memory that another rank may be writing, so no slice can stand for it.
 #[derive(Clone, Copy)]
@@ -43,6 +47,9 @@ pub(super) enum Want {
 pub(super) enum Alarm {
     /// This descriptor, the same for the pipe's whole life, becomes ready.
     On(RawFd, Want),
+    /// It can already.
+    #[cfg(feature = "rdma")]
+    Now,
     /// Only by trying again.
     None,
 }
@@ -88,31 +95,41 @@ pub(super) struct Endpoint {
 }
 
 /// The link that a job uses.
-#[derive(Clone, Copy)]
 pub(super) enum Kind {
     Tcp,
+    #[cfg(feature = "rdma")]
+    Verbs(Arc<Adapter>),
     #[cfg(feature = "mpi")]
     Mpi,
 }
 
 impl Kind {
-    #[cfg_attr(not(feature = "mpi"), allow(unused_variables))]
-    pub(super) fn choose(boot: &dyn Boot, options: &Options) -> Result<Self> {
-        let lacking = |what: &str| Err(Error::Start(what.to_owned()));
+    /// A job that asks for verbs has an adapter.
+    #[cfg_attr(not(all(feature = "mpi", feature = "rdma")), allow(unused_variables))]
+    pub(super) fn choose(
+        boot: &dyn Boot,
+        adapter: Option<&Arc<Adapter>>,
+        options: &Options,
+    ) -> Result<Self> {
         match options.link {
-            Link::Auto | Link::Tcp => Ok(Self::Tcp),
-            Link::Verbs => lacking("FARSPAN_LINK=verbs needs a build with `--features rdma`"),
+            #[cfg(feature = "rdma")]
+            Link::Auto | Link::Verbs => Ok(adapter.cloned().map_or(Self::Tcp, Self::Verbs)),
+            #[cfg(not(feature = "rdma"))]
+            Link::Auto | Link::Verbs => Ok(Self::Tcp),
+            Link::Tcp => Ok(Self::Tcp),
             #[cfg(feature = "mpi")]
             Link::Mpi => mpi::communicator(boot).map(|_| Self::Mpi),
             #[cfg(not(feature = "mpi"))]
-            Link::Mpi => lacking("FARSPAN_LINK=mpi needs a build with `--features mpi`"),
+            Link::Mpi => Err(crate::Error::Start(
+                "FARSPAN_LINK=mpi needs a build with `--features mpi`".to_owned(),
+            )),
         }
     }
 }
 
 pub(super) fn listen(
     boot: &dyn Boot,
-    kind: Kind,
+    kind: &Kind,
     topology: &Topology,
     options: &Options,
 ) -> Result<(Box<dyn Listener>, Endpoint)> {
@@ -122,6 +139,14 @@ pub(super) fn listen(
     };
     match kind {
         Kind::Tcp => tcp::listen(topology, options, endpoint),
+        #[cfg(feature = "rdma")]
+        Kind::Verbs(adapter) => {
+            let (lines, endpoint) = tcp::listen(topology, options, endpoint)?;
+            Ok((
+                verbs::listen(lines, &adapter.device, topology.secret),
+                endpoint,
+            ))
+        }
         #[cfg(feature = "mpi")]
         Kind::Mpi => Ok((mpi::listen(boot)?, endpoint)),
     }
@@ -129,11 +154,16 @@ pub(super) fn listen(
 
 pub(super) fn connect(
     runtime: &Runtime,
-    kind: Kind,
+    kind: &Kind,
     endpoint: &Endpoint,
 ) -> io::Result<Box<dyn Pipe>> {
     match kind {
         Kind::Tcp => tcp::connect(endpoint, &runtime.options),
+        #[cfg(feature = "rdma")]
+        Kind::Verbs(adapter) => {
+            let line = tcp::connect(endpoint, &runtime.options)?;
+            verbs::connect(line, &adapter.device, runtime.topology.secret)
+        }
         #[cfg(feature = "mpi")]
         Kind::Mpi => mpi::connect(&*runtime.boot, endpoint.rank),
     }
@@ -142,7 +172,9 @@ pub(super) fn connect(
 /// Sleeps until `alarm`, or for `at_most`.
 pub(super) fn sleep(alarm: Alarm, at_most: Duration) -> io::Result<()> {
     let Alarm::On(descriptor, want) = alarm else {
-        std::thread::sleep(at_most.min(Duration::from_micros(200)));
+        if alarm == Alarm::None {
+            std::thread::sleep(at_most.min(Duration::from_micros(200)));
+        }
         return Ok(());
     };
     let flags = match want {

@@ -1,0 +1,49 @@
+//! The direct route and the verbs link, on a real device. Without one, every trial fails.
+//!
+//! `FARSPAN_TEST_ROUTES=rdma scripts/softroce-run PROGRAM` provides one. The suites in `faults`
+//! need root, and all ranks on one machine.
+
+mod direct;
+mod faults;
+mod memory;
+#[path = "../support/mod.rs"]
+mod support;
+mod switching;
+
+use support::Suite;
+
+fn main() -> std::process::ExitCode {
+    support::main([
+        Suite::cases(
+            "direct",
+            &[3],
+            cases![
+                direct::the_shape_picks_the_route,
+                direct::rows_arrive_from_any_memory,
+                direct::one_route_adds_no_message,
+                direct::a_signal_follows_a_long_put,
+                memory::registrations_end_with_their_memory,
+                memory::a_child_process_disturbs_nothing,
+            ],
+        )
+        .with("FARSPAN_STATS", "1"),
+        Suite::cases(
+            "switching",
+            &[3],
+            cases![
+                switching::direct_operations_wait_for_the_server,
+                switching::the_server_waits_for_direct_puts,
+                switching::a_third_rank_sees_fenced_puts,
+            ],
+        )
+        .with("FARSPAN_STATS", "1")
+        .with("FARSPAN_SERVER_DELAY", "0.02"),
+        Suite::program("settings", &[3], faults::settings_choose),
+        Suite::cases("stopped", &[3], cases![faults::the_target_may_be_stopped]),
+        Suite::program("lacking", &[3], faults::lack_memory_then_a_device)
+            .judged_by(faults::judge_warnings),
+        Suite::cases("cut", &[3], cases![faults::lose_the_queue_pair])
+            .with("FARSPAN_PEER_TIMEOUT", "4")
+            .judged_by(faults::judge_completion_error),
+    ])
+}

@@ -1,0 +1,58 @@
+//! Order across the two routes. The server is slow here, and the direct puts are long.
+
+use farspan::{Compare, Result, Team};
+
+/// Far more than an adapter sends before a put returns.
+const LEN: usize = 1 << 17;
+
+pub fn direct_operations_wait_for_the_server(world: &Team) -> Result<()> {
+    let (window, last) = (world.allocate::<u64>(1)?, world.size() - 1);
+    let word = window.at(last, 0)?;
+    for round in (0..3).filter(|_| world.rank() == 0) {
+        world.accumulate(word, 1, &[5])?;
+        assert_eq!(world.get_value(word)?, round + 5, "a get overtook");
+        world.scope(|scope| scope.accumulate(word, 1, &[100]).map(drop))?;
+        world.put_value(word, round + 1)?;
+        assert_eq!(world.fetch_add(word, 0)?, round + 1, "a put overtook");
+    }
+    world.barrier()
+}
+
+pub fn the_server_waits_for_direct_puts(world: &Team) -> Result<()> {
+    let (window, last) = (world.allocate::<u64>(LEN)?, world.size() - 1);
+    let (tail, mut seen): (Vec<usize>, _) = ((1..=16).map(|at| LEN - 2 * at).collect(), [0; 16]);
+    for round in (1..=4).filter(|_| world.rank() == 0) {
+        let (values, before) = (vec![round; LEN], world.stats());
+        world.put(window.at(last, ..)?, &values)?;
+        world.get(window.at(last, &tail)?, &mut seen)?;
+        assert_eq!(seen, [round; 16], "the server overtook");
+        let after = world.stats();
+        assert_eq!(
+            (after.rdma - before.rdma, after.server - before.server),
+            (1, 1)
+        );
+        // An emulated adapter is often too quick for the race, but the round trip always shows.
+        assert_eq!(after.fences - before.fences, 1);
+    }
+    world.barrier()
+}
+
+/// The others hear of the fence on another context, which is ordered after nothing.
+pub fn a_third_rank_sees_fenced_puts(world: &Team) -> Result<()> {
+    let (window, last) = (world.allocate::<u64>(1 + LEN)?, world.size() - 1);
+    let teller = world.new_context();
+    for round in 1..=3 {
+        if world.rank() == 0 {
+            world.put(window.at(last, 1..)?, &vec![round; LEN])?;
+            world.fence(last)?;
+            for rank in 1..world.size() {
+                teller.put_value(window.at(rank, 0)?, round)?;
+            }
+        } else {
+            world.wait_until(&window, 0, Compare::Eq, round)?;
+            assert_eq!(world.get_value(window.at(last, LEN)?)?, round);
+        }
+        world.barrier()?;
+    }
+    Ok(())
+}
