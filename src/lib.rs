@@ -22,6 +22,8 @@
 compile_error!("farspan runs on 64-bit Linux only");
 
 mod access;
+#[cfg(feature = "array")]
+pub mod array;
 mod boot;
 mod error;
 pub mod forest;
@@ -36,7 +38,8 @@ mod team;
 
 pub use access::{
     Aggregate, Atomic, Blocks, Buffer, Compare, Context, Destination, Explanation, MutexGuard,
-    Mutexes, Operation, Part, Pending, Remote, Scope, Selection, Source, Watch, Window, Word,
+    Mutexes, Operation, Part, Pending, Remote, Scope, Selection, Source, Strided, Watch, Window,
+    Word,
 };
 pub use error::{Error, Result};
 pub use farspan_accumulate::{

@@ -3,54 +3,42 @@
 //! Tasks differ a lot in cost, so ranks draw them from a shared counter. Each task reads tiles of
 //! the density and adds to tiles of the Fock matrix, wherever those lie; their owners take no part.
 
-use farspan::{Result, Team, Window};
+use farspan::array::ndarray::{ArrayView2, ArrayViewMut2, Ix1, Ix2};
+use farspan::array::{GlobalArray, s};
+use farspan::{Result, Team};
 
 use crate::chemistry::{Matrix, Task, Tasks};
-use crate::distributed::Distributed;
 
-pub struct FockBuilder<'a> {
-    world: &'a Team,
-    order: usize,
-    density: Distributed,
-    fock: Distributed,
-    /// One word, on rank 0: the next task.
-    counter: Window<usize>,
+pub struct FockBuilder {
+    density: GlobalArray<f64, Ix2>,
+    fock: GlobalArray<f64, Ix2>,
+    next_task: GlobalArray<usize, Ix1>,
 }
 
-impl<'a> FockBuilder<'a> {
+impl FockBuilder {
     /// Collective.
-    pub fn new(world: &'a Team, order: usize) -> Result<Self> {
+    pub fn new(world: &Team, order: usize) -> Result<Self> {
         Ok(Self {
-            world,
-            order,
-            density: Distributed::new(world, order)?,
-            fock: Distributed::new(world, order)?,
-            counter: world.allocate(usize::from(world.rank() == 0))?,
+            density: GlobalArray::new(world, [order, order])?,
+            fock: GlobalArray::new(world, [order, order])?,
+            next_task: GlobalArray::new(world, [1])?,
         })
     }
 
     /// Collective. Rank 0 gives the density, and gets the sum of all tasks' contributions.
     pub fn build(&mut self, tasks: &Tasks, density: Option<&Matrix>) -> Result<Option<Matrix>> {
-        let (world, all) = (self.world, 0..self.order);
-        self.density.clear(world)?;
-        self.fock.clear(world)?;
+        let order = self.fock.shape()[0];
         if let Some(density) = density {
-            world.scope(|scope| {
-                self.density
-                    .add(scope, all.clone(), all.clone(), density.as_slice())
-            })?;
-            world.put_value(self.counter.at(0, 0)?, 0)?;
+            let density = ArrayView2::from_shape([order, order], density.as_slice());
+            self.density.put(s![.., ..], density.expect("a square"))?;
         }
-        // A barrier completes every rank's writes.
-        world.barrier()?;
+        // Like a barrier, these complete every rank's writes.
+        self.fock.fill(0.0)?;
+        self.next_task.fill(0)?;
         self.work(tasks)?;
-        world.barrier()?;
-
-        let mut sum = density.map(|_| Matrix::zeros(self.order));
-        if let Some(sum) = &mut sum {
-            world.scope(|scope| self.fock.get(scope, all.clone(), all, sum.as_mut_slice()))?;
-        }
-        Ok(sum)
+        self.fock.team().barrier()?;
+        let sum = density.map(|_| self.fock.get(s![.., ..])).transpose()?;
+        Ok(sum.map(|sum| Matrix::from_fn(order, |row, column| sum[[row, column]])))
     }
 
     /// Computes one task while the density tiles of the next are on their way.
@@ -59,22 +47,25 @@ impl<'a> FockBuilder<'a> {
         let [mut density, mut next_density, fock] = buffers.each_mut();
         let mut current: Option<Task> = None;
         loop {
-            let number = self.world.fetch_add(self.counter.at(0, 0)?, 1)?;
+            let number = self.next_task.read_increment([0], 1)?;
             let next = (number < tasks.count()).then(|| tasks.get(number));
             // The scope borrows the buffers, and ends when all its transfers are done with them.
-            self.world.scope(|scope| {
+            self.fock.team().scope(|scope| {
                 let mut free = &mut next_density[..];
                 for tile in next.iter().flat_map(|task| task.tiles()) {
                     let values = free.split_off_mut(..tile.packed.len()).expect("tiles fit");
-                    self.density.get(scope, tile.rows, tile.columns, values)?;
+                    let into = ArrayViewMut2::from_shape(tile.shape(), values).expect("a tile");
+                    let patch = s![tile.rows, tile.columns];
+                    self.density.start_get(scope, patch, into)?;
                 }
                 let Some(task) = current.take() else {
                     return Ok(());
                 };
                 task.compute(density, fock);
                 for tile in task.tiles() {
-                    self.fock
-                        .add(scope, tile.rows, tile.columns, &fock[tile.packed])?;
+                    let from = ArrayView2::from_shape(tile.shape(), &fock[tile.packed]);
+                    let (patch, from) = (s![tile.rows, tile.columns], from.expect("a tile"));
+                    self.fock.start_accumulate(scope, patch, 1.0, from)?;
                 }
                 Ok(())
             })?;

@@ -8,7 +8,6 @@
 //! `FARSPAN_RANKS` sets the number of processes. The communication is in `fock.rs`.
 
 mod chemistry;
-mod distributed;
 mod fock;
 
 use std::error::Error;

@@ -15,10 +15,12 @@ pub trait Lend<T> {
     fn lend(&mut self) -> Local<'_, T>;
 }
 
-/// What a put or accumulate reads: a reference to a slice, array or vector, or a [`Part`] of one.
+/// What a put or accumulate reads: a reference to a slice, array or vector, a [`Part`] of one, or
+/// [`Strided`](super::Strided) elements.
 pub trait Source<T>: Lend<T> {}
 
-/// What a get fills: a mutable reference to a slice, array or vector, or a [`Part`] of one.
+/// What a get fills: a mutable reference to a slice, array or vector, a [`Part`] of one, or
+/// [`Strided`](super::Strided) elements.
 pub trait Destination<T>: Source<T> {}
 
 impl<T, S: AsRef<[T]> + ?Sized> Lend<T> for &S {

@@ -308,7 +308,18 @@ pub struct Pending<'scope, B> {
     buffer: MaybeUninit<B>,
 }
 
-impl<B> Pending<'_, B> {
+impl<'scope, B> Pending<'scope, B> {
+    /// A handle that can be stored beside those of other kinds of buffer. The buffer stays
+    /// borrowed until the scope ends.
+    #[inline]
+    pub fn without_buffer(self) -> Pending<'scope, ()> {
+        Pending {
+            context: self.context,
+            ticket: self.ticket,
+            buffer: MaybeUninit::new(()),
+        }
+    }
+
     /// Whether [`wait`](Self::wait) would return at once. It also moves the operation along.
     #[inline]
     pub fn test(&self) -> Result<bool> {

@@ -269,6 +269,13 @@ impl Team {
         Ok(())
     }
 
+    /// Collective. A [`barrier`](Self::barrier) that completes the operations of every context.
+    /// Members that name different windows of this team end the job, so afterwards each knows that
+    /// all are at the same point in their use of `window`.
+    pub fn barrier_on<T: Element>(&self, window: &Window<T>) -> Result<()> {
+        self.meet_over("barrier_on", &window.allocation)
+    }
+
     /// Collective. Frees a window of this team now, after completing all operations on it.
     pub fn free<T: Element>(&self, window: Window<T>) -> Result<()> {
         self.free_untyped(window.allocation)

@@ -24,6 +24,10 @@ pub struct Tile {
 }
 
 impl Tile {
+    pub fn shape(&self) -> [usize; 2] {
+        [self.rows.len(), self.columns.len()]
+    }
+
     fn position(&self, row: usize, column: usize) -> usize {
         let (row, column) = (row - self.rows.start, column - self.columns.start);
         self.packed.start + row * self.columns.len() + column

@@ -1,0 +1,330 @@
+//! Who owns what, and where in its storage.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::invalid;
+use super::pieces::Span;
+use crate::Result;
+
+pub(super) const MAX_AXES: usize = 7;
+
+/// One value for each axis.
+pub(super) type Axes<T> = SmallVec<[T; MAX_AXES]>;
+
+/// How one axis is cut into parts.
+pub(super) enum Cut {
+    /// The start of each part, and the end of the last.
+    Blocks(Vec<usize>),
+    Cyclic {
+        len: usize,
+        block: usize,
+        parts: usize,
+    },
+}
+
+/// Where an index of an axis lies.
+pub(super) struct Place {
+    pub(super) part: usize,
+    /// Its position among the part's indices.
+    pub(super) local: usize,
+    /// The indices from it to the end of its block.
+    pub(super) following: usize,
+}
+
+impl Cut {
+    pub(super) fn even(len: usize, parts: usize) -> Self {
+        let start = |part: usize| part * (len / parts) + part.min(len % parts);
+        Self::Blocks((0..=parts).map(start).collect())
+    }
+
+    pub(super) fn cyclic(len: usize, block: usize, parts: usize) -> Self {
+        match block.saturating_mul(parts) {
+            _ if parts == 1 => Self::even(len, 1),
+            cycle if cycle < len => Self::Cyclic { len, block, parts },
+            _ => Self::Blocks(
+                (0..=parts)
+                    .map(|part| block.saturating_mul(part).min(len))
+                    .collect(),
+            ),
+        }
+    }
+
+    pub(super) fn parts(&self) -> usize {
+        match self {
+            Self::Blocks(bounds) => bounds.len() - 1,
+            Self::Cyclic { parts, .. } => *parts,
+        }
+    }
+
+    #[inline]
+    pub(super) fn indices(&self, part: usize) -> Indices {
+        match *self {
+            Self::Blocks(ref bounds) => Indices::range(bounds[part]..bounds[part + 1]),
+            Self::Cyclic { len, block, parts } => {
+                let (first, cycle) = (part * block, parts * block);
+                Indices {
+                    first,
+                    block,
+                    cycle,
+                    len: len / cycle * block + (len % cycle).saturating_sub(first).min(block),
+                }
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn place(&self, index: usize) -> Place {
+        match *self {
+            Self::Blocks(ref bounds) => {
+                let part = bounds.partition_point(|&start| start <= index) - 1;
+                Place {
+                    part,
+                    local: index - bounds[part],
+                    following: bounds[part + 1] - index,
+                }
+            }
+            Self::Cyclic { block, parts, .. } => Place {
+                part: index / block % parts,
+                local: index / block / parts * block + index % block,
+                following: block - index % block,
+            },
+        }
+    }
+}
+
+/// `len` indices of an axis: `block` in a row from `first`, and again every `cycle`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Indices {
+    pub(super) first: usize,
+    pub(super) len: usize,
+    block: usize,
+    cycle: usize,
+}
+
+impl Indices {
+    /// Blocks up to this long are cheaper to fetch as a few long strides than one by one.
+    const SHORT_BLOCK: usize = 4;
+
+    pub(super) fn range(range: Range<usize>) -> Self {
+        Self {
+            first: range.start,
+            len: range.len(),
+            block: range.len().max(1),
+            cycle: range.len().max(1),
+        }
+    }
+
+    pub(super) fn at(self, local: usize) -> usize {
+        self.first + local / self.block * self.cycle + local % self.block
+    }
+
+    /// The runs of neighbouring indices among the `local` ones.
+    pub(super) fn runs(self, local: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let mut next = local.start;
+        std::iter::from_fn(move || {
+            let start = (next < local.end).then_some(next)?;
+            next = local.end.min((start / self.block + 1) * self.block);
+            Some(self.at(start)..self.at(next - 1) + 1)
+        })
+    }
+
+    /// Covers the `local` indices with spans, for a buffer that holds them `stride` apart.
+    pub(super) fn for_each_span(
+        self,
+        local: Range<usize>,
+        stride: isize,
+        mut each: impl FnMut(Span),
+    ) {
+        if self.block <= Self::SHORT_BLOCK && self.block * self.block < local.len() {
+            return (0..self.block).for_each(|phase| {
+                each(Span {
+                    start: self.at(local.start + phase),
+                    step: self.cycle,
+                    count: (local.len() - phase).div_ceil(self.block),
+                    offset: phase as isize * stride,
+                    stride: self.block as isize * stride,
+                });
+            });
+        }
+        let mut offset = 0;
+        for run in self.runs(local) {
+            each(Span {
+                start: run.start,
+                step: 1,
+                count: run.len(),
+                offset,
+                stride,
+            });
+            offset += run.len() as isize * stride;
+        }
+    }
+}
+
+/// A distribution, applied to a shape.
+pub(super) struct Grid {
+    pub(super) shape: Axes<usize>,
+    pub(super) cuts: Vec<Cut>,
+    pub(super) ghosts: Axes<usize>,
+    pub(super) periodic: Axes<bool>,
+}
+
+impl Grid {
+    pub(super) fn has_ghosts(&self) -> bool {
+        self.ghosts.iter().any(|&width| width > 0)
+    }
+
+    /// The length of the storage of `part` along `axis`.
+    #[inline]
+    pub(super) fn padded(&self, axis: usize, part: usize) -> usize {
+        self.cuts[axis].indices(part).len + 2 * self.ghosts[axis]
+    }
+
+    pub(super) fn share(&self, rank: usize) -> Share {
+        let mut axes = Axes::from_elem(Indices::range(0..0), self.cuts.len());
+        if rank < self.cuts.iter().map(Cut::parts).product() {
+            let mut rest = rank;
+            for (indices, cut) in axes.iter_mut().zip(&self.cuts).rev() {
+                *indices = cut.indices(rest % cut.parts());
+                rest /= cut.parts();
+            }
+        }
+        Share {
+            shape: axes.iter().map(|indices| indices.len).collect(),
+            ghosts: self.ghosts.clone(),
+            axes,
+        }
+    }
+
+    /// The owner of an element, and its position in the owner's storage.
+    pub(super) fn locate(&self, index: &[usize]) -> Result<(usize, usize)> {
+        let shape = &self.shape;
+        if index.len() != shape.len() || index.iter().zip(shape).any(|(at, len)| at >= len) {
+            return Err(invalid(format!(
+                "there is no index {index:?} in an array of shape {shape:?}"
+            )));
+        }
+        let (mut rank, mut position) = (0, 0);
+        for (axis, cut) in self.cuts.iter().enumerate() {
+            let Place { part, local, .. } = cut.place(index[axis]);
+            rank = rank * cut.parts() + part;
+            position = position * self.padded(axis, part) + local + self.ghosts[axis];
+        }
+        Ok((rank, position))
+    }
+}
+
+/// The elements that one rank owns: all combinations of some indices of each axis.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Share {
+    pub(super) axes: Axes<Indices>,
+    pub(super) ghosts: Axes<usize>,
+    shape: Axes<usize>,
+}
+
+impl Share {
+    /// How many indices of each axis it has. This is the shape of the rank's local view.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.shape.contains(&0)
+    }
+
+    /// The array's index for the index `local` of the local view, along `axis`.
+    ///
+    /// # Panics
+    /// If either is outside the [`shape`](Self::shape).
+    pub fn index(&self, axis: usize, local: usize) -> usize {
+        let len = self.shape[axis];
+        assert!(local < len, "a share has {len} indices, so not {local}");
+        self.axes[axis].at(local)
+    }
+
+    /// Its indices along `axis`, ascending. Only a cyclic distribution has more than one range.
+    ///
+    /// # Panics
+    /// If the array has no such axis.
+    pub fn ranges(&self, axis: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+        self.axes[axis].runs(0..self.shape[axis])
+    }
+
+    /// The shape of its storage.
+    pub(super) fn padded(&self) -> Axes<usize> {
+        let axes = self.shape.iter().zip(&self.ghosts);
+        axes.map(|(len, ghosts)| len + 2 * ghosts).collect()
+    }
+
+    pub(super) fn strides(&self) -> Axes<isize> {
+        row_major(&self.padded())
+    }
+
+    /// Where the first element of `tile`, in local indices, lies in its storage.
+    pub(super) fn position(&self, tile: &[Range<usize>]) -> usize {
+        let axes = tile.iter().zip(&self.ghosts).zip(self.padded());
+        axes.fold(0, |position, ((range, ghosts), padded)| {
+            position * padded + range.start + ghosts
+        })
+    }
+
+    /// All of it, as a tile.
+    pub(super) fn whole(&self) -> Axes<Range<usize>> {
+        self.shape.iter().map(|&len| 0..len).collect()
+    }
+}
+
+pub(super) fn row_major(shape: &[usize]) -> Axes<isize> {
+    let mut strides = Axes::from_elem(1, shape.len());
+    for axis in (1..shape.len()).rev() {
+        strides[axis - 1] = strides[axis] * shape[axis] as isize;
+    }
+    strides
+}
+
+pub(super) fn lengths(tile: &[Range<usize>]) -> Axes<usize> {
+    tile.iter().map(Range::len).collect()
+}
+
+/// Visits every index of `shape` in row-major order.
+#[inline]
+pub(super) fn for_each_index(
+    shape: &[usize],
+    mut each: impl FnMut(&[usize]) -> Result<()>,
+) -> Result<()> {
+    if shape.contains(&0) {
+        return Ok(());
+    }
+    let mut index = [0; MAX_AXES];
+    let index = &mut index[..shape.len()];
+    loop {
+        each(index)?;
+        let Some(axis) = (0..shape.len()).rfind(|&axis| index[axis] + 1 < shape[axis]) else {
+            return Ok(());
+        };
+        index[axis] += 1;
+        index[axis + 1..].fill(0);
+    }
+}
+
+/// Covers `shape` with tiles of at most `most` elements, each a run of the row-major order.
+pub(super) fn for_each_tile(
+    shape: &[usize],
+    most: usize,
+    each: &mut dyn FnMut(&[Range<usize>]) -> Result<()>,
+) -> Result<()> {
+    let (mut sides, mut room) = (Axes::from(shape), most);
+    for side in sides.iter_mut().rev() {
+        *side = room.min(*side).max(1);
+        room /= *side;
+    }
+    let axes = || shape.iter().zip(&sides);
+    let counts: Axes<usize> = axes().map(|(len, side)| len.div_ceil(*side)).collect();
+    for_each_index(&counts, |index| {
+        let range =
+            |((&len, side), at): ((&usize, &usize), &usize)| at * side..len.min((at + 1) * side);
+        each(&axes().zip(index).map(range).collect::<Axes<_>>())
+    })
+}

@@ -1,0 +1,142 @@
+//! A rank's own elements, without a copy.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use ndarray::{
+    ArrayView, ArrayViewMut, Dimension, RawArrayViewMut, ShapeBuilder, Slice, StrideShape,
+};
+
+use super::{GlobalArray, Share, Storage, dimension};
+use crate::{Element, Result, Team};
+
+/// This rank's share of an array, while no rank can reach it: see [`GlobalArray::with_local`].
+pub struct Local<'a, T, D> {
+    storage: &'a Storage<T>,
+    share: Share,
+    /// The ghost updates so far.
+    round: u64,
+    dimension: PhantomData<D>,
+}
+
+impl<T: Element, D: Dimension> Local<'_, T, D> {
+    /// Which elements of the array these are.
+    pub fn share(&self) -> Share {
+        self.share.clone()
+    }
+
+    /// The owned elements. On a rank that owns nothing it is empty.
+    pub fn view(&self) -> ArrayView<'_, T, D> {
+        // SAFETY: other ranks write only during `update_ghosts`, which borrows `self` mutably.
+        unsafe { self.storage.interior(&self.share).deref_into_view() }
+    }
+
+    /// The owned elements, to change.
+    pub fn view_mut(&mut self) -> ArrayViewMut<'_, T, D> {
+        // SAFETY: as in `view`; no other rank reads them.
+        unsafe { self.storage.interior(&self.share).deref_into_view_mut() }
+    }
+
+    /// The owned elements, with the ghost cells on both sides of each axis.
+    pub fn padded(&self) -> ArrayView<'_, T, D> {
+        // SAFETY: as in `view`.
+        unsafe { self.storage.padded(&self.share).deref_into_view() }
+    }
+
+    /// The owned elements and the ghost cells, to change; for instance, to set boundary values.
+    pub fn padded_mut(&mut self) -> ArrayViewMut<'_, T, D> {
+        // SAFETY: as in `view_mut`.
+        unsafe { self.storage.padded(&self.share).deref_into_view_mut() }
+    }
+
+    /// Fills the ghost cells, corners included, with the elements that they mirror. Those outside
+    /// the array on an axis that is not periodic are left alone, and start as zeros.
+    ///
+    /// Every rank calls it equally often, but waits only for the ranks whose elements it mirrors.
+    /// The cells hold their data on return. It is an error if such a rank leaves
+    /// [`with_local`](GlobalArray::with_local) instead.
+    pub fn update_ghosts(&mut self) -> Result<()> {
+        self.round += 1;
+        self.storage.update_ghosts(self.round)
+    }
+}
+
+impl<T, D> std::fmt::Debug for Local<'_, T, D> {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "Local({:?})", self.share.shape())
+    }
+}
+
+/// Ends the job if it is dropped: a rank that went on could write what others still borrow.
+struct MustMeet<'a>(&'a Team);
+
+impl Drop for MustMeet<'_> {
+    fn drop(&mut self) {
+        self.0.abort("panicked while an array was borrowed");
+    }
+}
+
+impl<T: Element> Storage<T> {
+    fn padded<D: Dimension>(&self, own: &Share) -> RawArrayViewMut<T, D> {
+        let shape: StrideShape<D> = dimension::<D>(&own.padded()).into_shape_with_order().into();
+        // SAFETY: the window has this many elements.
+        unsafe { RawArrayViewMut::from_shape_ptr(shape, self.base()) }
+    }
+
+    fn interior<D: Dimension>(&self, own: &Share) -> RawArrayViewMut<T, D> {
+        let mut view = self.padded::<D>(own);
+        let inside = |axis: usize| -> Range<usize> {
+            own.ghosts[axis]..own.ghosts[axis] + own.shape()[axis]
+        };
+        view.slice_each_axis_inplace(|axis| Slice::from(inside(axis.axis.index())));
+        view
+    }
+
+    /// Collective. Runs `body` while every member has borrowed the array mutably, and none has an
+    /// operation under way on it.
+    pub(super) fn exclusively<R>(&mut self, body: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
+        self.team.barrier_on(&self.window)?;
+        let guard = MustMeet(&self.team);
+        let outcome = body(self);
+        self.leave()
+            .unwrap_or_else(|error| self.team.abort(&error.to_string()));
+        std::mem::forget(guard);
+        outcome
+    }
+
+    fn leave(&self) -> Result<()> {
+        let Some(exchange) = &self.exchange else {
+            return self.team.barrier_on(&self.window);
+        };
+        exchange.announce_leaving(&self.team)?;
+        self.team.barrier_on(&self.window)?;
+        exchange.reset(&self.team)
+    }
+}
+
+/// # Local access
+impl<T: Element, D: Dimension> GlobalArray<T, D> {
+    /// Collective. Lends `body` this rank's own elements and ghost cells, without a copy.
+    ///
+    /// The members meet before and after `body`, which may be long: it can update the ghost cells,
+    /// use other arrays, and call collectives. It sees all earlier operations of all members, and
+    /// their later ones see what it wrote. A panic in it ends the job.
+    pub fn with_local<R>(&mut self, body: impl FnOnce(&mut Local<T, D>) -> Result<R>) -> Result<R> {
+        self.storage.exclusively(|storage| {
+            body(&mut Local {
+                storage,
+                share: storage.own(),
+                round: 0,
+                dimension: PhantomData,
+            })
+        })
+    }
+
+    /// This rank's own elements, for programs that keep ranks apart themselves. Not collective.
+    ///
+    /// A view made from it is sound only while no rank writes those elements and, for a mutable
+    /// one, none reads them. [`with_local`](Self::with_local) is the safe way.
+    pub fn raw_local(&self) -> RawArrayViewMut<T, D> {
+        self.storage.interior(&self.storage.own())
+    }
+}

@@ -1,0 +1,169 @@
+//! Dense arrays that are spread over a team, in the manner of Global Arrays.
+//!
+//! Any rank gets, puts and accumulates any patch of a [`GlobalArray`], without the owners' help.
+//! Patches are written with [`s!`], and their data are [`ndarray`] arrays and views.
+//!
+//! ```no_run
+//! use farspan::array::{GlobalArray, s};
+//!
+//! farspan::run(|world| {
+//!     let mut matrix = GlobalArray::new(world, [1000, 1000])?;
+//!     matrix.fill(1.0)?;
+//!     let patch = matrix.get(s![400..600, ..;2])?;
+//!     world.barrier()?;
+//!     matrix.accumulate(s![..200, 500..], 0.5, &patch)?;
+//!     println!("{}", matrix.dot(&matrix)?);
+//!     Ok(())
+//! })?;
+//! # Ok::<(), farspan::Error>(())
+//! ```
+
+mod distribution;
+mod ghosts;
+mod grid;
+mod indexed;
+mod local;
+mod matmul;
+mod npy;
+mod patch;
+mod pieces;
+mod transfer;
+mod whole;
+
+use std::marker::PhantomData;
+
+pub use distribution::Distribution;
+use ghosts::Exchange;
+use grid::Grid;
+pub use grid::Share;
+pub use local::Local;
+pub use matmul::Float;
+/// The crate whose arrays and views hold local data.
+pub use ndarray;
+use ndarray::{Dimension, IntoDimension, SliceArg};
+#[doc(no_inline)]
+pub use ndarray::{Order, s};
+pub use transfer::PendingPatch;
+
+use crate::{Element, Error, Result, Team, Window};
+
+/// An array of 1 to 7 dimensions, whose elements are spread over the members of a team.
+///
+/// `D` is a dimension type of [`ndarray`], such as `Ix2`; seven dimensions need `IxDyn`. Ranks are
+/// numbered by the array's team. Dropping it is not collective.
+///
+/// # Order
+/// Patches and index lists use the team's default context, and are ordered and completed as its
+/// other operations are. A collective method first completes all operations of all members, and
+/// every rank sees its result when it returns.
+pub struct GlobalArray<T, D> {
+    storage: Storage<T>,
+    dimension: PhantomData<D>,
+}
+
+/// An array without its dimension type, so that most code is compiled once for each element type.
+struct Storage<T> {
+    team: Team,
+    grid: Grid,
+    /// Each rank's share, with its ghost cells, in row-major order.
+    window: Window<T>,
+    exchange: Option<Exchange>,
+}
+
+impl<T: Element> Storage<T> {
+    fn new(team: &Team, shape: &[usize], distribution: &Distribution) -> Result<Self> {
+        distribution.check_agreed(team, shape)?;
+        let grid = distribution.grid(shape, team.size(), size_of::<T>())?;
+        let window = team.allocate(grid.share(team.rank()).padded().iter().product())?;
+        let exchange = grid.has_ghosts().then(|| Exchange::new(team, &grid));
+        Ok(Self {
+            exchange: exchange.transpose()?,
+            team: team.clone(),
+            grid,
+            window,
+        })
+    }
+
+    fn own(&self) -> Share {
+        self.grid.share(self.team.rank())
+    }
+
+    /// The start of this rank's storage.
+    fn base(&self) -> *mut T {
+        let own = self.window.as_ptr(self.team.rank());
+        own.expect("a rank shares its own memory").cast()
+    }
+}
+
+impl<T: Element, D: Dimension> GlobalArray<T, D> {
+    /// Collective. An array of zeros in [regular blocks](Distribution::blocks).
+    pub fn new(team: &Team, shape: impl IntoDimension<Dim = D>) -> Result<Self> {
+        Self::distributed(team, shape, &Distribution::blocks())
+    }
+
+    /// Collective. An array of zeros. If the members' shapes or distributions differ, all get an
+    /// error.
+    pub fn distributed(
+        team: &Team,
+        shape: impl IntoDimension<Dim = D>,
+        distribution: &Distribution,
+    ) -> Result<Self> {
+        Storage::new(team, shape.into_dimension().slice(), distribution).map(Self::wrap)
+    }
+
+    fn wrap(storage: Storage<T>) -> Self {
+        Self {
+            storage,
+            dimension: PhantomData,
+        }
+    }
+
+    /// The team that holds it.
+    pub fn team(&self) -> &Team {
+        &self.storage.team
+    }
+
+    /// The length of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.storage.grid.shape
+    }
+
+    /// The elements that `rank` owns. Not collective.
+    pub fn share(&self, rank: usize) -> Result<Share> {
+        self.team().world_rank(rank)?;
+        Ok(self.storage.grid.share(rank))
+    }
+
+    /// The rank that owns the element at `index`. Not collective.
+    pub fn owner(&self, index: impl AsRef<[usize]>) -> Result<usize> {
+        Ok(self.storage.grid.locate(index.as_ref())?.0)
+    }
+
+    /// The ranks that own elements of `patch`, ascending. Not collective.
+    pub fn owners(&self, patch: impl SliceArg<D>) -> Result<Vec<usize>> {
+        patch::owners(&self.storage.grid, patch.as_ref())
+    }
+}
+
+impl<T: Element, D> std::fmt::Debug for GlobalArray<T, D> {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Storage { grid, team, .. } = &self.storage;
+        let (shape, ranks) = (&grid.shape, team.size());
+        write!(
+            formatter,
+            "GlobalArray({shape:?} of {}, {ranks} ranks)",
+            T::TYPE
+        )
+    }
+}
+
+fn dimension<D: Dimension>(lengths: &[usize]) -> D {
+    let mut dimension = D::zeros(lengths.len());
+    dimension.slice_mut().copy_from_slice(lengths);
+    dimension
+}
+
+#[cold]
+fn invalid(message: String) -> Error {
+    Error::Invalid(message)
+}
