@@ -84,13 +84,17 @@ pub fn a_scope_drains_however_it_ends(world: &Team) -> Result<()> {
 
 pub fn outstanding_operations_have_no_limit(world: &Team) -> Result<()> {
     const COUNT: usize = 5000;
+    const RUN: usize = 100;
     let (window, total) = (numbered(world)?, world.allocate::<u64>(1)?);
     let peer = (world.rank() + 1) % world.size();
     let mut values = vec![0; COUNT];
     world.scope(|scope| {
-        for (at, value) in values.chunks_mut(1).enumerate() {
-            scope.get(window.at(peer, at)?, value)?;
-            scope.accumulate(total.at(0, 0)?, 1, &[1])?;
+        // In runs, since each change between RDMA and the server costs a round trip.
+        for (run, values) in values.chunks_mut(RUN).enumerate() {
+            for (at, value) in values.chunks_mut(1).enumerate() {
+                scope.get(window.at(peer, run * RUN + at)?, value)?;
+            }
+            (0..RUN).try_for_each(|_| scope.accumulate(total.at(0, 0)?, 1, &[1]).map(drop))?;
         }
         Ok(())
     })?;
