@@ -48,7 +48,11 @@ static void a_forked_child_has_its_own_globals(void) {
     int status;
     value = 1;
     pid_t child = fork();
-    if (child == 0) _exit(value++ == 1 && untouched[0] == previous + 1 ? 0 : 1);
+    if (child == 0) {
+        /* At an exit, a leak check would miss the threads that were not forked. */
+        execlp(value++ == 1 && untouched[0] == previous + 1 ? "true" : "false", "child", NULL);
+        _exit(2);
+    }
     CHECK(waitpid(child, &status, 0) == child && status == 0 && value == 1);
 }
 

@@ -19,10 +19,16 @@ static const int origin[ROWS][LENGTH] = {
 static long double source_bytes[LENGTH], dest_bytes[ROWS][LENGTH];
 static uint64_t signals[2];
 
+/* A valid number of any type. Valgrind keeps only a `double`'s digits of a `long double`. */
+static void make_element(char *element, size_t size, int number) {
+    int lowest = size > 8 ? 2 : 0;
+    memset(element, 0xC0, size);
+    memset(element, 0, lowest);
+    element[lowest] = number;
+}
+
 static void prepare(size_t size, void *fetched) {
-    /* As a `long double`, 0xC0 in every byte is a valid number. */
-    memset(source_bytes, 0xC0, sizeof source_bytes);
-    for (int at = 0; at < LENGTH; at++) ((char *)source_bytes)[at * size] = me * LENGTH + at;
+    for (int at = 0; at < LENGTH; at++) make_element((char *)source_bytes + at * size, size, me * LENGTH + at);
     memset(dest_bytes, 0, sizeof dest_bytes);
     memset(fetched, 0, ROWS * LENGTH * size);
     signals[0] = signals[1] = 5;
@@ -33,10 +39,7 @@ static void prepare(size_t size, void *fetched) {
 static int row_is(int pe, int row, const void *rows, size_t stride, size_t size) {
     for (int at = 0; at < LENGTH; at++) {
         char expected[16] = {0};
-        if (origin[row][at] >= 0) {
-            memset(expected, 0xC0, size);
-            expected[0] = pe * LENGTH + origin[row][at];
-        }
+        if (origin[row][at] >= 0) make_element(expected, size, pe * LENGTH + origin[row][at]);
         if (memcmp((const char *)rows + (row * LENGTH + at) * stride, expected, size)) return 0;
     }
     return 1;
