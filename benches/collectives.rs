@@ -86,7 +86,8 @@ fn compare_all(team: &Team, mpi: &impl Communicator) -> Result<()> {
     compare(team, "barrier", barrier)?;
 
     for (size, bytes) in SIZES {
-        let mut data = vec![0.0; bytes / 8];
+        // Not zeros, which would all be one page.
+        let mut data = vec![1.0; bytes / 8];
         let (last, mut turn) = (data.len() - 1, 0.0);
         compare(team, &format!("broadcast and barrier, {size}"), |side| {
             turn += 1.0;

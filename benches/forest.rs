@@ -1,15 +1,13 @@
 //! Forest broadcast and reduce beside MPI send and receive with packing, on two ranks.
 //!
-//! ```text
-//! CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='mpirun -n 2' \
-//!     cargo bench --no-default-features --features mpi --bench forest
-//! ```
+//! `cargo bench --features mpi --bench forest` starts Open MPI's `mpirun` itself.
 //!
 //! Each rank has leaves on the other's roots, as in a halo exchange. The MPI side posts its
 //! receive, packs with a loop written for the shape, sends, waits and unpacks. A ratio is MPI's
 //! time over the forest's, so above 1 the forest is faster.
 
 use std::hint::black_box;
+use std::process::Command;
 use std::time::Instant;
 
 use farspan::forest::{Combine, Edge, Forest, Protocol};
@@ -47,7 +45,10 @@ impl Shape {
 #[derive(Clone, Copy, Debug)]
 enum Operation {
     Broadcast,
+    /// The leaves are rewritten before each call, as by a program that computes them.
     Reduce,
+    /// The same leaves every time. MPI, which reads them in place, then finds them in its cache.
+    Resend,
 }
 
 #[derive(Clone, PartialEq)]
@@ -77,7 +78,7 @@ impl ByHand {
                 peer.immediate_send(scope, &*packed).wait_without_status();
                 receive.wait_without_status();
             }),
-            Operation::Reduce => {
+            Operation::Reduce | Operation::Resend => {
                 mpi::request::scope(|scope| {
                     let receive = peer.immediate_receive_into(scope, &mut *packed);
                     peer.immediate_send(scope, &leaves[..])
@@ -123,10 +124,19 @@ fn visit(
 type Contestant<'a> = &'a mut dyn FnMut(&mut Values) -> Result<()>;
 
 /// The slower rank's seconds for one call.
-fn sample(world: &Team, calls: usize, run: Contestant, values: &mut Values) -> Result<f64> {
+fn sample(
+    world: &Team,
+    operation: Operation,
+    calls: usize,
+    run: Contestant,
+    values: &mut Values,
+) -> Result<f64> {
     run(values)?;
     let start = Instant::now();
-    for _ in 0..calls {
+    for call in 0..calls {
+        if let Operation::Reduce = operation {
+            values.leaves.fill(call as f64);
+        }
         run(black_box(values))?;
     }
     let mut seconds = [start.elapsed().as_secs_f64() / calls as f64];
@@ -150,7 +160,7 @@ fn measure(world: &Team, operation: Operation, shape: Shape, count: usize) -> Re
                 Operation::Broadcast => channel
                     .begin_broadcast(Combine::Replace, roots)?
                     .end(leaves),
-                Operation::Reduce => channel.begin_reduce(Op::Sum, leaves)?.end(roots),
+                _ => channel.begin_reduce(Op::Sum, leaves)?.end(roots),
             },
         )
     };
@@ -181,11 +191,12 @@ fn measure(world: &Team, operation: Operation, shape: Shape, count: usize) -> Re
     }
     assert!(results[0] != values && results.iter().all(|result| *result == results[0]));
 
-    let calls = (SAMPLE_SECONDS / sample(world, 3, contestants[0], &mut values)?).ceil() as usize;
+    let calls = (SAMPLE_SECONDS / sample(world, operation, 3, contestants[0], &mut values)?).ceil()
+        as usize;
     let mut seconds = [const { Vec::new() }; 3];
     for _ in 0..SAMPLES {
         for (run, seconds) in contestants.iter_mut().zip(&mut seconds) {
-            seconds.push(sample(world, calls, run, &mut values)?);
+            seconds.push(sample(world, operation, calls, run, &mut values)?);
         }
     }
     Ok(seconds.map(|mut seconds| {
@@ -205,7 +216,7 @@ fn compare(world: &Team) -> Result<()> {
     };
     report("operation  roots        values     MPI µs     put µs     get µs  MPI/put  MPI/get");
     let mut least = f64::INFINITY;
-    for operation in [Operation::Broadcast, Operation::Reduce] {
+    for operation in [Operation::Broadcast, Operation::Reduce, Operation::Resend] {
         for shape in [Shape::Contiguous, Shape::Strided, Shape::Scattered] {
             for count in COUNTS {
                 let [mpi, put, get] = measure(world, operation, shape, count)?.map(|s| s * 1e6);
@@ -225,6 +236,14 @@ fn compare(world: &Team) -> Result<()> {
 }
 
 fn main() -> Result<()> {
+    if std::env::var_os("OMPI_COMM_WORLD_SIZE").is_none() {
+        let status = Command::new("mpirun")
+            .args(["-n", "2", "--bind-to", "core"])
+            .arg(std::env::current_exe()?)
+            .status();
+        assert!(status.expect("Open MPI's mpirun is installed").success());
+        return Ok(());
+    }
     let universe = mpi::initialize().expect("MPI starts once");
     farspan::Options::from_env()?.run_on(&universe.world(), compare)
 }

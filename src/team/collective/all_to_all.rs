@@ -1,12 +1,14 @@
 //! All-to-all. Short blocks go through the posts and the leaders' cube; long ones go straight to
 //! the member that they are for.
 
+use super::node::CopyFrom;
 use super::{BUFFER_BYTES, CACHE_LINE, Collective, Near, PAGE, pieces};
 use crate::team::fabric::Fabric;
 use crate::{Result, Signal};
+use farspan_strided::copy_bytes;
 use std::cell::Cell;
+use std::slice;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::{ptr, slice};
 
 /// On one node, members post everything that they send if it is no longer than this.
 const POSTED_BYTES: usize = 32 << 10;
@@ -66,11 +68,11 @@ impl Collective<'_> {
         let node = &self.tiers.node;
         let step = self.begin(source.len());
         // SAFETY: the buffer is as long as `source`, and not yet posted.
-        unsafe { ptr::copy_nonoverlapping(source.as_ptr(), node.own_buffer(step), source.len()) };
+        unsafe { copy_bytes(source.as_ptr(), node.own_buffer(step), source.len()) };
         self.meet(step)?;
         for (from, to) in target.chunks_exact_mut(block).enumerate() {
             // SAFETY: the buffer is posted, and has a block for each member.
-            to.copy_from_slice(unsafe {
+            to.copy_from(unsafe {
                 slice::from_raw_parts(node.buffer(from, step).add(node.me() * block), block)
             });
         }
@@ -83,7 +85,7 @@ impl Collective<'_> {
         let bytes = source.len();
         let step = self.begin(bytes);
         // SAFETY: the buffer holds `bytes`, and is not yet posted.
-        unsafe { ptr::copy_nonoverlapping(source.as_ptr(), node.own_buffer(step), bytes) };
+        unsafe { copy_bytes(source.as_ptr(), node.own_buffer(step), bytes) };
         self.meet_through_leader(step, || {
             // SAFETY: the buffers hold `bytes`, and their owners are waiting for the leader.
             let buffer = |at| unsafe { slice::from_raw_parts_mut(node.buffer(at, step), bytes) };
@@ -104,12 +106,12 @@ impl Collective<'_> {
                 .chunks_exact(parcel_bytes)
             {
                 let [_, index, origin] = label(parcel);
-                buffer(index)[origin * block..][..block].copy_from_slice(&parcel[LABEL_BYTES..]);
+                buffer(index)[origin * block..][..block].copy_from(&parcel[LABEL_BYTES..]);
             }
             Ok(())
         })?;
         // SAFETY: the leader has finished with the buffer.
-        target.copy_from_slice(unsafe { slice::from_raw_parts(node.own_buffer(step), bytes) });
+        target.copy_from(unsafe { slice::from_raw_parts(node.own_buffer(step), bytes) });
         Ok(())
     }
 
@@ -157,7 +159,7 @@ impl Collective<'_> {
         // SAFETY: the inbox starts with an aligned word that only signals write.
         let arrived = unsafe { AtomicU64::from_ptr(inbox.start.at(0).cast()) };
         let own = rank * block..(rank + 1) * block;
-        target[own.clone()].copy_from_slice(&source[own]);
+        target[own.clone()].copy_from(&source[own]);
         let even_share = BUFFER_BYTES / (size - 1).max(1) / CACHE_LINE * CACHE_LINE;
         let slot_bytes = block.min(even_share.max(SHORTEST_PIECE));
         for piece in pieces(block, slot_bytes) {
@@ -181,7 +183,7 @@ impl Collective<'_> {
                 for (distance, slot) in slots {
                     // SAFETY: the piece came before its signal, and the next comes after a sync.
                     let bytes = unsafe { slice::from_raw_parts(inbox.start.at(slot), piece.len()) };
-                    target[of_block((rank + size - distance) % size)].copy_from_slice(bytes);
+                    target[of_block((rank + size - distance) % size)].copy_from(bytes);
                 }
             }
         }

@@ -12,6 +12,7 @@ use crate::boot::name_ranks;
 use crate::team::fabric::Fabric;
 use crate::{Error, Result};
 use atomic::AtomicU64;
+use farspan_strided::copy_bytes;
 use std::cell::Cell;
 use std::mem::offset_of;
 use std::ops::Range;
@@ -102,6 +103,20 @@ impl Node {
         self.posts[index]
             .at((step % 2) as usize * HEAD_SPACING)
             .cast()
+    }
+}
+
+/// `copy_from_slice` by [`copy_bytes`], which avoids the C library's slow cases.
+pub(super) trait CopyFrom {
+    fn copy_from(&mut self, from: &[u8]);
+}
+
+impl CopyFrom for [u8] {
+    #[inline]
+    fn copy_from(&mut self, from: &[u8]) {
+        assert_eq!(self.len(), from.len());
+        // SAFETY: both slices have this length.
+        unsafe { copy_bytes(from.as_ptr(), self.as_mut_ptr(), from.len()) }
     }
 }
 

@@ -1,11 +1,13 @@
 //! Reductions and prefix sums. Operands always meet in an order fixed by the team's placement, and
 //! with the earlier ranks on the left, so every rank gets the same bits on every run.
 
+use super::node::CopyFrom;
 use super::{BUFFER_BYTES, CACHE_LINE, Collective, SCAN_BUFFER_BYTES, pieces};
 use crate::Result;
 use farspan_accumulate::Reduction;
+use farspan_strided::copy_bytes;
 use std::ops::Range;
-use std::{ptr, slice};
+use std::slice;
 
 /// Up to this many bytes in all the posts of a node, reading them all costs less than the further
 /// step that sharing out the work needs.
@@ -68,7 +70,7 @@ impl Combiner {
                 left = out;
             }
             if left != out {
-                ptr::copy_nonoverlapping(left, out, bytes);
+                copy_bytes(left, out, bytes);
             }
         }
     }
@@ -137,7 +139,7 @@ impl Collective<'_> {
         // SAFETY: buffers hold `bytes`, and are written before their post and read after it.
         unsafe {
             let fold = |out| combiner.fold(node.size(), |from| node.buffer(from, step), out, bytes);
-            ptr::copy_nonoverlapping(input, node.own_buffer(step), bytes);
+            copy_bytes(input, node.own_buffer(step), bytes);
             self.join(step, || {
                 fold(common);
                 let data = slice::from_raw_parts_mut(common, bytes);
@@ -145,7 +147,7 @@ impl Collective<'_> {
             })?;
             match output {
                 Some(output) if self.is_on_one_node() => fold(output),
-                Some(output) => ptr::copy_nonoverlapping(common, output, bytes),
+                Some(output) => copy_bytes(common, output, bytes),
                 None => {}
             }
         }
@@ -171,7 +173,7 @@ impl Collective<'_> {
             let posted = self.begin(bytes);
             for others in [0..share.start, share.end..bytes] {
                 let to = node.own_buffer(posted).add(others.start);
-                ptr::copy_nonoverlapping(input.add(others.start), to, others.len());
+                copy_bytes(input.add(others.start), to, others.len());
             }
             self.meet(posted)?;
 
@@ -187,7 +189,7 @@ impl Collective<'_> {
                 self.combine_between_nodes(data, true, Some(combiner))
             })?;
             if let Some(output) = output {
-                ptr::copy_nonoverlapping(common, output, bytes);
+                copy_bytes(common, output, bytes);
             }
         }
         Ok(())
@@ -214,7 +216,7 @@ impl Collective<'_> {
         let cube = &self.tiers.cube;
         if let Some(host) = &cube.host {
             let result = self.exchange(host, if present { data } else { &[] })?;
-            data.copy_from_slice(result);
+            data.copy_from(result);
             return Ok(());
         }
         // Returns whether `mine` now holds data.
@@ -222,7 +224,7 @@ impl Collective<'_> {
             match combiner {
                 _ if theirs.is_empty() => return present,
                 Some(combiner) => combiner.merge(mine, theirs, theirs_first),
-                None => mine.copy_from_slice(theirs),
+                None => mine.copy_from(theirs),
             }
             true
         };
@@ -248,7 +250,7 @@ impl Collective<'_> {
         }
         for (edge, kept, given) in halves.into_iter().rev() {
             let theirs = self.exchange(edge, &data[kept])?;
-            data[given].copy_from_slice(theirs);
+            data[given].copy_from(theirs);
         }
         cube.guest
             .as_ref()
@@ -281,12 +283,12 @@ impl Collective<'_> {
         // read after it. The members' shares are apart.
         let (within_node, earlier_nodes) = unsafe {
             let posted = self.begin(bytes);
-            ptr::copy_nonoverlapping(data.as_ptr(), node.own_buffer(posted), bytes);
+            copy_bytes(data.as_ptr(), node.own_buffer(posted), bytes);
             self.meet(posted)?;
 
             let summed = self.begin(2 * bytes);
             let part = |index, step| node.buffer(index, step).add(share.start);
-            ptr::copy_nonoverlapping(part(0, posted), part(0, summed), share.len());
+            copy_bytes(part(0, posted), part(0, summed), share.len());
             for index in 1..node.size() {
                 let (before, own) = (part(index - 1, summed), part(index, posted));
                 sum.combine(before, own, part(index, summed), share.len());
@@ -307,9 +309,9 @@ impl Collective<'_> {
         };
         match (earlier_nodes, within_node) {
             (None, None) => data.fill(0),
-            (Some(only), None) | (None, Some(only)) => data.copy_from_slice(only),
+            (Some(only), None) | (None, Some(only)) => data.copy_from(only),
             (Some(earlier_nodes), Some(within_node)) => {
-                data.copy_from_slice(earlier_nodes);
+                data.copy_from(earlier_nodes);
                 sum.merge(data, within_node, false);
             }
         }
@@ -320,7 +322,7 @@ impl Collective<'_> {
     fn sum_earlier_nodes(&self, sum: Combiner, own: &[u8], carry: &mut [u8]) -> Result<()> {
         let cube = &self.tiers.cube;
         if let Some(host) = &cube.host {
-            carry.copy_from_slice(self.exchange(host, own)?);
+            carry.copy_from(self.exchange(host, own)?);
             return Ok(());
         }
         let mut total = own.to_vec();
@@ -335,14 +337,14 @@ impl Collective<'_> {
             if upper && has_carry {
                 sum.merge(carry, theirs, true);
             } else if upper {
-                carry.copy_from_slice(theirs);
+                carry.copy_from(theirs);
                 has_carry = true;
             }
         }
         let Some(guest) = &cube.guest else {
             return Ok(());
         };
-        total.copy_from_slice(own);
+        total.copy_from(own);
         if has_carry {
             sum.merge(&mut total, carry, true);
         }

@@ -1,9 +1,11 @@
 //! Broadcast and gather: collectives that give every member the same bytes unchanged.
 
+use super::node::CopyFrom;
 use super::{BUFFER_BYTES, Collective, pieces};
 use crate::Result;
+use farspan_strided::copy_bytes;
 use std::ops::Range;
-use std::{ptr, slice};
+use std::slice;
 
 /// Up to here, data for one node stays in its owner's buffer, beside the flag. Longer data goes
 /// through the common buffer, so that a rank maps few of its neighbours' pages.
@@ -35,14 +37,14 @@ impl Collective<'_> {
             // after all posts, and the others read it after the step.
             unsafe {
                 if is_root {
-                    ptr::copy_nonoverlapping(data.as_ptr(), buffer, bytes);
+                    copy_bytes(data.as_ptr(), buffer, bytes);
                 }
                 self.join(step, || {
                     let data = slice::from_raw_parts_mut(buffer, bytes);
                     self.combine_between_nodes(data, root_index.is_some(), None)
                 })?;
                 if !is_root {
-                    ptr::copy_nonoverlapping(buffer, data.as_mut_ptr(), bytes);
+                    copy_bytes(buffer, data.as_mut_ptr(), bytes);
                 }
             }
         }
@@ -83,7 +85,7 @@ impl Collective<'_> {
             let gathered = unsafe {
                 if let Some(part) = first_at(own_seat).filter(|part| part.seat == own_seat) {
                     let from = &mine[part.range.start - own_start..part.range.end - own_start];
-                    ptr::copy_nonoverlapping(from.as_ptr(), common.add(part.offset), from.len());
+                    copy_bytes(from.as_ptr(), common.add(part.offset), from.len());
                 }
                 self.join(step, || {
                     self.gather_between_nodes(slice::from_raw_parts_mut(common, bytes), |node| {
@@ -93,7 +95,7 @@ impl Collective<'_> {
                 slice::from_raw_parts(common, bytes)
             };
             for Part { range, offset, .. } in &batch {
-                all[range.clone()].copy_from_slice(&gathered[*offset..][..range.len()]);
+                all[range.clone()].copy_from(&gathered[*offset..][..range.len()]);
             }
             if missing.is_empty() {
                 return Ok(());
@@ -112,14 +114,12 @@ impl Collective<'_> {
         assert!(mine.len() <= longest);
         let step = self.begin(longest);
         // SAFETY: the buffer holds `longest`, and is not yet posted.
-        unsafe { ptr::copy_nonoverlapping(mine.as_ptr(), node.own_buffer(step), mine.len()) };
+        unsafe { copy_bytes(mine.as_ptr(), node.own_buffer(step), mine.len()) };
         self.meet(step)?;
         for member in 0..node.size() {
             let to = &mut all[place(member)];
             // SAFETY: the buffer holds `longest`, and is posted.
-            unsafe {
-                ptr::copy_nonoverlapping(node.buffer(member, step), to.as_mut_ptr(), to.len())
-            };
+            unsafe { copy_bytes(node.buffer(member, step), to.as_mut_ptr(), to.len()) };
         }
         Ok(())
     }
@@ -131,11 +131,11 @@ impl Collective<'_> {
         let node = self.tiers.placement.own_group();
         if let Some(host) = &cube.host {
             let all = self.exchange(host, &data[start(node)..start(node + 1)])?;
-            data.copy_from_slice(all);
+            data.copy_from(all);
             return Ok(());
         }
         if let Some(guest) = &cube.guest {
-            data[start(node + 1)..start(node + 2)].copy_from_slice(self.receive(guest)?);
+            data[start(node + 1)..start(node + 2)].copy_from(self.receive(guest)?);
         }
         for (dimension, edge) in cube.edges.iter().enumerate() {
             let width = 1 << dimension;
@@ -144,7 +144,7 @@ impl Collective<'_> {
                 start(cube.first_node(first))..start(cube.first_node(first + width))
             };
             let theirs = self.exchange(edge, &data[held_by(cube.corner)])?;
-            data[held_by(cube.corner ^ width)].copy_from_slice(theirs);
+            data[held_by(cube.corner ^ width)].copy_from(theirs);
         }
         cube.guest
             .as_ref()
