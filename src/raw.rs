@@ -8,7 +8,10 @@ pub use farspan_strided::{Level, Places, Plan, Vector, copy, pack, unpack};
 pub use crate::access::Allocation;
 pub use crate::access::WordLock;
 pub use crate::boot::launcher::launch;
+pub use crate::boot::network::outward_address;
+pub use crate::boot::{has_launcher, local_ranks};
 pub use crate::job::Job;
+pub use crate::memory::available_memory;
 pub use crate::memory::keep_forks_private;
 pub use crate::memory::{AtomicKind, AtomicOp, Contents};
 pub use crate::route::{Action, Mode, Notice, Place, Shape, Target, Ticket, Transfer};
@@ -33,6 +36,11 @@ pub unsafe fn start_adopting(
     let job = Job::start(options)?;
     let adopted = job.world().adopted()?;
     Ok((job, adopted))
+}
+
+/// Refuses the settings that a job would refuse for their values alone.
+pub fn check_options(options: &crate::Options) -> Result<()> {
+    options.check()
 }
 
 /// Collective. `bytes` on this rank, aligned to a page. Sizes may differ or be zero.

@@ -89,12 +89,22 @@ pub(crate) fn join(options: &Options) -> Result<Arc<dyn Boot>> {
              features = [\"mpi\"], .. }}`), or start it without mpirun and set FARSPAN_RANKS"
         )));
     }
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let default = if options.alone_by_default { 1 } else { cores };
-    match options.ranks.unwrap_or(default) {
+    match local_ranks(options) {
         1 => Ok(Arc::new(Alone)),
         ranks => std::process::exit(launcher::launch_self(ranks)?),
     }
+}
+
+/// How many ranks the built-in launcher starts.
+pub fn local_ranks(options: &Options) -> usize {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let default = if options.alone_by_default { 1 } else { cores };
+    options.ranks.unwrap_or(default)
+}
+
+/// Whether a launcher started this process as one of a job's ranks.
+pub fn has_launcher() -> bool {
+    mpi_launcher_variable().is_some() || std::env::var_os(launcher::PLACE_VARIABLE).is_some()
 }
 
 fn mpi_launcher_variable() -> Option<&'static str> {

@@ -41,7 +41,7 @@ pub(crate) fn listen(
 
 /// The address of the chosen interface; else of one for InfiniBand, of the default route's, or of
 /// the first that leads anywhere.
-fn outward_address(options: &Options) -> Result<IpAddr> {
+pub fn outward_address(options: &Options) -> Result<IpAddr> {
     let mut interfaces =
         if_addrs::get_if_addrs().map_err(Error::starting("listing network interfaces"))?;
     interfaces.retain(|interface| !interface.is_loopback() && interface.is_oper_up());

@@ -33,7 +33,7 @@ pub(super) fn arena_bytes(ranks: usize) -> io::Result<usize> {
 }
 
 /// The bytes that can be committed without meeting the out-of-memory killer.
-pub(super) fn available() -> usize {
+pub fn available() -> usize {
     let system = kibibytes("/proc/meminfo", "MemAvailable:").unwrap_or(usize::MAX);
     let groups = read_to_string("/proc/self/cgroup").unwrap_or_default();
     let free = groups

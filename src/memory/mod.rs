@@ -17,6 +17,7 @@ pub use adopt::keep_forks_private;
 pub(crate) use arena::{Arena, RankBlock};
 pub(crate) use atomic::deliver;
 pub use atomic::{AtomicKind, AtomicOp};
+pub use headroom::available as available_memory;
 pub use heap::Contents;
 pub(crate) use heap::{Heap, Shortage};
 pub(crate) use stripes::Updater;

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
@@ -31,6 +32,9 @@ pub(crate) struct TeamName {
     pub(crate) key: u64,
 }
 
+/// A collective and its arguments, put into words only when they are needed.
+pub(crate) type CallName = Arc<dyn std::fmt::Display + Send + Sync>;
+
 struct Team {
     /// The key of this rank's workspace, which goes when the team does.
     workspace: u64,
@@ -43,9 +47,8 @@ struct Team {
 type Run = [u32; 2];
 
 /// What a thread is in the middle of.
-#[derive(Clone, Copy)]
 pub(super) enum Business {
-    Collective(TeamName),
+    Collective(TeamName, CallName),
     Locking(Word),
 }
 
@@ -114,9 +117,11 @@ impl Standing {
         for (thread, what) in &self.waits {
             to.text(what);
             match self.business.get(thread) {
-                Some(Business::Collective(name)) => {
-                    to.put(b'c').put(*name).list(&self.teams[name].members)
-                }
+                Some(Business::Collective(name, call)) => to
+                    .put(b'c')
+                    .text(&call.to_string())
+                    .put(*name)
+                    .list(&self.teams[name].members),
                 Some(Business::Locking(lock)) => to.put(b'l').put(place(lock)),
                 None => to.put(b' '),
             };
@@ -132,7 +137,7 @@ fn set_for_thread<T>(map: &mut HashMap<ThreadId, T>, value: Option<T>) {
 }
 
 enum Awaited {
-    Collective(TeamName, Vec<Run>),
+    Collective(String, TeamName, Vec<Run>),
     Lock([usize; 2]),
     Other,
 }
@@ -155,7 +160,7 @@ impl Answer {
             waits.push((
                 from.text(),
                 match from.take::<u8>() {
-                    b'c' => Awaited::Collective(from.take(), from.list()),
+                    b'c' => Awaited::Collective(from.text(), from.take(), from.list()),
                     b'l' => Awaited::Lock(from.take()),
                     _ => Awaited::Other,
                 },
@@ -214,7 +219,7 @@ pub(super) fn report(directory: &Directory) -> String {
     }
     let mut absences = HashMap::new();
     let mut describe = |answer: &Answer, what: &str, awaited: &Awaited| match awaited {
-        Awaited::Collective(team, members) => {
+        Awaited::Collective(call, team, members) => {
             let number = answer.entered[team];
             let members = || members.iter().flat_map(|&[first, last]| first..=last);
             let absent = absences.entry((*team, number)).or_insert_with(|| {
@@ -231,8 +236,6 @@ pub(super) fn report(directory: &Directory) -> String {
                     _ => format!("{of}: {} have not arrived", name_ranks(late)),
                 }
             });
-            // What follows the call's name is that rank's own, partial view.
-            let call = what.split_once(": ").map_or(what, |(call, _)| call);
             format!("waiting for {call} {absent}")
         }
         Awaited::Lock(lock) => match holders.get(lock) {

@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
 use bytemuck::{Pod, Zeroable};
-pub(crate) use hang::TeamName;
+pub(crate) use hang::{CallName, TeamName};
 pub(crate) use trace::{Activity, Timeline, Traffic};
 
 use crate::boot::{Boot, Topology, say};
@@ -54,6 +54,9 @@ pub(crate) struct Observer {
 
 /// A collective that this rank is in.
 pub(crate) struct Meeting {
+    /// Whether the race checker, if it is on, left anything for the others.
+    left: Option<bool>,
+    call: CallName,
     team: TeamName,
     number: u64,
     ranks: usize,
@@ -204,7 +207,7 @@ impl Observer {
     /// Call before a collective. The team lasts until this rank's `workspace` is freed.
     pub(crate) fn arrive(
         &self,
-        team: TeamName,
+        (team, call): (TeamName, CallName),
         workspace: u64,
         ranks: usize,
         members: &dyn Fn() -> Vec<u32>,
@@ -212,10 +215,12 @@ impl Observer {
         let since = Instant::now();
         let mut standing = lock(&self.directory.desk.standing);
         let number = standing.enter(team, workspace, members);
-        standing.set_business(Some(Business::Collective(team)));
+        standing.set_business(Some(Business::Collective(team, call.clone())));
         drop(standing);
-        self.check(|origin| origin.arrive(team.leader as u32, [team.key, number]));
+        let left = self.check(|origin| origin.arrive(team.leader as u32, [team.key, number]));
         Meeting {
+            left,
+            call,
             team,
             number,
             ranks,
@@ -223,20 +228,31 @@ impl Observer {
         }
     }
 
-    /// Call after it.
-    pub(crate) fn depart(&self, meeting: Meeting, call: &dyn std::fmt::Display) {
+    /// Call after it. `anyone` is collective, and says whether any member gives it true: most
+    /// collectives bring no news, and it is far quicker than asking for them.
+    pub(crate) fn depart(
+        &self,
+        meeting: Meeting,
+        anyone: impl FnOnce(bool) -> Result<bool>,
+    ) -> Result<()> {
         let Meeting {
+            left,
+            call,
             team,
             number,
             ranks,
             since,
         } = meeting;
+        let has_news = left.map_or(Ok(false), anyone)?;
         lock(&self.directory.desk.standing).set_business(None);
         let of_all = ranks == self.directory.addresses.len();
-        self.check(|origin| origin.depart(team.leader as u32, [team.key, number], of_all));
+        if has_news {
+            self.check(|origin| origin.depart(team.leader as u32, [team.key, number], of_all));
+        }
         if let Some(timeline) = self.timeline() {
             timeline.collective(since, &call.to_string(), ranks);
         }
+        Ok(())
     }
 
     /// Watches an `attempt` to take the lock whose word this is, which says whether it got it.

@@ -3,7 +3,7 @@
 
 use crate::access::Allocation;
 use crate::memory::Wakeup;
-use crate::observe::{Meeting, Observer, TeamName};
+use crate::observe::{CallName, Meeting, Observer, TeamName};
 use crate::route::{Action, Mode, Notice, Shape, Transfer};
 use crate::{Result, Signal};
 
@@ -80,7 +80,14 @@ impl Fabric {
             .until(Wakeup::Announced, what, ready)
     }
 
-    pub(crate) fn announce(&self, observer: &Observer) -> Meeting {
+    #[inline]
+    pub(crate) fn observer(&self) -> Option<&Observer> {
+        self.0.context.runtime().observer.as_deref()
+    }
+
+    /// Tells `observer` that this member is entering `call`.
+    #[cold]
+    pub(crate) fn announce(&self, observer: &Observer, call: CallName) -> Meeting {
         let team = TeamName {
             leader: self.world_rank(0) as u64,
             key: self.0.identity(),
@@ -91,7 +98,7 @@ impl Fabric {
                 .collect()
         };
         observer.arrive(
-            team,
+            (team, call),
             bytemuck::cast(self.0.own().segment.key),
             self.size(),
             &members,

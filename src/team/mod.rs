@@ -82,13 +82,8 @@ impl Team {
         // Another member may need a held-back write before it can join.
         self.stream.flush()?;
         let mut engine = lock(&self.engine);
-        let observer = self.runtime().observer.as_deref();
-        let meeting = observer.map(|observer| (observer, engine.announce(observer)));
-        let outcome = run(&mut engine);
-        if let Some((observer, meeting)) = meeting {
-            observer.depart(meeting, &engine.latest_call());
-        }
-        outcome
+        let outcome = run(&mut engine)?;
+        engine.leave().map(|()| outcome)
     }
 
     /// A rendezvous, which `call` names in reports.

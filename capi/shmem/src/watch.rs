@@ -100,12 +100,12 @@ unsafe extern "C" fn farspan_shmem_wait_until(
 #[unsafe(no_mangle)]
 extern "C" fn farspan_shmem_signal_fetch(call: &Call, word: *mut u64) -> u64 {
     // A program may poll for the answer to a put that is still held back.
-    call.check(raw::test(
-        check_words(call, word.cast(), 1).world(),
-        Ticket::ALL,
-    ));
+    let world = check_words(call, word.cast(), 1).world();
+    call.check(raw::test(world, Ticket::ALL));
     // SAFETY: it is aligned and symmetric.
-    unsafe { AtomicU64::from_ptr(word) }.load(Ordering::Acquire)
+    let value = unsafe { AtomicU64::from_ptr(word) }.load(Ordering::Acquire);
+    raw::saw(world, word);
+    value
 }
 
 /// # Safety

@@ -206,3 +206,39 @@ fn explain(earlier: &Access, later: &Access, started: bool) -> String {
         format!("missing fence: {title} started first, but no fence or barrier had completed it")
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use bytemuck::Zeroable;
+
+    use super::super::Region;
+    use super::*;
+
+    #[test]
+    fn a_full_ledger_forgets_its_oldest_accesses() {
+        let (mut ledger, nothing) = (Ledger::default(), Knowledge::default());
+        ledger.open(7, "the test's allocation".to_owned(), 0);
+        let mut enter = |number: u64, region| {
+            let (lane, effect) = (Lane::zeroed(), Effect::PUT);
+            let access = Access {
+                lane,
+                number,
+                effect,
+                allocation: 7,
+                region,
+            };
+            ledger.enter(access, [&nothing; 2]);
+            assert!(ledger.bytes <= MOST_BYTES);
+            (ledger.races, ledger.forgotten)
+        };
+        let byte = |number: u64| Region::strided(number as usize, 1, []);
+        let room = (MOST_BYTES / ENTRY_BYTES) as u64;
+        (1..=room).for_each(|number| assert_eq!(enter(number, byte(number)), (0, 0)));
+        let (_, forgotten) = enter(room + 1, byte(room + 1));
+        assert!(forgotten.abs_diff(room / 2) <= 1);
+        assert_eq!(enter(room + 2, byte(forgotten)), (0, forgotten));
+        assert_eq!(enter(room + 3, byte(forgotten + 1)), (1, forgotten));
+        ledger.close(7);
+        assert_eq!(ledger.bytes, 0);
+    }
+}

@@ -79,7 +79,7 @@ pub(crate) struct Origin {
     switchboard: Switchboard,
     issued: u64,
     known: Knowledge,
-    /// What all ranks knew after their latest collective.
+    /// What all ranks know, from the latest collective of all that brought news.
     common: Knowledge,
     /// By context and target.
     flights: BTreeMap<(u32, u32), Flight>,
@@ -273,13 +273,19 @@ impl Origin {
         self.learn(&found);
     }
 
-    /// Call before a collective: `meeting` is the team and the collective's number.
-    pub(in crate::observe) fn arrive(&mut self, leader: u32, meeting: [u64; 2]) {
+    /// Call before a collective: `meeting` is the team and the collective's number. Returns whether
+    /// this rank had anything new to leave.
+    pub(in crate::observe) fn arrive(&mut self, leader: u32, meeting: [u64; 2]) -> bool {
         self.overhear();
-        self.leave(leader, item::LEAVE_AT_MEETING, meeting, &self.news());
+        let news = self.news();
+        let is_new = !self.common.includes(&news);
+        if is_new {
+            self.leave(leader, item::LEAVE_AT_MEETING, meeting, &news);
+        }
+        is_new
     }
 
-    /// Call after it.
+    /// Call after it, if any member had.
     pub(in crate::observe) fn depart(&mut self, leader: u32, meeting: [u64; 2], of_all: bool) {
         let found = self.collect(leader, item::COLLECT_AT_MEETING, meeting);
         self.learn(&found);
@@ -288,8 +294,9 @@ impl Origin {
             target.ledger.retire(&found);
             target.exchange.retire(&found);
             // Other ledgers may not have retired these yet, but they have those of last time.
-            self.known
-                .forget(&std::mem::replace(&mut self.common, found));
+            self.known.forget(&self.common);
+            self.common.forget(&self.common.clone());
+            self.common.join(&found);
         }
     }
 

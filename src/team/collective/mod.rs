@@ -17,6 +17,9 @@ mod rendezvous;
 mod spread;
 pub(crate) mod untyped;
 
+use std::cell::Cell;
+use std::sync::Arc;
+
 use super::fabric::Fabric;
 use crate::Result;
 use crate::observe::{Meeting, Observer};
@@ -43,7 +46,8 @@ pub(crate) struct Engine {
     /// need groups that follow the team's order.
     by_run: Option<Tiers>,
     inbox: Inbox,
-    latest: std::cell::Cell<Call>,
+    /// The observer's record of the collective under way.
+    meeting: Cell<Option<Meeting>>,
 }
 
 impl Engine {
@@ -74,7 +78,7 @@ impl Engine {
             by_node: Tiers::new(&fabric, placement, Inbox::BYTES, BUFFER_BYTES),
             by_run,
             inbox: Inbox::new(&fabric),
-            latest: Call::named("").into(),
+            meeting: Cell::default(),
             fabric,
         }
     }
@@ -96,19 +100,34 @@ impl Engine {
             .gather(mine, all, &|member| member * mine.len())
     }
 
-    /// Tells `observer` that this member is entering a collective.
-    #[cold]
-    pub(crate) fn announce(&self, observer: &Observer) -> Meeting {
-        self.fabric.announce(observer)
+    /// Call after each collective.
+    #[inline]
+    pub(crate) fn leave(&self) -> Result<()> {
+        self.fabric
+            .observer()
+            .map_or(Ok(()), |observer| self.depart(observer))
     }
 
-    /// The collective that this member entered last.
-    pub(crate) fn latest_call(&self) -> impl std::fmt::Display {
-        self.latest.get()
+    #[cold]
+    fn depart(&self, observer: &Observer) -> Result<()> {
+        let meeting = self.meeting.take().expect("a collective was entered");
+        observer.depart(meeting, |mine| {
+            let mut all = vec![0; self.fabric.size()];
+            let check = self.unannounced(Call::named("race check"));
+            check.gather(&[mine.into()], &mut all, &|member| member)?;
+            Ok(all.contains(&1))
+        })
     }
 
     fn enter(&self, call: Call) -> Collective<'_> {
-        self.latest.set(call);
+        if let Some(observer) = self.fabric.observer() {
+            self.meeting
+                .set(Some(self.fabric.announce(observer, Arc::new(call))));
+        }
+        self.unannounced(call)
+    }
+
+    fn unannounced(&self, call: Call) -> Collective<'_> {
         Collective {
             call,
             engine: self,

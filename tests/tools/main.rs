@@ -1,0 +1,15 @@
+//! The race checker, the hang report and the timeline.
+
+mod hangs;
+mod races;
+#[path = "../support/mod.rs"]
+mod support;
+mod timeline;
+
+fn main() -> std::process::ExitCode {
+    support::main(
+        [races::suites(), hangs::suites(), timeline::suites()]
+            .into_iter()
+            .flatten(),
+    )
+}
