@@ -59,7 +59,8 @@ pub fn before_finalize(hook: fn()) {
     }
     // SAFETY: MPI deletes the attributes of `MPI_COMM_SELF` while it still works in full.
     unsafe {
-        let mut key = ask(|key| ffi::MPI_Comm_create_keyval(Some(keep), Some(run), key, null_mut()));
+        let mut key =
+            ask(|key| ffi::MPI_Comm_create_keyval(Some(keep), Some(run), key, null_mut()));
         ffi::MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, hook as *mut c_void);
         ffi::MPI_Comm_free_keyval(&mut key);
     }
