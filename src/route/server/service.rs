@@ -225,8 +225,10 @@ impl Service {
                 watched: None,
             },
         );
-        desk.strangers
-            .push_back((desk.last_id, Instant::now() + ADMISSION_TIME));
+        if desk.listener.is_open_to_strangers() {
+            desk.strangers
+                .push_back((desk.last_id, Instant::now() + ADMISSION_TIME));
+        }
         self.turn(desk, desk.last_id);
         true
     }

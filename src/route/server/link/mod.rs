@@ -82,6 +82,12 @@ pub(super) trait Listener: Send {
 
     /// What becomes readable when a connection waits, unless the listener has to be polled.
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;
+
+    /// Whether others than the job's ranks can connect. If so, the server drops connections that
+    /// are slow to show the secret, and their origins must learn of that.
+    fn is_open_to_strangers(&self) -> bool {
+        true
+    }
 }
 
 /// Where a server listens.

@@ -270,6 +270,10 @@ impl Listener for Communicator {
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         None
     }
+
+    fn is_open_to_strangers(&self) -> bool {
+        false
+    }
 }
 
 pub(super) fn listen(boot: &dyn Boot) -> Result<Box<dyn Listener>> {
