@@ -127,6 +127,11 @@ impl Connection {
         self.origin
     }
 
+    /// Whether it has yet to show the job's secret.
+    pub(super) fn is_stranger(&self) -> bool {
+        self.origin.is_none() && !self.wire.pipe.is_trusted()
+    }
+
     /// What tells that it is time for the next turn.
     pub(super) fn alarm(&mut self) -> io::Result<Alarm> {
         self.want

@@ -268,7 +268,7 @@ impl Service {
     }
 
     fn dismiss_strangers(&self, desk: &mut Desk) {
-        let is_stranger = |client: &Client| client.connection.origin().is_none();
+        let is_stranger = |client: &Client| client.connection.is_stranger();
         desk.strangers
             .retain(|(id, _)| desk.clients.get(id).is_some_and(is_stranger));
         while let Some(&(id, deadline)) = desk.strangers.front() {

@@ -74,6 +74,11 @@ pub(super) trait Pipe: Send {
         Ok(true)
     }
 
+    /// Whether the other end has shown the job's secret to the link itself.
+    fn is_trusted(&self) -> bool {
+        false
+    }
+
     fn alarm(&mut self, want: Want) -> io::Result<Alarm>;
 }
 
@@ -167,7 +172,7 @@ pub(super) fn connect(
         Kind::Tcp => tcp::connect(endpoint, &runtime.options),
         #[cfg(feature = "rdma")]
         Kind::Verbs(adapter) => {
-            let line = tcp::connect(endpoint, &runtime.options)?;
+            let line = || tcp::connect(endpoint, &runtime.options);
             verbs::connect(line, &adapter.device, runtime.topology.secret)
         }
         #[cfg(feature = "mpi")]

@@ -212,14 +212,11 @@ impl VerbsPipe {
         })
     }
 
-    /// Makes this end's lane, connected if the other's is known, and tells the other end of it.
-    fn introduce(&mut self, other: Option<Address>) -> io::Result<()> {
-        let made = Lane::new(&self.device).and_then(|mut lane| {
+    /// Takes this end's lane, and tells the other end of it, or why there is none.
+    fn introduce(&mut self, made: io::Result<Lane>) -> io::Result<()> {
+        let made = made.and_then(|lane| {
             let channel = lane.queue.completions.descriptor();
             epoll::add(&self.events, channel, EventData::new_u64(0), EventFlags::IN)?;
-            other
-                .iter()
-                .try_for_each(|other| lane.queue.connect(other))?;
             Ok(lane)
         });
         let mine = Introduction {
@@ -258,7 +255,10 @@ impl VerbsPipe {
         check("making a queue pair there", theirs.error)?;
         match &mut self.lane {
             Some(lane) => lane.queue.connect(&theirs.address)?,
-            None => self.introduce(Some(theirs.address))?,
+            None => {
+                let connect = |mut lane: Lane| lane.queue.connect(&theirs.address).map(|()| lane);
+                self.introduce(Lane::new(&self.device).and_then(connect))?;
+            }
         }
         Ok(true)
     }
@@ -318,6 +318,10 @@ impl Pipe for VerbsPipe {
         self.count(received, Want::Read)
     }
 
+    fn is_trusted(&self) -> bool {
+        self.lane.is_some()
+    }
+
     fn alarm(&mut self, want: Want) -> io::Result<Alarm> {
         let arm = |lane: &mut Lane| lane.queue.completions.arm();
         // If no completion ended the last sleep, the line may have.
@@ -369,11 +373,13 @@ pub(super) fn listen(
 }
 
 pub(super) fn connect(
-    line: Box<dyn Pipe>,
+    open_line: impl FnOnce() -> io::Result<Box<dyn Pipe>>,
     device: &Arc<Device>,
     secret: Secret,
 ) -> io::Result<Box<dyn Pipe>> {
-    let mut pipe = VerbsPipe::new(line, device, secret)?;
-    pipe.introduce(None)?;
+    // First, because a server gives a new line little time to show the secret.
+    let lane = Lane::new(device)?;
+    let mut pipe = VerbsPipe::new(open_line()?, device, secret)?;
+    pipe.introduce(Ok(lane))?;
     Ok(Box::new(pipe))
 }
