@@ -199,7 +199,7 @@ fn explain(earlier: &Access, later: &Access, started: bool) -> String {
     if (first.origin, first.context) == (later.lane.origin, later.lane.context) {
         format!("missing wait: {title} was still under way")
     } else if !started && first.origin != later.lane.origin {
-        "no barrier, collective, mutex, signal or atomic orders them".to_owned()
+        "no barrier, collective, mutex, signal or atomic of farspan's orders them".to_owned()
     } else if [Effect::GET, Effect::FETCH].contains(&earlier.effect) && !is_blocking(first.class) {
         format!("missing wait: {title} started first, but was not waited for in time")
     } else {
@@ -235,7 +235,7 @@ mod tests {
         let room = (MOST_BYTES / ENTRY_BYTES) as u64;
         (1..=room).for_each(|number| assert_eq!(enter(number, byte(number)), (0, 0)));
         let (_, forgotten) = enter(room + 1, byte(room + 1));
-        assert!(forgotten.abs_diff(room / 2) <= 1);
+        assert_eq!(forgotten, room.div_ceil(2) + 1);
         assert_eq!(enter(room + 2, byte(forgotten)), (0, forgotten));
         assert_eq!(enter(room + 3, byte(forgotten + 1)), (1, forgotten));
         ledger.close(7);
