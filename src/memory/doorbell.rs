@@ -7,14 +7,12 @@ use super::primitives::{AtomicU32, fence, futex_wait, futex_wake_all};
 
 /// One for each rank. Zeroed memory is a valid doorbell.
 ///
-/// A waker writes, fences and reads `sleepers`; a sleeper writes `sleepers`, fences and reads.
-/// So at least one sees the other's write.
+/// The word is odd while somebody may be asleep, and a ring moves it on, so only the first of many
+/// rings pays for a system call. A waker writes, fences and reads the word; a sleeper writes the
+/// word, fences and reads. So at least one sees the other's write.
 #[derive(Default)]
 #[repr(C, align(64))]
-pub(crate) struct Doorbell {
-    sleepers: AtomicU32,
-    rings: AtomicU32,
-}
+pub(crate) struct Doorbell(AtomicU32);
 
 impl Doorbell {
     /// Call after a write that the rank may be waiting for.
@@ -27,22 +25,25 @@ impl Doorbell {
     /// As `ring`, where the write was a sequentially consistent atomic, which needs no fence.
     #[inline]
     pub(crate) fn ring_after_seq_cst(&self) {
-        if self.sleepers.load(Ordering::SeqCst) != 0 {
-            self.rings.fetch_add(1, Ordering::Release);
-            futex_wake_all(&self.rings);
+        if self.0.load(Ordering::SeqCst) & 1 != 0 {
+            self.wake();
         }
+    }
+
+    #[cold]
+    fn wake(&self) {
+        self.0.fetch_add(1, Ordering::SeqCst);
+        futex_wake_all(&self.0);
     }
 
     /// Sleeps until the next ring unless `ready`, and returns what `ready` said.
     pub(crate) fn sleep_unless(&self, ready: impl FnOnce() -> bool, at_most: Duration) -> bool {
-        self.sleepers.fetch_add(1, Ordering::SeqCst);
-        let rings = self.rings.load(Ordering::Acquire);
+        let armed = self.0.fetch_or(1, Ordering::SeqCst) | 1;
         fence(Ordering::SeqCst);
         let ready = ready();
         if !ready {
-            futex_wait(&self.rings, rings, at_most);
+            futex_wait(&self.0, armed, at_most);
         }
-        self.sleepers.fetch_sub(1, Ordering::Relaxed);
         ready
     }
 }

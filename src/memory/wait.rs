@@ -16,6 +16,8 @@ const SPIN: Duration = Duration::from_micros(30);
 const YIELD: Duration = Duration::from_micros(400);
 /// How long a wait lasts before the onlooker hears of it, and hears again.
 const NOTE_INTERVAL: Duration = Duration::from_millis(20);
+/// How often a waiter moves the program's MPI messages, which costs about as much as a request.
+const MPI_INTERVAL: Duration = Duration::from_micros(50);
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
 
 /// Whether the end of a wait is announced.
@@ -50,6 +52,11 @@ pub(crate) trait Awaited {
 
     /// Sleeps until `poll` may say something new, or for `at_most`.
     fn sleep(&mut self, at_most: Duration) -> Result<()>;
+
+    /// Whether `sleep` ends early only because the rank's doorbell rang.
+    fn has_doorbell(&self) -> bool {
+        false
+    }
 
     /// Whether `poll` may wait for another thread. It must not keep the server's work to itself
     /// then: that thread may be waiting for a node whose threads are in the same state.
@@ -113,6 +120,10 @@ impl<F: FnMut() -> bool> Awaited for Condition<'_, F> {
     fn sleep(&mut self, at_most: Duration) -> Result<()> {
         self.met = self.block.doorbell.sleep_unless(&mut self.ready, at_most);
         Ok(())
+    }
+
+    fn has_doorbell(&self) -> bool {
+        true
     }
 }
 
@@ -187,7 +198,7 @@ impl Waiter {
         let chores = self.chores.as_ref().filter(|_| !awaited.may_block());
         let mut shift = None;
         let mut last_progress = Instant::now();
-        let mut last_work = last_progress;
+        let (mut last_work, mut last_mpi) = (last_progress, last_progress);
         let (mut noted, mut last_note) = (None, last_progress);
         loop {
             let progress = match awaited.poll()? {
@@ -225,7 +236,8 @@ impl Waiter {
             {
                 self.time_out(what);
             }
-            if now - last_progress > SPIN {
+            if now - last_progress.max(last_mpi) > MPI_INTERVAL {
+                last_mpi = now;
                 self.boot.progress();
             }
 
@@ -237,7 +249,12 @@ impl Waiter {
                 std::thread::yield_now();
             } else {
                 shift = None;
-                awaited.sleep((idle / 8).clamp(SHORTEST_NAP, wakeup.longest_nap()))?;
+                let nap = (idle / 8).clamp(SHORTEST_NAP, wakeup.longest_nap());
+                awaited.sleep(nap)?;
+                // Whoever rang is likely to do so again, and a sleeper costs it a system call.
+                if awaited.has_doorbell() && now.elapsed() < nap {
+                    last_work = Instant::now();
+                }
             }
         }
     }

@@ -109,7 +109,12 @@ impl Server {
             secret: topology.secret,
             delay: options.server_delay,
         };
-        let service = Arc::new(Service::new(listener, host, boot.clone())?);
+        let service = Arc::new(Service::new(
+            listener,
+            host,
+            topology.local_index(topology.rank),
+            boot.clone(),
+        )?);
         let serving = service.clone();
         let thread = std::thread::Builder::new()
             .name("farspan-server".to_owned())

@@ -48,6 +48,8 @@ pub(super) struct Service {
     /// `None` once stopped.
     desk: Mutex<Option<Desk>>,
     host: Host,
+    /// Of the rank whose process this is.
+    local_index: usize,
     boot: Arc<dyn Boot>,
     /// The listener and the connections.
     events: OwnedFd,
@@ -66,6 +68,7 @@ impl Service {
     pub(super) fn new(
         listener: Box<dyn Listener>,
         host: Host,
+        local_index: usize,
         boot: Arc<dyn Boot>,
     ) -> io::Result<Self> {
         let events = epoll::create(epoll::CreateFlags::CLOEXEC)?;
@@ -99,6 +102,7 @@ impl Service {
         Ok(Self {
             desk,
             host,
+            local_index,
             boot,
             events,
             wakers,
@@ -123,6 +127,8 @@ impl Service {
         while !self.stopping.load(Ordering::Acquire) {
             let helped = *lock(&self.helpers) > 0;
             if !helped && self.round(&mut lock(&self.desk)) {
+                // If the rank is asleep in a wait, its core is free to poll for what comes next.
+                self.host.arena.block(self.local_index).doorbell.ring();
                 last_work = Instant::now();
                 continue;
             }

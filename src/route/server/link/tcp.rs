@@ -14,6 +14,8 @@ use crate::{Options, Result};
 struct TcpPipe {
     socket: Socket,
     pulse: Pulse,
+    /// The last read emptied the socket, so the one that follows at once would find nothing.
+    just_emptied: bool,
 }
 
 impl TcpPipe {
@@ -21,7 +23,11 @@ impl TcpPipe {
         keep_descriptors_spare(&socket);
         socket.set_tcp_nodelay(true)?;
         let pulse = Pulse::start(&socket, patience)?;
-        Ok(Box::new(Self { socket, pulse }))
+        Ok(Box::new(Self {
+            socket,
+            pulse,
+            just_emptied: false,
+        }))
     }
 
     /// The count that a socket call returned, or 0 if it should be tried later.
@@ -58,6 +64,9 @@ impl Pipe for TcpPipe {
     }
 
     unsafe fn receive(&mut self, into: Bytes) -> io::Result<usize> {
+        if std::mem::take(&mut self.just_emptied) {
+            return Ok(0);
+        }
         // SAFETY: the caller vouches for the memory.
         match unsafe {
             libc::recv(
@@ -71,7 +80,10 @@ impl Pipe for TcpPipe {
                 io::ErrorKind::UnexpectedEof,
                 "the other end closed it",
             )),
-            result => self.transferred(result),
+            result => {
+                self.just_emptied = (1..into.len as isize).contains(&result);
+                self.transferred(result)
+            }
         }
     }
 
