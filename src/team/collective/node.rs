@@ -84,8 +84,8 @@ impl Node {
     pub(super) fn buffer(&self, index: usize, step: Step) -> *mut u8 {
         let parity = (step.number % 2) as usize;
         self.posts[index].at(match step.bytes {
-            ..=INLINE_BYTES => parity * HEAD_SPACING + offset_of!(Head, inline),
-            ..=SHORT_BYTES => parity * HEAD_SPACING + size_of::<Head>(),
+            bytes if bytes <= INLINE_BYTES => parity * HEAD_SPACING + offset_of!(Head, inline),
+            bytes if bytes <= SHORT_BYTES => parity * HEAD_SPACING + size_of::<Head>(),
             _ => PAGE + parity * self.buffer_bytes,
         })
     }
