@@ -18,9 +18,29 @@ pub struct Context {
     pub(crate) stream: Arc<Stream>,
     /// Gives rank numbers their meaning.
     pub(crate) group: Arc<Group>,
+    _lease: Option<Arc<Lease>>,
+}
+
+/// Completes a stream when the program lets go of it. The stream itself may live a little longer,
+/// in the hands of a thread that is fencing all streams.
+struct Lease(Arc<Stream>);
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.0.complete();
+    }
 }
 
 impl Context {
+    /// A team's view of a stream that others use too.
+    pub(crate) fn shared(stream: Arc<Stream>, group: Arc<Group>) -> Self {
+        Self {
+            stream,
+            group,
+            _lease: None,
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn runtime(&self) -> &Arc<Runtime> {
         &self.stream.runtime
@@ -29,8 +49,10 @@ impl Context {
     /// An independent context with the same rank numbers. Dropping its last clone completes its
     /// operations; barriers do not.
     pub fn new_context(&self) -> Self {
+        let stream = Stream::new(self.runtime());
         Self {
-            stream: Stream::new(self.runtime()),
+            _lease: Some(Arc::new(Lease(stream.clone()))),
+            stream,
             group: self.group.clone(),
         }
     }

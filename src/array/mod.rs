@@ -67,6 +67,9 @@ struct Storage<T> {
     grid: Grid,
     /// Each rank's share, with its ghost cells, in row-major order.
     window: Window<T>,
+    /// Empty. Calls that only read the array meet on it, so that meeting on `window` proves that
+    /// every member has borrowed the array mutably.
+    readers: Window<T>,
     exchange: Option<Exchange>,
 }
 
@@ -78,6 +81,7 @@ impl<T: Element> Storage<T> {
         let exchange = grid.has_ghosts().then(|| Exchange::new(team, &grid));
         Ok(Self {
             exchange: exchange.transpose()?,
+            readers: team.allocate(0)?,
             team: team.clone(),
             grid,
             window,

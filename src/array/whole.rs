@@ -106,7 +106,7 @@ impl<T: Element> Storage<T> {
 
     fn dot(&self, other: &Self) -> Result<T> {
         check_shape("dot", &self.grid.shape, &other.grid.shape)?;
-        self.team.barrier_on(&self.window)?;
+        self.team.barrier_on(&self.readers)?;
         let own = self.own();
         let (mut products, mut factors, mut sums) = (Vec::new(), Vec::new(), Vec::new());
         for_each_tile(own.shape(), TILE_BYTES / size_of::<T>(), &mut |tile| {

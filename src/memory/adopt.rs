@@ -3,9 +3,10 @@
 //! A range is copied, and the copy is mapped in its place. In a statically linked program this
 //! library's own statics lie in that range, so nothing here writes one between the two steps.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 use std::fs::File;
 use std::io;
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::{Mutex, MutexGuard, Once};
@@ -100,7 +101,10 @@ struct Fork {
     copies: Vec<(Range<usize>, io::Result<*mut u8>)>,
 }
 
-thread_local!(static FORK: RefCell<Option<Fork>> = const { RefCell::new(None) });
+thread_local! {
+    /// It has no destructor, so that exit handlers, which run after those, can still fork.
+    static FORK: ManuallyDrop<Cell<Option<Fork>>> = const { ManuallyDrop::new(Cell::new(None)) };
+}
 
 /// Makes every forked child get a private copy of the adopted ranges.
 ///
@@ -139,11 +143,15 @@ extern "C" fn before_fork() {
     let adopted = lock(&ADOPTED);
     let copy = |range: &Adopted| (range.pages.clone(), range.private_copy());
     let copies = adopted.iter().map(copy).collect();
-    FORK.set(Some(Fork { adopted, copies }));
+    FORK.with(|fork| fork.set(Some(Fork { adopted, copies })));
 }
 
 extern "C" fn in_parent() {
-    for (pages, copy) in FORK.take().iter().flat_map(|fork| &fork.copies) {
+    for (pages, copy) in FORK
+        .with(|fork| fork.take())
+        .iter()
+        .flat_map(|fork| &fork.copies)
+    {
         if let Ok(copy) = copy {
             // SAFETY: the copy is ours, and only the child uses it.
             let _ = unsafe { mm::munmap(copy.cast(), pages.len()) };
@@ -152,7 +160,9 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
-    let Some(mut fork) = FORK.take() else { return };
+    let Some(mut fork) = FORK.with(|fork| fork.take()) else {
+        return;
+    };
     for (pages, copy) in fork.copies {
         let (start, bytes) = (with_exposed_provenance_mut(pages.start), pages.len());
         // SAFETY: the copy holds what the range held at the fork, and this is the only thread.

@@ -21,13 +21,17 @@ pub(super) unsafe fn transfer(transfer: &Transfer, owner: &RankBlock) {
         match action {
             _ if shape.bytes() == 0 => {}
             Action::Put => shape.copy(local, remote.address()),
-            Action::Get => shape.copy(remote.address(), local),
+            Action::Get => {
+                // Even x86 lets a load overtake an earlier store.
+                fence(Ordering::SeqCst);
+                shape.copy(remote.address(), local);
+            }
             Action::Accumulate(update) => {
                 let updater = Updater::new(&owner.stripes, remote.target.arena, update);
                 shape.accumulate(updater, local, remote.address());
             }
         }
-        // Orders this operation before later ones. It costs nothing on x86.
+        // Orders this operation before later writes. It costs nothing on x86.
         fence(Ordering::AcqRel);
         if let Some(notice) = notice {
             atomic(&notice.op, notice.word.address(), owner);
@@ -61,6 +65,10 @@ pub(super) unsafe fn fetch_atomic(
 /// `word` has been checked, and belongs to `owner`.
 #[inline(always)]
 pub(super) unsafe fn atomic(op: &AtomicOp, word: *mut u8, owner: &RankBlock) -> u64 {
+    if op.kind == AtomicKind::Fetch {
+        // As for a get. The other kinds are fences themselves.
+        fence(Ordering::SeqCst);
+    }
     // SAFETY: the caller's promise.
     let previous = unsafe { op.apply(word) };
     if op.kind != AtomicKind::Fetch {

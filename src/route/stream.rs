@@ -410,16 +410,16 @@ impl Stream {
     pub(super) fn disconnect(&self) {
         for node in (0..self.peers.len()).filter(|&node| self.peers[node].get().is_some()) {
             let _ = self.with_peer(node as u32, |peer| {
+                // Another thread may have started something since the job's last fence.
+                let fenced = peer.fence(&self.runtime, Coverage::Everything);
                 peer.disconnect();
-                Ok(())
+                fenced
             });
         }
     }
-}
 
-impl Drop for Stream {
-    fn drop(&mut self) {
-        // Nobody can fence this stream any more, and lost writes would be wrong numbers.
+    /// For when the program can fence this stream no more: lost writes would be wrong numbers.
+    pub(crate) fn complete(&self) {
         if let Err(error) = self.fence_all(Coverage::Everything)
             && self.runtime.check_running().is_ok()
         {
@@ -427,6 +427,12 @@ impl Drop for Stream {
                 .boot
                 .abort(&format!("while completing a dropped context: {error}"));
         }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.complete();
         if let Some(observed) = self.observed() {
             observed.observer.close_context(observed.context);
         }

@@ -60,10 +60,10 @@ impl MeetingPlace {
         }
         let world_ranks = ranks.iter().map(|&rank| parent.world_rank(rank));
         let world_ranks = world_ranks.collect::<Result<Vec<_>>>()?;
-        let context = Context {
-            stream: parent.stream.clone(),
-            group: Arc::new(Group::new(parent.runtime(), world_ranks)),
-        };
+        let context = Context::shared(
+            parent.stream.clone(),
+            Arc::new(Group::new(parent.runtime(), world_ranks)),
+        );
         let mut members = DefaultHasher::new();
         ranks.hash(&mut members);
         let mine = Letter {

@@ -29,6 +29,8 @@ use crate::{Context, Error, Result};
 pub struct Team {
     context: Context,
     engine: Arc<Mutex<Engine>>,
+    /// Keeps the two exchanges of a split together, so that no team gets another's workspace.
+    splitting: Arc<Mutex<()>>,
 }
 
 impl Deref for Team {
@@ -50,10 +52,7 @@ impl Team {
     /// Collective over the job.
     pub(crate) fn world(runtime: &Arc<Runtime>) -> Result<Self> {
         let group = Arc::new(Group::new(runtime, 0..runtime.boot.size()));
-        let context = Context {
-            stream: Stream::new(runtime),
-            group,
-        };
+        let context = Context::shared(Stream::new(runtime), group);
         let bytes = workspace_bytes(&context);
         let workspace =
             lock(&runtime.heap).allocate(bytes, Contents::LazyZero, Allocation::holders(&context));
@@ -73,6 +72,7 @@ impl Team {
         Self {
             context,
             engine: Arc::new(Mutex::new(Engine::new(Fabric(workspace)))),
+            splitting: Arc::default(),
         }
     }
 

@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::allocate::Outcome;
 use super::{Team, workspace_bytes};
-use crate::memory::Contents;
+use crate::memory::{Contents, lock};
 use crate::route::Group;
 use crate::{Context, Error, Result};
 
@@ -37,6 +37,7 @@ impl Team {
             colour: colour.unwrap_or(0) as u64,
             key,
         };
+        let _alone = lock(&self.splitting);
         let choices = self.exchange(call, mine)?;
         self.runtime().reclaim()?;
         let joins_mine = |&rank: &usize| {
@@ -49,10 +50,10 @@ impl Team {
             let world_ranks = members
                 .iter()
                 .map(|&rank| self.group.members[rank].world_rank as usize);
-            Context {
-                stream: self.stream.clone(),
-                group: Arc::new(Group::new(self.runtime(), world_ranks)),
-            }
+            Context::shared(
+                self.stream.clone(),
+                Arc::new(Group::new(self.runtime(), world_ranks)),
+            )
         });
         let allocate =
             |context| Outcome::allocate(context, workspace_bytes(context), Contents::LazyZero);
@@ -76,10 +77,10 @@ impl Team {
         // Another member may need a held-back write before it can join.
         parent.stream.flush()?;
         parent.runtime().reclaim()?;
-        let context = Context {
-            stream: parent.stream.clone(),
-            group: Arc::new(Group::new(parent.runtime(), world_ranks.iter().copied())),
-        };
+        let context = Context::shared(
+            parent.stream.clone(),
+            Arc::new(Group::new(parent.runtime(), world_ranks.iter().copied())),
+        );
         let mine = Outcome::allocate(&context, workspace_bytes(&context), Contents::LazyZero);
         let mut all = vec![Outcome::zeroed(); context.size()];
         all_gather(

@@ -52,8 +52,10 @@ fn crowd() {
 const ROW: usize = 4096;
 const ROWS: usize = (5 << 30) / ROW;
 
+type Visit<'a> = &'a mut dyn FnMut(&[u8]);
+
 /// Row `index` of the data, times `scale`. Rows differ, so a misplaced one shows.
-fn rows(scale: u8) -> impl FnMut(usize, &mut dyn FnMut(&[u8])) {
+fn rows(scale: u8) -> impl FnMut(usize, Visit) {
     let mut row: Vec<u8> = (0..ROW)
         .map(|at| (at as u8 | 1).wrapping_mul(scale))
         .collect();

@@ -6,6 +6,7 @@ use farspan::{Blocks, Layout, Selection};
 use fastrand::Rng;
 
 #[derive(Debug)]
+#[allow(clippy::large_enum_variant, reason = "few patterns are alive at once")]
 pub enum Pattern {
     Run(Range<usize>),
     Strided(Layout),

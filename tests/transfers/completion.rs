@@ -162,3 +162,21 @@ pub fn operations_keep_their_order(world: &Team) -> Result<()> {
     }
     Ok(())
 }
+
+/// Two ranks each write their own word and then read the other's: one of them must see a write.
+pub fn a_get_never_overtakes_a_put(world: &Team) -> Result<()> {
+    const ROUNDS: usize = 200;
+    let words = world.allocate::<u64>(16 * ROUNDS)?;
+    let (me, mut seen) = (world.rank(), [0; ROUNDS]);
+    for (round, seen) in seen.iter_mut().enumerate() {
+        world.sync()?;
+        if me < 2 {
+            let word = |rank: usize| words.at(0, 16 * round + 8 * rank);
+            world.put_value(word(me)?, 1)?;
+            *seen = world.get_value(word(1 - me)?)?;
+        }
+    }
+    world.all_reduce_in_place(farspan::Op::Sum, &mut seen)?;
+    assert!(seen.iter().all(|&seen| seen > 0), "{seen:?}");
+    Ok(())
+}

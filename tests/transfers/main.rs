@@ -41,6 +41,7 @@ fn main() -> std::process::ExitCode {
                 completion::the_target_may_compute,
                 completion::a_returned_put_arrives_by_itself,
                 completion::small_words_never_tear,
+                completion::a_get_never_overtakes_a_put,
             ],
         )
         .with("FARSPAN_STATS", "1"),

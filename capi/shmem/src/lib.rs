@@ -34,20 +34,20 @@ fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
 /// # Safety
 /// As for [`std::slice::from_raw_parts`] otherwise.
 unsafe fn array<'a, T>(first: *const T, len: usize) -> &'a [T] {
-    // SAFETY: the caller's promise.
     if len == 0 {
         &[]
     } else {
+        // SAFETY: the caller's promise.
         unsafe { std::slice::from_raw_parts(first, len) }
     }
 }
 
 /// As [`array()`], for writing.
 unsafe fn array_mut<'a, T>(first: *mut T, len: usize) -> &'a mut [T] {
-    // SAFETY: the caller's promise.
     if len == 0 {
         &mut []
     } else {
+        // SAFETY: the caller's promise.
         unsafe { std::slice::from_raw_parts_mut(first, len) }
     }
 }

@@ -141,7 +141,7 @@ impl<T: Element> Storage<T> {
 
     fn save(&self, path: &Path, order: Order) -> Result<()> {
         let team = &self.team;
-        team.barrier_on(&self.window)?;
+        team.barrier_on(&self.readers)?;
         // Ranks that disagreed on the order would write over each other, so rank 0 decides.
         let mut choice = [
             u64::from(order.is_column_major()),

@@ -358,6 +358,9 @@ impl Queue {
             return false;
         } else if (last.addr + u64::from(last.length), last.lkey) == (next.addr, next.lkey) {
             last.length += next.length;
+        } else if is_read && next.addr < last.addr + u64::from(last.length) {
+            // Pieces that may overlap are filled in order only by separate requests.
+            return false;
         } else if (request.num_sge as usize) < most {
             request.num_sge += 1;
             self.pieces.push(next);

@@ -22,8 +22,9 @@ impl Collective<'_> {
         for piece in pieces(data.len(), BUFFER_BYTES) {
             let data = &mut data[piece];
             let bytes = data.len();
-            if node.size() == 1 {
-                self.combine_between_nodes(data, is_root, None)?;
+            // The exchange writes its buffer, and a C program's root may give a read-only one.
+            if node.size() == 1 && !is_root {
+                self.combine_between_nodes(data, false, None)?;
                 continue;
             }
             let step = self.begin(bytes);

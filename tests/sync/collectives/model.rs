@@ -146,7 +146,7 @@ pub fn reduce_any_length(team: &Team) -> Result<()> {
     for (turn, length) in LENGTHS.into_iter().enumerate() {
         let (mine, sum) = (input(team.rank(), length), sum_over(team.size(), length));
         // Neighbours differ in which form they call.
-        for in_place in [0, 1].map(|odd| (team.rank() + odd) % 2 == 0) {
+        for in_place in [0, 1].map(|odd| (team.rank() + odd).is_multiple_of(2)) {
             let mut data = mine.clone();
             if in_place {
                 team.all_reduce_in_place(Op::Sum, &mut data)?;

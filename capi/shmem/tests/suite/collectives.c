@@ -68,6 +68,13 @@ static void long_and_in_place(void) {
     for (int at = 0; at < LENGTH; at++) CHECK(data[at] == (pes - 1) * (at % 4) + 0x1p-60L);
     data[LENGTH - 1] = me;
     shmem_broadcast(WORLD, data, data, LENGTH, pes / 2);
+    static const long read_only[4] = {1, 2, 3, 4};
+    static long copy[4];
+    for (int root = 0; root < pes; root++) {
+        shmem_broadcast(WORLD, copy, read_only, 4, root);
+        CHECK(copy[3] == 4);
+        shmem_sync_all();
+    }
     CHECK(data[LENGTH - 1] == pes / 2);
     shmem_free(data);
 }

@@ -323,6 +323,10 @@ impl Pipe for VerbsPipe {
     }
 
     fn alarm(&mut self, want: Want) -> io::Result<Alarm> {
+        // Asked first: a lane that came into being further down would never be armed.
+        if !self.is_connected()? {
+            return Ok(Alarm::On(self.events.as_raw_fd(), Want::Read));
+        }
         let arm = |lane: &mut Lane| lane.queue.completions.arm();
         // If no completion ended the last sleep, the line may have.
         if !self.on_lane(arm)? {
