@@ -42,5 +42,7 @@ fn main() -> std::process::ExitCode {
             cases![patches::a_patch_takes_one_transfer_for_each_owner],
         )
         .with("FARSPAN_STATS", "1"),
+        Suite::cases("mismatched", &[2], cases![refusals::writing_meets_reading])
+            .judged_by(|job| job.run().assert_failed(&["collective mismatch"])),
     ])
 }

@@ -78,3 +78,14 @@ pub fn refused_calls_change_nothing(world: &Team) -> Result<()> {
     assert_eq!(line.get(s![1..;isize::MAX])?.len(), 1);
     world.barrier()
 }
+
+/// Rank 0 takes itself for the only user of its share, which rank 1's threads may still be reading.
+pub fn writing_meets_reading(world: &Team) -> Result<()> {
+    let mut array = GlobalArray::<f64, _>::new(world, [6, 4])?;
+    if world.rank() == 0 {
+        array.fill(1.0)?;
+    } else {
+        array.dot(&array)?;
+    }
+    Ok(())
+}

@@ -138,6 +138,23 @@ fn made_and_dropped(world: &Team) -> Result<()> {
     Ok(())
 }
 
+/// Which threads meet is up to chance, but the members of each team must agree on it.
+fn split_by_two_threads(world: &Team) -> Result<()> {
+    let split = |colour: usize| -> Result<()> {
+        for _ in 0..20 {
+            let team = world.split(Some(colour), 0)?.expect("it has a colour");
+            let members = (0..team.size()).map(|rank| Ok([team.world_rank(rank)?, colour]));
+            let members = members.collect::<Result<Vec<_>>>()?;
+            assert_eq!(team.collect(&[world.rank(), colour])?, members.concat());
+        }
+        Ok(())
+    };
+    std::thread::scope(|scope| {
+        let other = scope.spawn(|| split(1));
+        split(0).and(other.join().unwrap())
+    })
+}
+
 fn bad_arguments(world: &Team) -> Result<()> {
     fn refused<T: std::fmt::Debug>(outcome: Result<T>, words: &str) {
         let message = outcome.unwrap_err().to_string();
@@ -171,6 +188,7 @@ pub fn suites() -> [Suite; 2] {
         in_two_dimensions,
         from_another_team,
         made_and_dropped,
+        split_by_two_threads,
         bad_arguments,
     ];
     [

@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 static long global, lock, barriers;
 static const long constant = 1;
@@ -11,6 +13,14 @@ static const long constant = 1;
 void shmem_barrier_all(void) {
     barriers++;
     pshmem_barrier_all();
+}
+
+static void fork_a_child(void) {
+    int status;
+    if (fork() == 0) _exit(++global);
+    wait(&status);
+    printf("child %d, parent %ld\n", WEXITSTATUS(status), global);
+    global += 10;
 }
 
 #define CASE(name) if (!strcmp(arguments[count - 1], name))
@@ -56,6 +66,10 @@ int main(int count, char **arguments) {
     CASE("no-finalize") {
         if (me == 0) printf("%ld barrier, read %ld\n", barriers, shmem_long_g(&global, 1));
         return 0;
+    }
+    CASE("fork-at-exit") {
+        fork_a_child();
+        return atexit(fork_a_child);
     }
     CASE("again") {
         shmem_init();
