@@ -6,7 +6,7 @@
 
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use farspan_strided::{Block, Vector};
+use farspan_strided::{Block, Vector, prefetch};
 
 use crate::rule::{LINE, Operands, Rule, Scale};
 
@@ -16,6 +16,9 @@ use crate::rule::{LINE, Operands, Rule, Scale};
 fn keep_steps_apart() {
     compiler_fence(Ordering::Release);
 }
+
+/// How many rows ahead a block fetches its destination. Across gaps the CPU does so too late.
+const ROWS_AHEAD: usize = 8;
 
 #[inline(always)]
 pub(crate) unsafe fn row<R: Rule, const F16C: bool>(rule: R, mut at: Operands, bytes: usize) {
@@ -64,8 +67,12 @@ pub(crate) unsafe fn block<R: Rule, const F16C: bool>(
     let mut src = src.wrapping_offset(block.src_offset);
     let mut dst = dst.wrapping_offset(block.dst_offset);
     macro_rules! each_row {
-        ($at:ident => $body:expr) => {
-            for _ in 0..rows {
+        ($at:ident => $body:expr $(, prefetching $($line:literal)+)?) => {
+            for _row in 0..rows {
+                $(if _row + ROWS_AHEAD < rows {
+                    let ahead = dst.wrapping_offset(ROWS_AHEAD as isize * dst_stride);
+                    $(prefetch(ahead.wrapping_add($line * LINE));)+
+                })?
                 let $at = Operands::update(src, dst);
                 // SAFETY: the body covers `row_bytes` bytes of one of the block's rows.
                 unsafe { $body };
@@ -80,11 +87,11 @@ pub(crate) unsafe fn block<R: Rule, const F16C: bool>(
         8 if const { size_of::<R::Item>() <= 8 } => each_row!(at => rule.step::<F16C, 8>(at)),
         16 => each_row!(at => rule.step::<F16C, 16>(at)),
         32 => each_row!(at => rule.step::<F16C, 32>(at)),
-        64 => each_row!(at => rule.step::<F16C, 64>(at)),
+        64 => each_row!(at => rule.step::<F16C, 64>(at), prefetching 0),
         128 => each_row!(at => {
             rule.step::<F16C, 64>(at);
             rule.step::<F16C, 64>(at.skip(64));
-        }),
+        }, prefetching 0 1),
         _ => each_row!(at => row::<R, F16C>(rule, at, row_bytes)),
     }
 }

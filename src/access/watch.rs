@@ -105,7 +105,7 @@ impl Context {
         self.runtime().check_running()?;
         // What this rank waits for may be the answer to a write that is still held back.
         self.stream.flush()?;
-        self.runtime().waiter.until(wakeup, what, ready)
+        self.runtime().waiter.until(None, wakeup, what, ready)
     }
 
     /// [`wait_local`](Self::wait_local) for words of the program's.

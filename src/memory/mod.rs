@@ -22,7 +22,7 @@ pub use heap::Contents;
 pub(crate) use heap::{Heap, Shortage};
 pub(crate) use stripes::Updater;
 pub(crate) use table::{Key, Segment};
-pub(crate) use wait::{Awaited, Chores, Onlooker, Poll, Waiter, Wakeup};
+pub(crate) use wait::{Awaited, Chores, Onlooker, Poll, Shift, Waiter, Wakeup};
 
 /// Locks a mutex. A panic ends the job, so poisoning has nothing to add.
 pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

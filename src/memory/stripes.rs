@@ -12,6 +12,30 @@ const STRIPE_BYTES: usize = 32 << 10;
 const STRIPES: usize = 256;
 /// The most stripes that an address list holds at once, to save a lock for each piece.
 const LIST_STRIPES: usize = 32;
+/// The most address range that strided rows hold at once. Taking a lock waits for all earlier
+/// stores, so a hold should cover a stripe's worth of data, even where rows have gaps.
+const HOLD_BYTES: usize = 8 * STRIPE_BYTES;
+
+/// How many pieces of `bytes`, `stride` apart, one hold covers.
+fn pieces_in_a_hold(bytes: usize, stride: isize) -> usize {
+    match stride.unsigned_abs() {
+        stride @ 1..=STRIPE_BYTES => (STRIPE_BYTES / bytes).min(HOLD_BYTES / stride).max(1),
+        _ => 1,
+    }
+}
+
+/// The offsets that `count` repetitions of `first`, `stride` apart, lie within.
+#[inline(always)]
+fn repeat(first: Range<isize>, count: usize, stride: isize) -> Range<isize> {
+    let reach = (count - 1) as isize * stride;
+    first.start + reach.min(0)..first.end + reach.max(0)
+}
+
+#[inline(always)]
+fn span(block: &Block) -> Range<isize> {
+    let row = block.dst_offset..block.dst_offset + block.row_bytes as isize;
+    repeat(row, block.rows, block.dst_stride)
+}
 
 /// One rank's locks. The lock of a byte follows from its arena offset, which all processes share.
 #[repr(C)]
@@ -99,38 +123,50 @@ impl<'a> Updater<'a> {
     /// # Safety
     /// As for `row`, for each row of `plan`.
     pub(crate) unsafe fn plan(&mut self, plan: &Plan, src: *const u8, dst: *mut u8) {
-        // SAFETY: the caller vouches for every row.
-        plan.for_each_block(|block| unsafe { self.block(&block, src, dst) });
+        let [inner, outer, ..] = plan.levels() else {
+            // SAFETY: the caller vouches for every row.
+            return plan.for_each_block(|block| unsafe { self.block(&block, src, dst) });
+        };
+        let together = pieces_in_a_hold(plan.row_bytes() * inner.count, outer.dst_stride);
+        // Blocks left in the outer level, and in the hold.
+        let (mut in_level, mut in_hold) = (0, 0);
+        plan.for_each_block(|block| {
+            if in_hold == 0 {
+                in_level = if in_level == 0 { outer.count } else { in_level };
+                in_hold = together.min(in_level);
+                in_level -= in_hold;
+                if span(&block).len() <= 2 * STRIPE_BYTES {
+                    self.hold_span(dst, repeat(span(&block), in_hold, outer.dst_stride));
+                }
+            }
+            in_hold -= 1;
+            // SAFETY: the caller vouches for every row.
+            unsafe { self.block(&block, src, dst) }
+        });
+    }
+
+    #[inline(always)]
+    fn hold_span(&mut self, dst: *mut u8, span: Range<isize>) {
+        self.hold(self.stripes(dst.wrapping_offset(span.start), span.len()));
     }
 
     /// # Safety
     /// As for `row`, for each row of `block`.
     #[inline(always)]
     pub(crate) unsafe fn block(&mut self, block: &Block, src: *const u8, dst: *mut u8) {
-        let reach = (block.rows - 1) * block.dst_stride.unsigned_abs();
         // SAFETY: the caller vouches for every row.
         unsafe {
-            if reach + block.row_bytes > 2 * STRIPE_BYTES {
+            if span(block).len() > 2 * STRIPE_BYTES {
                 return self.wide_block(block, src, dst);
             }
-            let lowest = block.dst_offset
-                - if block.dst_stride < 0 {
-                    reach as isize
-                } else {
-                    0
-                };
-            self.hold(self.stripes(dst.offset(lowest), reach + block.row_bytes));
+            self.hold_span(dst, span(block));
             self.update.apply_block(block, src, dst);
         }
     }
 
     unsafe fn wide_block(&mut self, block: &Block, src: *const u8, dst: *mut u8) {
         let long_rows = block.row_bytes > STRIPE_BYTES;
-        let step = if long_rows {
-            1
-        } else {
-            1 + STRIPE_BYTES / block.dst_stride.unsigned_abs()
-        };
+        let step = pieces_in_a_hold(block.row_bytes, block.dst_stride);
         for first in (0..block.rows).step_by(step) {
             let part = Block {
                 src_offset: block.src_offset + first as isize * block.src_stride,
@@ -147,7 +183,8 @@ impl<'a> Updater<'a> {
                         part.row_bytes,
                     );
                 } else {
-                    self.block(&part, src, dst);
+                    self.hold_span(dst, span(&part));
+                    self.update.apply_block(&part, src, dst);
                 }
             }
         }

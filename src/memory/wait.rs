@@ -94,7 +94,8 @@ impl Drop for Noted<'_> {
     }
 }
 
-struct Shift<'a>(&'a dyn Chores);
+/// The server's work, taken over by this thread. Nobody else does it, so the holder must not block.
+pub(crate) struct Shift<'a>(&'a dyn Chores);
 
 impl Drop for Shift<'_> {
     fn drop(&mut self) {
@@ -157,10 +158,18 @@ impl Waiter {
         }
     }
 
+    /// Takes over the server's work, if it is in this process, for a wait that is about to start.
+    pub(crate) fn start_shift(&self) -> Option<Shift<'_>> {
+        let chores = self.chores.as_deref()?;
+        chores.take_over();
+        Some(Shift(chores))
+    }
+
     /// Waits until `ready`, which reads this node's memory. It is not called again once true.
     #[inline]
     pub(crate) fn until(
         &self,
+        shift: Option<Shift>,
         wakeup: Wakeup,
         what: &dyn Fn() -> String,
         mut ready: impl FnMut() -> bool,
@@ -177,7 +186,8 @@ impl Waiter {
             std::hint::spin_loop();
         }
         let block = self.arena.block(self.local_index);
-        self.wait(
+        self.wait_on_shift(
+            shift,
             wakeup,
             what,
             &mut Condition {
@@ -195,14 +205,30 @@ impl Waiter {
         what: &dyn Fn() -> String,
         awaited: &mut dyn Awaited,
     ) -> Result<()> {
+        self.wait_on_shift(None, wakeup, what, awaited)
+    }
+
+    fn wait_on_shift<'a>(
+        &'a self,
+        mut shift: Option<Shift<'a>>,
+        wakeup: Wakeup,
+        what: &dyn Fn() -> String,
+        awaited: &mut dyn Awaited,
+    ) -> Result<()> {
         let chores = self.chores.as_ref().filter(|_| !awaited.may_block());
-        let mut shift = None;
         let mut last_progress = Instant::now();
         let (mut last_work, mut last_mpi) = (last_progress, last_progress);
         let (mut noted, mut last_note) = (None, last_progress);
+        let started_early = shift.is_some();
         loop {
             let progress = match awaited.poll()? {
-                Poll::Ready => return Ok(()),
+                Poll::Ready => {
+                    // A peer that is ahead has sent its next message, which would wake the thread.
+                    if let Some(shift) = shift.filter(|_| started_early) {
+                        shift.0.work();
+                    }
+                    return Ok(());
+                }
                 Poll::Progress => true,
                 Poll::Idle => false,
             };
@@ -212,10 +238,7 @@ impl Waiter {
             }
             let idle = now - last_work;
             if let Some(chores) = chores.filter(|_| idle < YIELD) {
-                shift.get_or_insert_with(|| {
-                    chores.take_over();
-                    Shift(&**chores)
-                });
+                shift = shift.or_else(|| self.start_shift());
                 if chores.work() {
                     last_work = Instant::now();
                 }

@@ -6,7 +6,7 @@
 use super::rdma::Direct;
 use super::server::{Channel, Failure};
 use super::{Action, Coverage, Mode, Notice, Place, Runtime, Target, Ticket, Transfer};
-use crate::memory::{AtomicOp, Key};
+use crate::memory::{AtomicOp, Key, Shift};
 use crate::{Error, Result};
 
 /// A set of the node's ranks. Some share a bit, which costs at worst a needless fence.
@@ -237,6 +237,25 @@ impl Peer {
         self.request(runtime, mode, urgent, |channel, number| unsafe {
             channel.transfer(runtime, number, transfer, mode)
         })
+    }
+
+    /// # Safety
+    /// As for `Stream::announce`; the transfer has been checked, and is for the server.
+    pub(super) unsafe fn announce<'a>(
+        &mut self,
+        runtime: &'a Runtime,
+        transfer: &Transfer,
+    ) -> Result<Option<Shift<'a>>> {
+        let mut shift = None;
+        self.request(runtime, Mode::Internal, true, |channel, number| {
+            // SAFETY: the caller's promise.
+            unsafe { channel.transfer(runtime, number, transfer, Mode::Internal) }?;
+            let started = runtime.waiter.start_shift();
+            // If the link has no room, `request` goes on to wait, and may sleep.
+            shift = channel.test(runtime, number)?.then_some(started).flatten();
+            Ok(())
+        })?;
+        Ok(shift)
     }
 
     /// # Safety

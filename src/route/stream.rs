@@ -9,7 +9,7 @@ use super::group::Member;
 use super::observed::Observed;
 use super::peer::Peer;
 use super::{Mode, Place, Route, Runtime, Target, Ticket, Transfer, shm};
-use crate::memory::{AtomicOp, lock};
+use crate::memory::{AtomicOp, Shift, lock};
 use crate::{Error, Result};
 
 /// Which writes a fence covers.
@@ -108,6 +108,23 @@ impl Stream {
         // SAFETY: as in `submit`.
         self.with_peer(target.member.node, |peer| unsafe {
             peer.transfer(&self.runtime, transfer, mode)
+        })
+    }
+
+    /// Does a put of the library's own, after which the caller awaits the target's. That one is
+    /// often under way already, and would wake the server's thread if the shift started later.
+    ///
+    /// # Safety
+    /// Its local side is valid.
+    pub(crate) unsafe fn announce(&self, transfer: Transfer) -> Result<Option<Shift<'_>>> {
+        if self.route(&transfer, Mode::Internal) != Route::Server {
+            // SAFETY: the caller's promise, and the call blocks.
+            return unsafe { self.submit(transfer, Mode::Internal) }.map(|_| None);
+        }
+        transfer.check()?;
+        // SAFETY: as above.
+        self.with_peer(transfer.remote.target.member.node, |peer| unsafe {
+            peer.announce(&self.runtime, &transfer)
         })
     }
 

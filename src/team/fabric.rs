@@ -2,9 +2,9 @@
 //! write to it and to wait.
 
 use crate::access::Allocation;
-use crate::memory::Wakeup;
+use crate::memory::{Shift, Wakeup};
 use crate::observe::{CallName, Meeting, Observer, TeamName};
-use crate::route::{Action, Mode, Notice, Shape, Transfer};
+use crate::route::{Action, Notice, Shape, Transfer};
 use crate::{Result, Signal};
 
 /// Members are numbered in team order. Workspaces start zeroed and are equally long.
@@ -36,6 +36,7 @@ impl Fabric {
     }
 
     /// A signalled put into the workspace of `member`. Those to one member arrive in order.
+    /// The shift is for a wait that follows at once.
     pub(crate) fn send(
         &self,
         member: usize,
@@ -43,7 +44,7 @@ impl Fabric {
         bytes: &[u8],
         signal_offset: usize,
         signal: Signal,
-    ) -> Result<()> {
+    ) -> Result<Option<Shift<'_>>> {
         let target = self.0.target(member)?;
         let transfer = Transfer {
             action: Action::Put,
@@ -56,7 +57,7 @@ impl Fabric {
             }),
         };
         // SAFETY: the call blocks, and only reads `bytes`.
-        unsafe { self.0.context.stream.submit(transfer, Mode::Internal) }.map(drop)
+        unsafe { self.0.context.stream.announce(transfer) }
     }
 
     /// Call after a direct store that `member`, on this node, may be waiting for.
@@ -73,11 +74,18 @@ impl Fabric {
         what: &dyn Fn() -> String,
         ready: impl FnMut() -> bool,
     ) -> Result<()> {
-        self.0
-            .context
-            .runtime()
-            .waiter
-            .until(Wakeup::Announced, what, ready)
+        self.wait_on_shift(None, what, ready)
+    }
+
+    #[inline]
+    pub(crate) fn wait_on_shift(
+        &self,
+        shift: Option<Shift>,
+        what: &dyn Fn() -> String,
+        ready: impl FnMut() -> bool,
+    ) -> Result<()> {
+        let waiter = &self.0.context.runtime().waiter;
+        waiter.until(shift, Wakeup::Announced, what, ready)
     }
 
     #[inline]

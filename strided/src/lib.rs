@@ -33,7 +33,7 @@ mod vector;
 mod walk;
 
 pub use error::LayoutError;
-pub use kernels::{copy, copy_bytes, copy_vector, pack, unpack};
+pub use kernels::{copy, copy_bytes, copy_vector, pack, prefetch, unpack};
 pub use layout::Layout;
 pub use levels::Level;
 pub use plan::Plan;

@@ -22,6 +22,7 @@ fn main() -> std::process::ExitCode {
                 layouts::transfers_longer_than_any_buffer_arrive,
                 layouts::explanations_give_route_and_shape,
                 totals::overlapping_accumulates_total_exactly,
+                totals::wide_accumulates_total_exactly,
                 totals::threads_share_a_context,
                 totals::every_route_rounds_alike,
                 handles::handles_complete_in_every_way,

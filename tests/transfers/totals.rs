@@ -80,6 +80,36 @@ pub fn overlapping_accumulates_total_exactly(world: &Team) -> Result<()> {
     Ok(())
 }
 
+/// Each shape takes the range locks in other groups, and the last in descending order.
+pub fn wide_accumulates_total_exactly(world: &Team) -> Result<()> {
+    const LEN: usize = 1 << 17;
+    const ROUNDS: usize = 5;
+    let shapes = [
+        (0, [1, 1, 4096, 8], [0, 0, 32, 1]),
+        (3, [3, 37, 16, 16], [40_000, 1024, 32, 1]),
+        (0, [2, 2, 40, 2], [60_000, 100, 1500, 1]),
+        (LEN - 1024, [1, 100, 16, 16], [0, -1024, 32, 1]),
+    ];
+    let mut window = world.allocate::<u64>(LEN)?;
+    let mut expected = vec![0; LEN];
+    for turn in 0..ROUNDS * shapes.len() {
+        let (offset, shape, strides) = shapes[(turn + world.rank()) % shapes.len()];
+        let layout = Layout::new(offset, shape, strides)?;
+        world.accumulate(window.at(0, &layout)?, 1, &vec![1; layout.len()])?;
+        for mut index in 0..layout.len() {
+            let mut at = offset as isize;
+            for (count, stride) in shape.into_iter().zip(strides) {
+                at += (index % count) as isize * stride;
+                index /= count;
+            }
+            expected[at as usize] += world.size() as u64;
+        }
+    }
+    world.with_local(&mut window, |own| {
+        assert!(world.rank() != 0 || own == expected)
+    })
+}
+
 pub fn threads_share_a_context(world: &Team) -> Result<()> {
     const THREADS: usize = 3;
     const ROUNDS: usize = 60;

@@ -4,7 +4,7 @@ mod queue;
 mod word;
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use queue::{Cell, Cells};
 pub use word::WordLock;
@@ -25,7 +25,9 @@ const TAILS_OFFSET: usize = 16 * SEATS;
 /// traffic. A mutex is not reentrant.
 pub struct Mutexes {
     pub(crate) allocation: Allocation,
-    /// Seats that were used before, and how many have ever been.
+    /// Seat 0 is kept apart: it is all that most ranks need, and this way costs one atomic.
+    first_seat_taken: AtomicBool,
+    /// The other seats that were used before, and the number of the next new one.
     seats: Mutex<(Vec<usize>, usize)>,
 }
 
@@ -38,7 +40,8 @@ impl Mutexes {
     pub(crate) fn new(allocation: Allocation) -> Self {
         Self {
             allocation,
-            seats: Mutex::default(),
+            first_seat_taken: AtomicBool::new(false),
+            seats: Mutex::new((Vec::new(), 1)),
         }
     }
 
@@ -59,11 +62,6 @@ impl Mutexes {
                 "there is no mutex {index} on rank {owner}, which has {count}"
             )));
         }
-        let (spare, used) = &mut *lock(&self.seats);
-        if spare.is_empty() && *used < SEATS {
-            spare.push(*used);
-            *used += 1;
-        }
         let full = || {
             Error::invalid(format!(
                 "a rank can hold at most {SEATS} mutexes of a set at a time"
@@ -74,8 +72,20 @@ impl Mutexes {
             context,
             owner,
             index,
-            local: spare.pop().ok_or_else(full)?,
+            local: self.free_seat().ok_or_else(full)?,
         })
+    }
+
+    fn free_seat(&self) -> Option<usize> {
+        if !self.first_seat_taken.swap(true, Ordering::Acquire) {
+            return Some(0);
+        }
+        let (spare, used) = &mut *lock(&self.seats);
+        if spare.is_empty() && *used < SEATS {
+            spare.push(*used);
+            *used += 1;
+        }
+        spare.pop()
     }
 }
 
@@ -154,7 +164,13 @@ impl Seat<'_> {
     }
 
     fn vacate(self) {
-        lock(&self.mutexes.seats).0.push(self.local);
+        match self.local {
+            0 => self
+                .mutexes
+                .first_seat_taken
+                .store(false, Ordering::Release),
+            other => lock(&self.mutexes.seats).0.push(other),
+        }
     }
 
     fn place(&self, cell: Cell) -> Result<Place<'_>> {

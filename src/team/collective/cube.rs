@@ -12,6 +12,7 @@
 use super::call::Call;
 use super::placement::Placement;
 use super::{CACHE_LINE, Collective, Near};
+use crate::memory::Shift;
 use crate::team::fabric::Fabric;
 use crate::{Result, Signal};
 use std::cell::{Cell, RefCell};
@@ -123,6 +124,10 @@ impl Cube {
 
 impl Collective<'_> {
     pub(super) fn send(&self, link: &Link, payload: &[u8]) -> Result<()> {
+        self.dispatch(link, payload).map(drop)
+    }
+
+    fn dispatch(&self, link: &Link, payload: &[u8]) -> Result<Option<Shift<'_>>> {
         let cube = &self.tiers.cube;
         assert!(CACHE_LINE + payload.len() <= cube.mailbox_bytes);
         let message = link.sent.get() + 1;
@@ -152,6 +157,10 @@ impl Collective<'_> {
 
     /// The next payload from `link`, which must not be read after the next send on it.
     pub(super) fn receive(&self, link: &Link) -> Result<&[u8]> {
+        self.receive_on_shift(link, None)
+    }
+
+    fn receive_on_shift(&self, link: &Link, shift: Option<Shift>) -> Result<&[u8]> {
         let cube = &self.tiers.cube;
         let message = link.received.get() + 1;
         link.received.set(message);
@@ -160,7 +169,7 @@ impl Collective<'_> {
         let signal = unsafe { AtomicU64::from_ptr(mailbox.cast()) };
         let what = || self.describe_wait_for_leader(link.peer);
         self.fabric
-            .wait(&what, || signal.load(Ordering::Acquire) == message)?;
+            .wait_on_shift(shift, &what, || signal.load(Ordering::Acquire) == message)?;
         // SAFETY: the message came before its signal, and the peer reuses this mailbox only after
         // our next send.
         unsafe {
@@ -173,7 +182,6 @@ impl Collective<'_> {
     }
 
     pub(super) fn exchange(&self, link: &Link, payload: &[u8]) -> Result<&[u8]> {
-        self.send(link, payload)?;
-        self.receive(link)
+        self.receive_on_shift(link, self.dispatch(link, payload)?)
     }
 }

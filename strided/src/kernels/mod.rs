@@ -11,6 +11,7 @@ use std::ops::Range;
 pub use row::copy_bytes;
 use tiles::Tiles;
 use transfer::Part;
+pub use transfer::prefetch;
 
 use crate::isa::Isa;
 use crate::{Plan, Vector};

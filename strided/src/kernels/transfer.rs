@@ -86,8 +86,9 @@ impl<T: Transfer, R: Row> Kernel for CopyRows<'_, T, R> {
 /// How far ahead of the row being written the destination is prefetched.
 const ROWS_AHEAD: isize = 16;
 
+#[doc(hidden)]
 #[inline(always)]
-fn prefetch(address: *const u8) {
+pub fn prefetch(address: *const u8) {
     cfg_select! {
         target_arch = "x86_64" => {
             use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
