@@ -97,6 +97,13 @@ impl Drop for Noted<'_> {
 /// The server's work, taken over by this thread. Nobody else does it, so the holder must not block.
 pub(crate) struct Shift<'a>(&'a dyn Chores);
 
+impl Shift<'_> {
+    /// Ends it after doing what has just come in, which would wake the server's thread.
+    pub(crate) fn finish(self) {
+        self.0.work();
+    }
+}
+
 impl Drop for Shift<'_> {
     fn drop(&mut self) {
         self.0.hand_back();
@@ -208,7 +215,8 @@ impl Waiter {
         self.wait_on_shift(None, wakeup, what, awaited)
     }
 
-    fn wait_on_shift<'a>(
+    /// As `wait`, on a shift that may have started already.
+    pub(crate) fn wait_on_shift<'a>(
         &'a self,
         mut shift: Option<Shift<'a>>,
         wakeup: Wakeup,
@@ -223,9 +231,9 @@ impl Waiter {
         loop {
             let progress = match awaited.poll()? {
                 Poll::Ready => {
-                    // A peer that is ahead has sent its next message, which would wake the thread.
+                    // A peer that is ahead has sent its next message by now.
                     if let Some(shift) = shift.filter(|_| started_early) {
-                        shift.0.work();
+                        shift.finish();
                     }
                     return Ok(());
                 }

@@ -14,7 +14,7 @@ use super::link::{self, Want};
 use super::protocol::{Hello, MAX_PIECE_BYTES, MAX_PIECES, Region, Reply, Request, Task, WordOp};
 use super::wire::{DIRECT_BYTES, Wire};
 use super::{Directory, Failure};
-use crate::memory::{AtomicOp, Awaited, Key, Poll, Wakeup};
+use crate::memory::{AtomicOp, Awaited, Key, Poll, Shift, Wakeup};
 use crate::route::shape::{Side, for_each_batch};
 use crate::route::{Action, Coverage, Mode, Place, Runtime, Shape, Transfer};
 
@@ -419,6 +419,7 @@ impl Channel {
     ) -> Result<(), Failure> {
         let node = self.node;
         let mut outcome = Ok(());
+        let shift = self.shift_for_asking(runtime);
         if !matches!(step(self)?, Poll::Ready) {
             let describe = || format!("{what} from {}", runtime.topology.name_node(node));
             let mut driver = Driver {
@@ -428,11 +429,18 @@ impl Channel {
             };
             outcome = runtime
                 .waiter
-                .wait(Wakeup::Announced, &describe, &mut driver)
+                .wait_on_shift(shift, Wakeup::Announced, &describe, &mut driver)
                 .map_err(io::Error::other);
         }
         self.count_messages(runtime);
         outcome
+    }
+
+    /// Sending takes long enough for another node's request to come meanwhile. Doing that request
+    /// here is cheaper than having it wake the server's thread.
+    fn shift_for_asking<'a>(&self, runtime: &'a Runtime) -> Option<Shift<'a>> {
+        let asks = !self.wire.outbox.is_empty() && !self.expected.is_empty();
+        asks.then(|| runtime.waiter.start_shift()).flatten()
     }
 
     fn count_messages(&mut self, runtime: &Runtime) {
@@ -443,7 +451,11 @@ impl Channel {
 
     /// Sends what it can now.
     pub(crate) fn push(&mut self, runtime: &Runtime) -> Result<(), Failure> {
+        let shift = self.shift_for_asking(runtime);
         self.wire.flush()?;
+        if let Some(shift) = shift {
+            shift.finish();
+        }
         self.count_messages(runtime);
         Ok(())
     }
