@@ -73,6 +73,9 @@ pub(crate) trait Chores: Send + Sync {
     fn work(&self) -> bool;
 
     fn hand_back(&self);
+
+    /// Whether there was work lately. Each call counts as time gone by.
+    fn is_in_demand(&self) -> bool;
 }
 
 /// Whoever explains a time-out.
@@ -170,6 +173,14 @@ impl Waiter {
         let chores = self.chores.as_deref()?;
         chores.take_over();
         Some(Shift(chores))
+    }
+
+    /// As `start_shift`, but it spares the system calls while no requests are coming.
+    pub(crate) fn start_shift_on_demand(&self) -> Option<Shift<'_>> {
+        self.chores
+            .as_ref()
+            .filter(|chores| chores.is_in_demand())?;
+        self.start_shift()
     }
 
     /// Waits until `ready`, which reads this node's memory. It is not called again once true.

@@ -419,7 +419,7 @@ impl Channel {
     ) -> Result<(), Failure> {
         let node = self.node;
         let mut outcome = Ok(());
-        let shift = self.shift_for_asking(runtime);
+        let shift = (!sending).then(|| self.shift_for_asking(runtime)).flatten();
         if !matches!(step(self)?, Poll::Ready) {
             let describe = || format!("{what} from {}", runtime.topology.name_node(node));
             let mut driver = Driver {
@@ -439,8 +439,10 @@ impl Channel {
     /// Sending takes long enough for another node's request to come meanwhile. Doing that request
     /// here is cheaper than having it wake the server's thread.
     fn shift_for_asking<'a>(&self, runtime: &'a Runtime) -> Option<Shift<'a>> {
-        let asks = !self.wire.outbox.is_empty() && !self.expected.is_empty();
-        asks.then(|| runtime.waiter.start_shift()).flatten()
+        if self.wire.outbox.is_empty() || self.expected.back()?.request != self.requests {
+            return None;
+        }
+        runtime.waiter.start_shift_on_demand()
     }
 
     fn count_messages(&mut self, runtime: &Runtime) {

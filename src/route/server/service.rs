@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -23,6 +23,8 @@ const ADMISSION_TIME: Duration = Duration::from_secs(3);
 const MAX_STRANGERS: usize = 128;
 /// The longest sleep when a link has to be polled.
 const LONGEST_POLL_GAP: Duration = Duration::from_millis(1);
+/// How many of this rank's own requests go by before the last work is forgotten.
+const DEMAND_MEMORY: u32 = 8;
 const LISTENER: u64 = 0;
 
 struct Client {
@@ -62,6 +64,8 @@ pub(super) struct Service {
     /// The thread sleeps with no time limit, or is about to.
     sleeps_soundly: AtomicBool,
     stopping: AtomicBool,
+    /// Counts down from the last work. It is only a hint, so updates may race.
+    demand: AtomicU32,
 }
 
 impl Service {
@@ -111,6 +115,7 @@ impl Service {
             needs_polling,
             sleeps_soundly,
             stopping,
+            demand: AtomicU32::new(0),
         })
     }
 
@@ -201,6 +206,9 @@ impl Service {
             || !desk.strangers.is_empty()
             || desk.doom.is_some();
         self.needs_polling.store(needs_polling, Ordering::SeqCst);
+        if worked {
+            self.demand.store(DEMAND_MEMORY, Ordering::Relaxed);
+        }
         worked
     }
 
@@ -331,6 +339,14 @@ impl Chores for Service {
             return false;
         };
         self.round(&mut desk)
+    }
+
+    fn is_in_demand(&self) -> bool {
+        let demand = self.demand.load(Ordering::Relaxed);
+        self.demand
+            .store(demand.saturating_sub(1), Ordering::Relaxed);
+        // A non-blocking call must not sleep through a delayed server's requests.
+        demand > 0 && self.host.delay.is_none()
     }
 
     fn hand_back(&self) {
