@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 
-use super::{keep_descriptors_spare, say};
+use super::{prepare_descriptors, say};
 use crate::{Error, Result};
 
 /// Tells a rank its place: `launcher,rank,size`, then `descriptor,inode` of its socket and of its
@@ -92,9 +92,9 @@ pub fn launch(size: usize, command: impl Fn() -> Command) -> Result<i32> {
 }
 
 fn spawn(mut command: Command, rank: usize, size: usize) -> io::Result<Rank> {
+    prepare_descriptors();
     let (ours, theirs) = UnixStream::pair()?;
     let (far_end, lifeline) = io::pipe()?;
-    keep_descriptors_spare(&lifeline);
     let inherited: [OwnedFd; 2] = [theirs.into(), far_end.into()];
     let launcher = getpid();
     let mut place = format!("{},{rank},{size}", launcher.as_raw_pid());

@@ -1,5 +1,6 @@
 //! How ranks start and meet: alone, through the built-in launcher, or through MPI.
 
+mod descriptors;
 mod launched;
 pub(crate) mod launcher;
 #[cfg(feature = "mpi")]
@@ -16,7 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
-use rustix::process::{Resource, getrlimit, setrlimit};
+pub(crate) use descriptors::prepare_descriptors;
 pub(crate) use sentry::Sentry;
 pub(crate) use topology::{Secret, Topology, name_ranks};
 
@@ -175,16 +176,9 @@ impl dyn Boot {
     }
 }
 
-/// Keeps half of the descriptors free for the program, as far as its hard limit allows. The usual
-/// soft limit of 1024 is too low for a server or launcher of many ranks.
-pub(crate) fn keep_descriptors_spare(newest: &impl AsRawFd) {
-    let mut limit = getrlimit(Resource::Nofile);
-    if let Some(soft) = limit.current
-        && newest.as_raw_fd() as u64 > soft / 2
-    {
-        limit.current = Some(limit.maximum.unwrap_or(u64::MAX).min(2 * soft));
-        let _ = setrlimit(Resource::Nofile, limit);
-    }
+/// Superseded by [`prepare_descriptors`], which has to be called before a descriptor is made.
+pub(crate) fn keep_descriptors_spare(_newest: &impl AsRawFd) {
+    prepare_descriptors();
 }
 
 /// Prints a line on stderr in one write, so that the lines of different ranks do not mix.
