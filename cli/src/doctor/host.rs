@@ -158,7 +158,7 @@ pub(super) fn rdma(findings: &mut Findings) -> bool {
         ),
     }
     if !cfg!(feature = "rdma") {
-        let remedy = "install libibverbs-dev and librdmacm-dev, and build with `--features rdma`";
+        let remedy = "build with `--features rdma`";
         findings.mend(Note, "this build has no RDMA route", remedy);
     }
     active

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, Mutex};
 
+use super::sys as ffi;
 use bytemuck::Zeroable;
-use rdma_sys as ffi;
 
 use super::device::Device;
 use super::keeper::Keeper;
@@ -52,6 +52,9 @@ pub(crate) struct Adapter {
 
 fn open(port: Result<Port, Lack>, topology: &Topology, options: &Options) -> Result<Arc<Device>> {
     let port = port.map_err(|lack| match lack {
+        Lack::Device if let Err(cause) = ffi::load() => Error::Start(format!(
+            "there is no RDMA device without libibverbs, of the package rdma-core or libibverbs1 ({cause})"
+        )),
         Lack::Device => Error::Start(
             "there is no RDMA device; `ibv_devinfo` must list one, which needs its kernel driver, \
              its libibverbs provider and /dev/infiniband"
@@ -61,7 +64,8 @@ fn open(port: Result<Port, Lack>, topology: &Topology, options: &Options) -> Res
     })?;
     // SAFETY: no preconditions. If it comes too late, MPI has registered memory and seen to forks.
     unsafe {
-        if ffi::ibv_is_fork_initialized() == ffi::IBV_FORK_DISABLED {
+        let status = ffi::load().ok().and_then(|all| all.ibv_is_fork_initialized);
+        if status.is_none_or(|status| status() == ffi::IBV_FORK_DISABLED) {
             ffi::ibv_fork_init();
         }
     }

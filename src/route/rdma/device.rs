@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use super::sys as ffi;
 use memmap2::{Advice, MmapOptions, MmapRaw};
-use rdma_sys::{self as ffi, ibv_access_flags as flags};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
@@ -90,13 +90,12 @@ impl Device {
         {
             return Err(io::Error::from_raw_os_error(libc::ENOMEM));
         }
-        let mut allowed = flags::IBV_ACCESS_LOCAL_WRITE;
+        let mut allowed = ffi::IBV_ACCESS_LOCAL_WRITE;
         if access == Access::Remote {
-            allowed |= flags::IBV_ACCESS_REMOTE_READ | flags::IBV_ACCESS_REMOTE_WRITE;
+            allowed |= ffi::IBV_ACCESS_REMOTE_READ | ffi::IBV_ACCESS_REMOTE_WRITE;
         }
         // SAFETY: the caller's promise.
-        let region =
-            unsafe { ffi::ibv_reg_mr(self.domain.as_ptr(), start.cast(), bytes, allowed.0 as i32) };
+        let region = unsafe { ffi::ibv_reg_mr(self.domain.as_ptr(), start.cast(), bytes, allowed) };
         let region = NonNull::new(region).ok_or_else(io::Error::last_os_error);
         if region.is_err() {
             self.spare_bytes.fetch_add(charge, Relaxed);

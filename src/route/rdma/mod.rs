@@ -8,6 +8,8 @@ mod line;
 mod local;
 mod port;
 mod queue;
+#[path = "../../transport/verbs/sys.rs"]
+mod sys;
 
 use std::io;
 use std::os::fd::BorrowedFd;

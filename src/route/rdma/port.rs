@@ -5,27 +5,10 @@ use std::io;
 use std::net::Ipv6Addr;
 use std::ptr::NonNull;
 
-use rdma_sys as ffi;
+use super::sys as ffi;
 
 use super::{check, made};
 use crate::{Error, Options, Result};
-
-// Constants of verbs.h that the bindings lack.
-const LINK_LAYER_ETHERNET: u8 = 2;
-const GID_TYPE_ROCE_V2: u32 = 2;
-const PORT_NEEDS_GLOBAL_HEADER: u8 = 1;
-
-unsafe extern "C" {
-    // What the header's inline `ibv_query_gid_ex` calls.
-    fn _ibv_query_gid_ex(
-        context: *mut ffi::ibv_context,
-        port: u32,
-        index: u32,
-        entry: *mut ffi::ibv_gid_entry,
-        flags: u32,
-        entry_bytes: usize,
-    ) -> i32;
-}
 
 /// An active port of an open device.
 pub(super) struct Port {
@@ -103,6 +86,9 @@ pub(super) enum Lack {
 impl Port {
     /// The best port that the settings allow. Only a setting that names nothing is an error.
     pub(super) fn choose(options: &Options) -> Result<Result<Self, Lack>> {
+        if ffi::load().is_err() {
+            return Ok(Err(Lack::Device));
+        }
         let list = DeviceList::new();
         let wanted = options.rdma_device.as_deref();
         let (mut usable, mut faults, mut names) = (Vec::new(), Vec::new(), Vec::new());
@@ -143,7 +129,7 @@ impl Port {
     unsafe fn open(device: *mut ffi::ibv_device, name: String, number: u8) -> io::Result<Self> {
         // SAFETY: the caller's promise; the attributes are plain numbers, which the queries fill.
         unsafe {
-            if (*device).transport_type != ffi::ibv_transport_type::IBV_TRANSPORT_IB {
+            if (*device).transport_type != ffi::IBV_TRANSPORT_IB {
                 return Err(io::Error::other("it is neither InfiniBand nor RoCE"));
             }
             let mut port = Self {
@@ -157,13 +143,13 @@ impl Port {
             let context = port.context.as_ptr();
             let status = ffi::ibv_query_device(context, &mut port.device);
             check("querying the device", status)?;
-            let status = ffi::___ibv_query_port(context, number, &mut port.attributes);
+            let status = ffi::ibv_query_port(context, number, &mut port.attributes);
             check("querying the port", status).map(|()| port)
         }
     }
 
     fn with_gid(mut self, wanted: Option<u8>) -> io::Result<Self> {
-        if self.attributes.state != ffi::ibv_port_state::IBV_PORT_ACTIVE {
+        if self.attributes.state != ffi::IBV_PORT_ACTIVE {
             let fault = "the port is not active (see `ibv_devinfo`)";
             return Err(io::Error::other(fault));
         }
@@ -186,28 +172,35 @@ impl Port {
     }
 
     fn gid_at(&self, index: u8) -> Option<Gid> {
-        let (context, port) = (self.context.as_ptr(), self.number.into());
-        // SAFETY: an entry is plain numbers, and the call is told its size.
-        unsafe {
-            let mut entry: ffi::ibv_gid_entry = std::mem::zeroed();
-            let bytes = size_of_val(&entry);
-            let status = _ibv_query_gid_ex(context, port, index.into(), &mut entry, 0, bytes);
-            (status == 0).then_some(Gid {
-                index,
-                bytes: entry.gid.raw,
-                is_roce_v2: entry.gid_type == GID_TYPE_ROCE_V2,
-            })
-        }
+        let (context, port) = (self.context.as_ptr(), self.number);
+        let mut entry: ffi::ibv_gid_entry = bytemuck::Zeroable::zeroed();
+        let bytes = size_of_val(&entry);
+        // SAFETY: the context is open, and the calls fill no more than the entry.
+        let status = unsafe {
+            match ffi::load().ok()?._ibv_query_gid_ex {
+                Some(query) => query(context, port.into(), index.into(), &mut entry, 0, bytes),
+                None => ffi::ibv_query_gid(context, port, index.into(), &mut entry.gid),
+            }
+        };
+        // Older libraries leave the type to sysfs, and give zeros for an unused index.
+        let device = self.name.rsplit_once(':')?.0;
+        let path = format!("/sys/class/infiniband/{device}/ports/{port}/gid_attrs/types/{index}");
+        let listed_as_v2 = || std::fs::read(path).is_ok_and(|kind| kind.starts_with(b"RoCE v2"));
+        (status == 0 && entry.gid.raw[8..] != [0; 8]).then(|| Gid {
+            index,
+            bytes: entry.gid.raw,
+            is_roce_v2: entry.gid_type == ffi::IBV_GID_TYPE_ROCE_V2 || listed_as_v2(),
+        })
     }
 
     fn is_roce(&self) -> bool {
-        self.attributes.link_layer == LINK_LAYER_ETHERNET
+        self.attributes.link_layer == ffi::IBV_LINK_LAYER_ETHERNET
     }
 
     /// Whether packets to the port with `gid` must be addressed by GID, and not just by LID.
     pub(super) fn needs_global_header(&self, gid: &[u8; 16]) -> bool {
         let other_subnet = gid[..8] != self.gid.bytes[..8];
-        self.is_roce() || other_subnet || self.attributes.flags & PORT_NEEDS_GLOBAL_HEADER != 0
+        self.is_roce() || other_subnet || self.attributes.flags & ffi::IBV_QPF_GRH_REQUIRED != 0
     }
 
     /// InfiniBand comes first, as an Ethernet port beside it is most often for management.

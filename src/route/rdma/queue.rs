@@ -7,8 +7,8 @@ use std::os::fd::BorrowedFd;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
+use super::sys as ffi;
 use bytemuck::{Pod, Zeroable};
-use rdma_sys::{self as ffi, ibv_qp_attr_mask as mask, ibv_send_flags as flags};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::device::{Device, Piece};
@@ -194,7 +194,7 @@ impl Queue {
         // SAFETY: zeros are the defaults.
         let mut wanted: ffi::ibv_qp_init_attr = unsafe { zeroed() };
         (wanted.send_cq, wanted.recv_cq) = (completions.queue, completions.queue);
-        wanted.qp_type = ffi::ibv_qp_type::IBV_QPT_RC;
+        wanted.qp_type = ffi::IBV_QPT_RC;
         // A device tells its inline limit only by refusing more.
         let mut inline_bytes = MOST_INLINE_BYTES;
         let pair = loop {
@@ -236,12 +236,11 @@ impl Queue {
             issued: 0,
             completed: 0,
         };
-        let changed = mask::IBV_QP_PKEY_INDEX | mask::IBV_QP_PORT | mask::IBV_QP_ACCESS_FLAGS;
-        queue.enter(ffi::ibv_qp_state::IBV_QPS_INIT, changed, |attributes| {
-            let access = ffi::ibv_access_flags::IBV_ACCESS_REMOTE_READ
-                | ffi::ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
+        let changed = ffi::IBV_QP_PKEY_INDEX | ffi::IBV_QP_PORT | ffi::IBV_QP_ACCESS_FLAGS;
+        queue.enter(ffi::IBV_QPS_INIT, changed, |attributes| {
+            let access = ffi::IBV_ACCESS_REMOTE_READ | ffi::IBV_ACCESS_REMOTE_WRITE;
             if capacity == Capacity::TARGET {
-                attributes.qp_access_flags = access.0;
+                attributes.qp_access_flags = access;
             }
             attributes.port_num = port.number;
         })?;
@@ -250,8 +249,8 @@ impl Queue {
 
     fn enter(
         &self,
-        state: ffi::ibv_qp_state::Type,
-        changed: mask,
+        state: u32,
+        changed: i32,
         fill: impl FnOnce(&mut ffi::ibv_qp_attr),
     ) -> io::Result<()> {
         // SAFETY: the attributes are plain numbers, and the queue pair is live.
@@ -259,7 +258,7 @@ impl Queue {
             let mut attributes: ffi::ibv_qp_attr = zeroed();
             attributes.qp_state = state;
             fill(&mut attributes);
-            let changed = (changed | mask::IBV_QP_STATE).0 as i32;
+            let changed = changed | ffi::IBV_QP_STATE;
             ffi::ibv_modify_qp(self.pair.as_ptr(), &mut attributes, changed)
         };
         check("connecting a queue pair", status)
@@ -268,13 +267,13 @@ impl Queue {
     pub(crate) fn connect(&mut self, other: &Address) -> io::Result<()> {
         let device = &self.completions.device;
         let (port, own) = (&device.port, &self.address);
-        let changed = mask::IBV_QP_AV
-            | mask::IBV_QP_PATH_MTU
-            | mask::IBV_QP_DEST_QPN
-            | mask::IBV_QP_RQ_PSN
-            | mask::IBV_QP_MAX_DEST_RD_ATOMIC
-            | mask::IBV_QP_MIN_RNR_TIMER;
-        self.enter(ffi::ibv_qp_state::IBV_QPS_RTR, changed, |attributes| {
+        let changed = ffi::IBV_QP_AV
+            | ffi::IBV_QP_PATH_MTU
+            | ffi::IBV_QP_DEST_QPN
+            | ffi::IBV_QP_RQ_PSN
+            | ffi::IBV_QP_MAX_DEST_RD_ATOMIC
+            | ffi::IBV_QP_MIN_RNR_TIMER;
+        self.enter(ffi::IBV_QPS_RTR, changed, |attributes| {
             attributes.path_mtu = own.mtu.min(other.mtu).into();
             (attributes.dest_qp_num, attributes.rq_psn) = (other.queue, other.first_packet);
             attributes.max_dest_rd_atomic = own.reads;
@@ -285,12 +284,12 @@ impl Queue {
             (path.grh.dgid.raw, path.grh.sgid_index) = (other.gid, port.gid.index);
             path.grh.hop_limit = u8::MAX;
         })?;
-        let changed = mask::IBV_QP_TIMEOUT
-            | mask::IBV_QP_RETRY_CNT
-            | mask::IBV_QP_RNR_RETRY
-            | mask::IBV_QP_SQ_PSN
-            | mask::IBV_QP_MAX_QP_RD_ATOMIC;
-        self.enter(ffi::ibv_qp_state::IBV_QPS_RTS, changed, |attributes| {
+        let changed = ffi::IBV_QP_TIMEOUT
+            | ffi::IBV_QP_RETRY_CNT
+            | ffi::IBV_QP_RNR_RETRY
+            | ffi::IBV_QP_SQ_PSN
+            | ffi::IBV_QP_MAX_QP_RD_ATOMIC;
+        self.enter(ffi::IBV_QPS_RTS, changed, |attributes| {
             // A try takes 4096 ns times a power of two. Past a second, a lost packet costs too much.
             let ticks = device.patience.as_nanos() / u128::from(RETRIES + 1) / 4096;
             attributes.timeout = ticks.max(2).ilog2().min(18) as u8;
@@ -318,20 +317,17 @@ impl Queue {
         let mut request: ffi::ibv_send_wr = unsafe { zeroed() };
         self.issued += 1;
         request.wr_id = self.issued;
-        request.send_flags = if inline { flags::IBV_SEND_INLINE.0 } else { 0 };
+        request.send_flags = if inline { ffi::IBV_SEND_INLINE } else { 0 };
         request.opcode = match verb {
-            Verb::Write(_) => ffi::ibv_wr_opcode::IBV_WR_RDMA_WRITE,
-            Verb::Read(_) => ffi::ibv_wr_opcode::IBV_WR_RDMA_READ,
-            Verb::Send(_) => ffi::ibv_wr_opcode::IBV_WR_SEND_WITH_IMM,
+            Verb::Write(_) => ffi::IBV_WR_RDMA_WRITE,
+            Verb::Read(_) => ffi::IBV_WR_RDMA_READ,
+            Verb::Send(_) => ffi::IBV_WR_SEND_WITH_IMM,
         };
         match verb {
             Verb::Write(far) | Verb::Read(far) => {
-                request.wr.rdma = ffi::rdma_t {
-                    remote_addr: far.address,
-                    rkey: far.key as u32,
-                }
+                (request.remote_addr, request.rkey) = (far.address, far.key as u32)
             }
-            Verb::Send(number) => request.imm_data_invalidated_rkey_union.imm_data = number.to_be(),
+            Verb::Send(number) => request.imm_data = number.to_be(),
         }
         // To some adapters a piece of length 0 means 2 GiB.
         request.num_sge = (piece.len > 0).into();
@@ -347,7 +343,7 @@ impl Queue {
         let (Some(request), Some(last)) = (self.chain.last_mut(), self.pieces.last_mut()) else {
             return false;
         };
-        let is_read = request.opcode == ffi::ibv_wr_opcode::IBV_WR_RDMA_READ;
+        let is_read = request.opcode == ffi::IBV_WR_RDMA_READ;
         let most = if is_read {
             self.read_pieces
         } else {
@@ -381,7 +377,7 @@ impl Queue {
             return Ok(());
         };
         if signalled {
-            last.send_flags |= flags::IBV_SEND_SIGNALED.0;
+            last.send_flags |= ffi::IBV_SEND_SIGNALED;
         }
         let (mut next, mut pieces) = (null_mut(), self.pieces.as_mut_ptr_range().end);
         for request in self.chain.iter_mut().rev() {
@@ -390,7 +386,7 @@ impl Queue {
             next = request;
         }
         // SAFETY: the caller's promise, and the chain is linked.
-        let status = unsafe { ffi::ibv_post_send(self.pair.as_ptr(), next, &mut null_mut()) };
+        let status = unsafe { ffi::ibv_post_send(self.pair.as_ptr(), next) };
         self.chain.clear();
         self.pieces.clear();
         // A queue that has failed may refuse requests, and its completions say why.
@@ -410,8 +406,7 @@ impl Queue {
             num_sge: 1,
         };
         // SAFETY: the caller's promise.
-        let status =
-            unsafe { ffi::ibv_post_recv(self.pair.as_ptr(), &mut request, &mut null_mut()) };
+        let status = unsafe { ffi::ibv_post_recv(self.pair.as_ptr(), &mut request) };
         check("posting a receive", status)
     }
 
@@ -429,7 +424,7 @@ impl Queue {
             for entry in entries[..count].iter().map(MaybeUninit::as_ptr) {
                 // SAFETY: number and status are always set, and the rest for a good receive.
                 unsafe {
-                    if (*entry).status != ffi::ibv_wc_status::IBV_WC_SUCCESS {
+                    if (*entry).status != ffi::IBV_WC_SUCCESS {
                         return Err(self.failure((*entry).status));
                     } else if (*entry).wr_id & RECEIVE == 0 {
                         self.completed = (*entry).wr_id;
@@ -438,7 +433,7 @@ impl Queue {
                     arrive(Arrival {
                         tag: ((*entry).wr_id & !RECEIVE) as usize,
                         len: (*entry).byte_len as usize,
-                        number: u32::from_be((*entry).imm_data_invalidated_rkey_union.imm_data),
+                        number: u32::from_be((*entry).imm_data),
                     });
                 }
             }
@@ -450,7 +445,7 @@ impl Queue {
     }
 
     #[cold]
-    fn failure(&self, status: ffi::ibv_wc_status::Type) -> io::Error {
+    fn failure(&self, status: u32) -> io::Error {
         // SAFETY: it returns a static string for any status.
         let meaning = unsafe { CStr::from_ptr(ffi::ibv_wc_status_str(status)) };
         io::Error::other(format!(
