@@ -14,7 +14,7 @@ pub use crate::job::Job;
 pub use crate::memory::available_memory;
 pub use crate::memory::keep_forks_private;
 pub use crate::memory::{AtomicKind, AtomicOp, Contents};
-pub use crate::route::{Action, Mode, Notice, Place, Shape, Target, Ticket, Transfer};
+pub use crate::route::{Action, Mode, Place, Rmw, Shape, SignalOp, Target, Ticket, Transfer};
 pub use crate::team::MeetingPlace;
 pub use crate::team::untyped::{Operand, all_reduce, prefix_sum};
 use crate::{Compare, Context, Integer, Result, Team, Watch};
@@ -74,27 +74,16 @@ pub fn arena_offset(part: Target) -> usize {
     part.segment.offset
 }
 
-/// Checks the remote side of a transfer as [`submit`] would, and does nothing else.
+/// Starts a transfer.
 #[inline(always)]
-pub fn check(transfer: &Transfer) -> Result<()> {
-    transfer.check()
-}
-
-/// Checks and starts a transfer.
-///
-/// # Safety
-/// Its local side is valid until the ticket is complete, and a get's is not otherwise used. A put
-/// or accumulate of at most 16 bytes is copied before the call returns.
-#[inline(always)]
-pub unsafe fn submit(context: &Context, transfer: Transfer, mode: Mode) -> Result<Ticket> {
-    // SAFETY: the caller's promise.
-    unsafe { context.stream.submit(transfer, mode) }
+pub fn submit(context: &Context, transfer: Transfer<'_, 'static>, mode: Mode) -> Result<Ticket> {
+    context.router.submit(transfer, mode)
 }
 
 /// Tells the race checker that the small write of `ticket` took a value, not the program's buffer.
 #[inline(always)]
-pub fn disown(context: &Context, ticket: Ticket) {
-    context.stream.disown(ticket);
+pub fn mark_copied(context: &Context, ticket: Ticket) {
+    context.router.mark_copied(ticket);
 }
 
 /// Tells the race checker that this rank has read `word`, of its own, to learn what others did.
@@ -103,37 +92,27 @@ pub fn saw<T>(context: &Context, word: *const T) {
     context.runtime().saw(word.addr(), size_of::<T>());
 }
 
-/// Checks and starts an atomic. The word's previous value goes to `previous` unless that is null.
-///
-/// # Safety
-/// `previous` is null, or valid and not otherwise used until the ticket is complete.
+/// Starts an atomic.
 #[inline(always)]
-pub unsafe fn atomic(
-    context: &Context,
-    word: Place,
-    op: AtomicOp,
-    previous: *mut u8,
-    mode: Mode,
-) -> Result<Ticket> {
-    // SAFETY: the caller's promise.
-    unsafe { context.stream.atomic(word, op, previous, mode) }
+pub fn atomic(context: &Context, rmw: Rmw<'_, 'static>, mode: Mode) -> Result<Ticket> {
+    context.router.submit_rmw(rmw, mode)
 }
 
 /// Waits until the buffers of `ticket` are reusable.
 #[inline(always)]
 pub fn wait(context: &Context, ticket: Ticket) -> Result<()> {
-    context.stream.wait(ticket)
+    context.router.wait(ticket)
 }
 
 /// Whether [`wait`] would return at once.
 #[inline(always)]
 pub fn test(context: &Context, ticket: Ticket) -> Result<bool> {
-    context.stream.test(ticket)
+    context.router.test(ticket)
 }
 
 /// Waits until the buffers of all operations on `rank` are reusable.
 pub fn wait_rank(context: &Context, rank: usize) -> Result<()> {
-    context.stream.wait_member(context.group.member(rank)?)
+    context.router.wait_member(context.group.member(rank)?)
 }
 
 /// Waits until `ready`, which reads local memory that other ranks change. `what` completes the

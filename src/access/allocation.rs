@@ -92,12 +92,12 @@ impl Allocation {
     }
 
     fn let_go(&self) -> Result<()> {
-        let (runtime, stream) = (self.context.runtime(), &self.context.stream);
+        let (runtime, router) = (self.context.runtime(), &self.context.router);
         runtime.check_running()?;
         // Nothing of this rank's may still be on its way when the memory is reused.
         runtime.quiesce()?;
-        if stream.release(self.target(0)?)? {
-            (1..self.ranks()).try_for_each(|rank| stream.release(self.target(rank)?).map(drop))?;
+        if router.release(self.target(0)?)? {
+            (1..self.ranks()).try_for_each(|rank| router.release(self.target(rank)?).map(drop))?;
         }
         runtime.reclaim()
     }

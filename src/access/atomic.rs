@@ -5,7 +5,7 @@ use farspan_accumulate::Integer;
 use super::{Context, Remote};
 use crate::Result;
 use crate::memory::{AtomicKind, AtomicOp};
-use crate::route::Mode;
+use crate::route::{Mode, Rmw};
 
 mod sealed {
     pub trait Bits {
@@ -86,16 +86,8 @@ impl Context {
     /// [`fence`](Self::fence) or a barrier.
     #[inline(always)]
     pub fn atomic<T: Word>(&self, word: Remote<T>, atomic: Atomic<T>) -> Result<()> {
-        // SAFETY: nothing is fetched.
-        unsafe {
-            self.stream.atomic(
-                word.single()?,
-                atomic.into(),
-                std::ptr::null_mut(),
-                Mode::Blocking,
-            )
-        }
-        .map(drop)
+        let rmw = Rmw::new(word.single()?, atomic.into())?;
+        self.router.run_rmw(rmw, Mode::Blocking)
     }
 
     /// Applies `atomic` to `word`, and returns what the word was before.
@@ -104,15 +96,8 @@ impl Context {
     #[inline(always)]
     pub fn fetch_atomic<T: Word>(&self, word: Remote<T>, atomic: Atomic<T>) -> Result<T> {
         let mut previous = T::default();
-        // SAFETY: the call blocks, and `previous` is as wide as the word.
-        unsafe {
-            self.stream.atomic(
-                word.single()?,
-                atomic.into(),
-                (&raw mut previous).cast(),
-                Mode::Blocking,
-            )
-        }?;
+        let rmw = Rmw::new(word.single()?, atomic.into())?.fetching(&mut previous);
+        self.router.run_rmw(rmw, Mode::Blocking)?;
         Ok(previous)
     }
 

@@ -6,6 +6,7 @@ use super::Selection;
 pub struct Local<'a, T> {
     pub(super) start: *mut T,
     pub(super) len: usize,
+    pub(super) is_writable: bool,
     pub(super) selection: Selection<'a>,
 }
 
@@ -29,6 +30,7 @@ impl<T, S: AsRef<[T]> + ?Sized> Lend<T> for &S {
         let slice = S::as_ref(self);
         Local {
             start: slice.as_ptr().cast_mut(),
+            is_writable: false,
             len: slice.len(),
             selection: (..).into(),
         }
@@ -41,6 +43,7 @@ impl<T, S: AsMut<[T]> + ?Sized> Lend<T> for &mut S {
         let slice = S::as_mut(self);
         Local {
             start: slice.as_mut_ptr(),
+            is_writable: true,
             len: slice.len(),
             selection: (..).into(),
         }

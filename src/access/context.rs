@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::route::{self, Group, Runtime, Stream};
+use crate::route::{self, Group, Router, Runtime};
 use crate::{Result, Stats};
 
 /// A stream of one-sided operations, ordered and completed apart from those of other contexts.
@@ -15,7 +15,7 @@ use crate::{Result, Stats};
 /// same context on the same target. A clone is the same stream.
 #[derive(Clone)]
 pub struct Context {
-    pub(crate) stream: Arc<Stream>,
+    pub(crate) router: Arc<Router>,
     /// Gives rank numbers their meaning.
     pub(crate) group: Arc<Group>,
     _lease: Option<Arc<Lease>>,
@@ -23,7 +23,7 @@ pub struct Context {
 
 /// Completes a stream when the program lets go of it. The stream itself may live a little longer,
 /// in the hands of a thread that is fencing all streams.
-struct Lease(Arc<Stream>);
+struct Lease(Arc<Router>);
 
 impl Drop for Lease {
     fn drop(&mut self) {
@@ -33,9 +33,9 @@ impl Drop for Lease {
 
 impl Context {
     /// A team's view of a stream that others use too.
-    pub(crate) fn shared(stream: Arc<Stream>, group: Arc<Group>) -> Self {
+    pub(crate) fn shared(router: Arc<Router>, group: Arc<Group>) -> Self {
         Self {
-            stream,
+            router,
             group,
             _lease: None,
         }
@@ -43,16 +43,16 @@ impl Context {
 
     #[inline(always)]
     pub(crate) fn runtime(&self) -> &Arc<Runtime> {
-        &self.stream.runtime
+        &self.router.runtime
     }
 
     /// An independent context with the same rank numbers. Dropping its last clone completes its
     /// operations; barriers do not.
     pub fn new_context(&self) -> Self {
-        let stream = Stream::new(self.runtime());
+        let router = Router::new(self.runtime());
         Self {
-            _lease: Some(Arc::new(Lease(stream.clone()))),
-            stream,
+            _lease: Some(Arc::new(Lease(router.clone()))),
+            router,
             group: self.group.clone(),
         }
     }
@@ -85,13 +85,13 @@ impl Context {
     /// are reusable and every rank sees their data. It sends nothing if there are none.
     #[inline(always)]
     pub fn fence(&self, rank: usize) -> Result<()> {
-        self.stream.fence(self.group.member(rank)?)
+        self.router.fence(self.group.member(rank)?)
     }
 
     /// As [`fence`](Self::fence), for all ranks of the job at once.
     #[inline(always)]
     pub fn fence_all(&self) -> Result<()> {
-        self.stream.fence_all(route::Coverage::Program)
+        self.router.fence_all(route::FenceScope::Program)
     }
 
     /// What this rank has issued on all its contexts, if [`Options::stats`](crate::Options::stats)

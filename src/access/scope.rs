@@ -6,10 +6,10 @@ use std::mem::MaybeUninit;
 use farspan_accumulate::{Element, Integer, Update};
 
 use super::buffer::Lend;
-use super::transfer::notice;
+use super::transfer::{signal_op, with_transfer};
 use super::{Atomic, Context, Destination, Remote, Source, Word};
 use crate::memory::{Awaited, Poll, Wakeup};
-use crate::route::{Action, Mode, Notice, Ticket};
+use crate::route::{Action, Mode, Rmw, SignalOp, Ticket, Transfer};
 use crate::{Result, Signal};
 
 /// Starts non-blocking operations: see [`Context::scope`].
@@ -69,16 +69,22 @@ impl<'env> Scope<'env> {
         action: Action,
         remote: Remote<T>,
         buffer: B,
-        notice: Option<Notice>,
+        signal: Option<SignalOp>,
         mode: Mode,
     ) -> Result<Pending<'_, B>> {
         let mut buffer = MaybeUninit::new(buffer);
-        // SAFETY: the buffer is borrowed for `'env`, which outlasts the scope's last wait, and only
-        // `Pending::wait` hands it back sooner. Callers pass a destination for a get.
-        let ticket = unsafe {
-            self.context
-                .start(action, remote, buffer.assume_init_mut(), notice, mode)?
-        };
+        // SAFETY: `buffer` was initialized just above.
+        let local = unsafe { buffer.assume_init_mut() }.lend();
+        let ticket = with_transfer(
+            action,
+            remote,
+            local,
+            signal,
+            #[inline(always)]
+            // SAFETY: the buffer is borrowed for `'env`, which outlasts the scope's last wait, and
+            // only `Pending::wait` hands it back sooner.
+            |transfer| self.context.router.submit(unsafe { transfer.lend() }, mode),
+        )?;
         Ok(Pending {
             context: self.context,
             ticket,
@@ -142,12 +148,10 @@ impl<'env> Scope<'env> {
     /// Starts a [`Context::put_value`]. The value is copied at once.
     #[inline(always)]
     pub fn put_value<T: Element>(&self, to: Remote<T>, value: T) -> Result<Pending<'_, ()>> {
-        // SAFETY: every route copies a put of one element before it returns.
-        let ticket = unsafe {
-            self.context
-                .start(Action::Put, to, &mut &[value], None, Mode::NonBlocking)?
-        };
-        self.context.stream.disown(ticket);
+        let transfer = Transfer::put(to.single()?, bytemuck::bytes_of(&value), None)?;
+        // SAFETY: an element has at most 16 bytes, and such a put is copied when it is submitted.
+        let ticket = (self.context.router).submit(unsafe { transfer.lend() }, Mode::NonBlocking)?;
+        self.context.router.mark_copied(ticket);
         Ok(self.pending(ticket, ()))
     }
 
@@ -164,7 +168,7 @@ impl<'env> Scope<'env> {
             Action::Put,
             to,
             from,
-            notice(word, signal)?,
+            signal_op(word, signal)?,
             Mode::NonBlocking,
         )
     }
@@ -183,7 +187,7 @@ impl<'env> Scope<'env> {
             Action::Accumulate(&Update::add(scale)),
             to,
             from,
-            notice(word, signal)?,
+            signal_op(word, signal)?,
             Mode::NonBlocking,
         )
     }
@@ -191,15 +195,8 @@ impl<'env> Scope<'env> {
     /// Starts a [`Context::atomic`].
     #[inline(always)]
     pub fn atomic<T: Word>(&self, word: Remote<T>, atomic: Atomic<T>) -> Result<Pending<'_, ()>> {
-        // SAFETY: nothing is fetched.
-        let ticket = unsafe {
-            self.context.stream.atomic(
-                word.single()?,
-                atomic.into(),
-                std::ptr::null_mut(),
-                Mode::NonBlocking,
-            )?
-        };
+        let rmw = Rmw::new(word.single()?, atomic.into())?;
+        let ticket = self.context.router.submit_rmw(rmw, Mode::NonBlocking)?;
         Ok(self.pending(ticket, ()))
     }
 
@@ -212,16 +209,11 @@ impl<'env> Scope<'env> {
         previous: &'env mut T,
     ) -> Result<Pending<'_, &'env mut T>> {
         let mut pending = self.pending(Ticket::DONE, previous);
-        // SAFETY: as in `start`; `previous` is as wide as the word.
-        pending.ticket = unsafe {
-            let previous = std::ptr::from_mut::<T>(pending.buffer.assume_init_mut()).cast();
-            self.context.stream.atomic(
-                word.single()?,
-                atomic.into(),
-                previous,
-                Mode::NonBlocking,
-            )?
-        };
+        let rmw = Rmw::new(word.single()?, atomic.into())?;
+        // SAFETY: the handle was made with `previous`, which is borrowed for `'env`. That outlasts
+        // the scope's last wait, and only `Pending::wait` hands it back sooner.
+        let rmw = unsafe { rmw.fetching::<T>(pending.buffer.assume_init_mut()).lend() };
+        pending.ticket = self.context.router.submit_rmw(rmw, Mode::NonBlocking)?;
         Ok(pending)
     }
 
@@ -261,14 +253,14 @@ impl<'env> Scope<'env> {
     /// Waits for the context's operations on `rank`, as if for each of their handles.
     pub fn wait_rank(&self, rank: usize) -> Result<()> {
         self.context
-            .stream
+            .router
             .wait_member(self.context.group.member(rank)?)
     }
 
     /// Waits for all the context's operations, as if for each of their handles.
     #[inline]
     pub fn wait_all(&self) -> Result<()> {
-        self.context.stream.wait(Ticket::ALL)
+        self.context.router.wait(Ticket::ALL)
     }
 }
 
@@ -323,13 +315,13 @@ impl<'scope, B> Pending<'scope, B> {
     /// Whether [`wait`](Self::wait) would return at once. It also moves the operation along.
     #[inline]
     pub fn test(&self) -> Result<bool> {
-        self.context.stream.test(self.ticket)
+        self.context.router.test(self.ticket)
     }
 
     /// Waits until the buffer is reusable, which for a get means filled, and hands it back.
     #[inline]
     pub fn wait(self) -> Result<B> {
-        self.context.stream.wait(self.ticket)?;
+        self.context.router.wait(self.ticket)?;
         // SAFETY: it was initialized when the operation started, which is now done with it.
         Ok(unsafe { self.buffer.assume_init() })
     }
@@ -385,11 +377,11 @@ impl<'env> Aggregate<'_, 'env> {
 
     /// Sends what it has gathered, and says whether all of it is complete.
     pub fn test(&self) -> Result<bool> {
-        self.scope.context.stream.test(self.ticket)
+        self.scope.context.router.test(self.ticket)
     }
 
     /// Sends what it has gathered, and waits for all of it.
     pub fn wait(self) -> Result<()> {
-        self.scope.context.stream.wait(self.ticket)
+        self.scope.context.router.wait(self.ticket)
     }
 }

@@ -52,14 +52,29 @@ impl<T, B: std::ops::Deref<Target = T>> Strided<B> {
     }
 }
 
-impl<T, B: std::ops::Deref<Target = T>> Lend<T> for Strided<B> {
+impl<B> Strided<B> {
     #[inline(always)]
-    fn lend(&mut self) -> Local<'_, T> {
+    fn local<T>(&self, is_writable: bool) -> Local<'_, T> {
         Local {
             start: self.lowest.cast(),
             len: self.layout.span().end,
+            is_writable,
             selection: (&self.layout).into(),
         }
+    }
+}
+
+impl<T> Lend<T> for Strided<&T> {
+    #[inline(always)]
+    fn lend(&mut self) -> Local<'_, T> {
+        self.local(false)
+    }
+}
+
+impl<T> Lend<T> for Strided<&mut T> {
+    #[inline(always)]
+    fn lend(&mut self) -> Local<'_, T> {
+        self.local(true)
     }
 }
 

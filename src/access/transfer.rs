@@ -3,32 +3,32 @@
 use farspan_accumulate::{Element, Integer, Update};
 use farspan_strided::{Places, Plan, Vector};
 
-use super::buffer::{Lend, Local};
+use super::buffer::Local;
 use super::selection::Checked;
 use super::{Context, Destination, Remote, Source};
-use crate::route::{Action, Mode, Notice, Shape, Ticket, Transfer};
+use crate::route::{Action, Mode, Shape, SignalOp, Transfer};
 use crate::{Error, Result, Route, Signal};
 
-/// Normalizes the two sides, and hands the transfer to `run`.
+/// Checks and normalizes the two sides, and hands the transfer to `run`.
 #[inline(always)]
-fn with_transfer<T: Element, R>(
+pub(super) fn with_transfer<'local, T: Element, R>(
     action: Action,
     remote: Remote<T>,
-    local: Local<T>,
-    notice: Option<Notice>,
-    run: impl FnOnce(Transfer) -> Result<R>,
+    local: Local<'local, T>,
+    signal: Option<SignalOp>,
+    run: impl FnOnce(Transfer<'_, 'local>) -> Result<R>,
 ) -> Result<R> {
-    let near = local.selection.check(local.len, Error::Layout)?;
-    if near.len() != remote.len() {
+    let selected = local.selection.check(local.len, Error::Layout)?;
+    if selected.len() != remote.len() {
         return Err(Error::LengthMismatch {
-            local: near.len(),
+            local: selected.len(),
             remote: remote.len(),
         });
     }
     let (src, dst) = if matches!(action, Action::Get) {
-        (remote.elements, near)
+        (remote.elements, selected)
     } else {
-        (near, remote.elements)
+        (selected, remote.elements)
     };
     let (plan, vector);
     let shape = match (src, dst) {
@@ -49,14 +49,11 @@ fn with_transfer<T: Element, R>(
             Shape::of(&plan)
         }
     };
-    let local = local.start.wrapping_add(near.base()).cast();
-    run(Transfer {
-        action,
-        remote: remote.base(),
-        local,
-        shape,
-        notice,
-    })
+    assert!(local.is_writable || !matches!(action, Action::Get));
+    let base = local.start.wrapping_add(selected.base()).cast();
+    // SAFETY: the shape's local side is the selection, which was checked against the memory that
+    // `local` borrows. For a get that borrow is mutable.
+    run(unsafe { Transfer::from_raw(action, remote.base(), base, shape, signal) }?)
 }
 
 fn list<'a, T>(src: Checked<'a>, dst: Checked<'a>) -> Result<Vector<'a>> {
@@ -87,46 +84,30 @@ fn list<'a, T>(src: Checked<'a>, dst: Checked<'a>) -> Result<Vector<'a>> {
 }
 
 #[inline(always)]
-pub(super) fn notice(word: Remote<u64>, signal: Signal) -> Result<Option<Notice>> {
-    Ok(Some(Notice {
+pub(super) fn signal_op(word: Remote<u64>, signal: Signal) -> Result<Option<SignalOp>> {
+    Ok(Some(SignalOp {
         word: word.single()?,
         op: signal.into(),
     }))
 }
 
 impl Context {
-    /// # Safety
-    /// `local` stays borrowed until the ticket is complete, and is a `Destination` for a get.
     #[inline(always)]
-    pub(super) unsafe fn start<T: Element>(
+    fn run<T: Element>(
         &self,
         action: Action,
         remote: Remote<T>,
-        local: &mut impl Lend<T>,
-        notice: Option<Notice>,
-        mode: Mode,
-    ) -> Result<Ticket> {
+        mut local: impl Source<T>,
+        signal: Option<SignalOp>,
+    ) -> Result<()> {
         with_transfer(
             action,
             remote,
             local.lend(),
-            notice,
+            signal,
             #[inline(always)]
-            // SAFETY: the local side is within its buffer, and the caller vouches for the borrow.
-            |transfer| unsafe { self.stream.submit(transfer, mode) },
+            |transfer| self.router.run(transfer, Mode::Blocking),
         )
-    }
-
-    #[inline(always)]
-    fn write<T: Element>(
-        &self,
-        action: Action,
-        to: Remote<T>,
-        mut from: impl Source<T>,
-        notice: Option<Notice>,
-    ) -> Result<()> {
-        // SAFETY: the call blocks, and only reads the buffer.
-        unsafe { self.start(action, to, &mut from, notice, Mode::Blocking) }.map(drop)
     }
 
     /// Copies `from` into `to`.
@@ -135,14 +116,13 @@ impl Context {
     /// calls, and every rank sees it after a [`fence`](Self::fence) or a barrier.
     #[inline(always)]
     pub fn put<T: Element>(&self, to: Remote<T>, from: impl Source<T>) -> Result<()> {
-        self.write(Action::Put, to, from, None)
+        self.run(Action::Put, to, from, None)
     }
 
     /// Copies `from` into `into`. Not collective. The buffer holds the data on return.
     #[inline(always)]
-    pub fn get<T: Element>(&self, from: Remote<T>, mut into: impl Destination<T>) -> Result<()> {
-        // SAFETY: the call blocks, and the buffer is a destination.
-        unsafe { self.start(Action::Get, from, &mut into, None, Mode::Blocking) }.map(drop)
+    pub fn get<T: Element>(&self, from: Remote<T>, into: impl Destination<T>) -> Result<()> {
+        self.run(Action::Get, from, into, None)
     }
 
     /// `to += scale * from`, atomically for each element against other accumulates. Integers wrap.
@@ -155,13 +135,13 @@ impl Context {
         scale: T,
         from: impl Source<T>,
     ) -> Result<()> {
-        self.write(Action::Accumulate(&Update::add(scale)), to, from, None)
+        self.run(Action::Accumulate(&Update::add(scale)), to, from, None)
     }
 
     /// `to ^= from`; otherwise as [`accumulate`](Self::accumulate).
     #[inline(always)]
     pub fn accumulate_xor<T: Integer>(&self, to: Remote<T>, from: impl Source<T>) -> Result<()> {
-        self.write(Action::Accumulate(&Update::xor::<T>()), to, from, None)
+        self.run(Action::Accumulate(&Update::xor::<T>()), to, from, None)
     }
 
     /// Stores one element, untorn if it has at most 8 aligned bytes; otherwise as
@@ -190,7 +170,7 @@ impl Context {
         word: Remote<u64>,
         signal: Signal,
     ) -> Result<()> {
-        self.write(Action::Put, to, from, notice(word, signal)?)
+        self.run(Action::Put, to, from, signal_op(word, signal)?)
     }
 
     /// An [`accumulate`](Self::accumulate) with a signal, as in [`put_signal`](Self::put_signal).
@@ -203,11 +183,11 @@ impl Context {
         word: Remote<u64>,
         signal: Signal,
     ) -> Result<()> {
-        self.write(
+        self.run(
             Action::Accumulate(&Update::add(scale)),
             to,
             from,
-            notice(word, signal)?,
+            signal_op(word, signal)?,
         )
     }
 
@@ -224,8 +204,13 @@ impl Context {
             Operation::Get => Action::Get,
             Operation::Accumulate => Action::Accumulate(&update),
         };
-        with_transfer(action, remote, local.lend(), None, |transfer| {
-            let counts = match transfer.shape {
+        // Any source can be asked about as the destination of a get, since nothing is submitted.
+        let local = Local {
+            is_writable: true,
+            ..local.lend()
+        };
+        with_transfer(action, remote, local, None, |transfer| {
+            let counts = match transfer.shape() {
                 Shape::Contiguous(_) => Vec::new(),
                 Shape::Strided(plan) => plan
                     .levels()
@@ -236,8 +221,8 @@ impl Context {
                 Shape::Vector(vector) => vec![vector.count()],
             };
             Ok(Explanation {
-                route: self.stream.route(&transfer, Mode::Blocking),
-                row_bytes: transfer.shape.row_bytes(),
+                route: self.router.route(&transfer, Mode::Blocking),
+                row_bytes: transfer.shape().row_bytes(),
                 counts,
             })
         })

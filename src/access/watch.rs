@@ -104,7 +104,7 @@ impl Context {
     ) -> Result<()> {
         self.runtime().check_running()?;
         // What this rank waits for may be the answer to a write that is still held back.
-        self.stream.flush()?;
+        self.router.flush()?;
         self.runtime().waiter.until(None, wakeup, what, ready)
     }
 
@@ -287,19 +287,19 @@ impl<'a, T: Integer> Watch<'a, T> {
 
     /// Whether all watched words satisfy the condition now; true if there are none.
     pub fn test_all(&self) -> Result<bool> {
-        self.context.stream.flush()?;
+        self.context.router.flush()?;
         Ok(self.watched().all(|index| self.holds(index)))
     }
 
     /// A word that satisfies the condition now. Repeated calls come to every such word.
     pub fn test_any(&self) -> Result<Option<usize>> {
-        self.context.stream.flush()?;
+        self.context.router.flush()?;
         Ok(self.find_any())
     }
 
     /// The words that satisfy the condition now, ascending.
     pub fn test_some(&self) -> Result<Vec<usize>> {
-        self.context.stream.flush()?;
+        self.context.router.flush()?;
         Ok(self.watched().filter(|&index| self.holds(index)).collect())
     }
 }

@@ -76,7 +76,7 @@ impl<T: Element> Window<T> {
     pub fn as_ptr(&self, rank: usize) -> Option<*mut [T]> {
         let target = self.allocation.target(rank).ok()?;
         Some(std::ptr::slice_from_raw_parts_mut(
-            target.near()?.cast(),
+            target.mapped()?.cast(),
             target.bytes() / size_of::<T>(),
         ))
     }

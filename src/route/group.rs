@@ -20,8 +20,9 @@ unsafe impl Send for Member {}
 unsafe impl Sync for Member {}
 
 impl Member {
+    /// Its block in the arena, if it is on this node.
     #[inline(always)]
-    pub(crate) fn near(&self) -> Option<&RankBlock> {
+    pub(crate) fn block(&self) -> Option<&RankBlock> {
         // SAFETY: members live only in a `Group`, which keeps the arena mapped.
         self.block.map(|block| unsafe { block.as_ref() })
     }
@@ -40,8 +41,8 @@ impl Group {
         let topology = &runtime.topology;
         let member = |rank: usize| {
             let node = topology.node_of[rank];
-            let near = node as usize == topology.node();
-            let block = near.then(|| runtime.arena.block(topology.local_index(rank)).into());
+            let on_node = node as usize == topology.node();
+            let block = on_node.then(|| runtime.arena.block(topology.local_index(rank)).into());
             Member {
                 world_rank: rank as u32,
                 node,

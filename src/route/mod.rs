@@ -18,6 +18,6 @@ pub(crate) use group::Group;
 pub(crate) use runtime::Runtime;
 pub use shape::Shape;
 pub use stats::{Route, Stats};
-pub(crate) use stream::{Coverage, Stream};
+pub(crate) use stream::{FenceScope, Router};
 pub use ticket::Ticket;
-pub use transfer::{Action, Mode, Notice, Place, Signal, Target, Transfer};
+pub use transfer::{Action, Mode, Place, Rmw, Signal, SignalOp, Target, Transfer};

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use farspan_strided::Vector;
 
-use super::{Action, Mode, Notice, Place, Route, Runtime, Shape, Stream, Ticket, Transfer};
+use super::{Action, Mode, Place, Route, Router, Runtime, Shape, SignalOp, Ticket, Transfer};
 use crate::Result;
 use crate::memory::{AtomicKind, AtomicOp};
 use crate::observe::race::{Effect, LONGEST_WORD, Operation, Region, Role, Word};
@@ -84,7 +84,7 @@ impl fmt::Display for Shape<'_> {
 /// A stream's line to the observer.
 #[derive(Clone, Copy)]
 pub(super) struct Observed<'a> {
-    pub(super) stream: &'a Stream,
+    pub(super) stream: &'a Router,
     pub(super) observer: &'a Observer,
     pub(super) context: u32,
 }
@@ -108,7 +108,7 @@ impl Observed<'_> {
             Action::Get => Effect::GET,
             Action::Accumulate(update) => Effect::accumulate(update.encode().0),
         };
-        let name = match (action, transfer.notice) {
+        let name = match (action, transfer.signal) {
             (Action::Put, Some(_)) => "put with signal",
             (_, Some(_)) => "accumulate with signal",
             _ => effect.name(),
@@ -129,13 +129,13 @@ impl Observed<'_> {
             remote,
             local,
             shape,
-            notice,
+            signal,
             ..
         } = *transfer;
         let (is_get, blocking) = (effect == Effect::GET, mode == Mode::Blocking);
         let payload = (shape.bytes() != 0).then(|| region(shape, is_get, remote.offset));
-        let announces = match (notice, shape) {
-            (Some(Notice { word, op }), _) => Some(word.word(op.bytes())),
+        let announces = match (signal, shape) {
+            (Some(SignalOp { word, op }), _) => Some(word.word(op.bytes())),
             // Programs wait for flags that plain puts set.
             (None, Shape::Contiguous(bytes @ 1..=LONGEST_WORD)) if effect == Effect::PUT => {
                 Some(remote.word(bytes))
@@ -155,12 +155,12 @@ impl Observed<'_> {
             accesses: (payload
                 .map(|region| remote.access(effect, region))
                 .into_iter())
-            .chain(notice.map(|notice| notice.word.atomic_access(&notice.op)))
+            .chain(signal.map(|signal| signal.word.atomic_access(&signal.op)))
             .collect(),
             buffer: lends.then(|| region(shape, true, local.expose_provenance())),
             announces,
             // Only ARMCI's flags are narrow, and it has no call that waits for one.
-            is_flag: notice.is_some_and(|notice| !notice.op.wide),
+            is_flag: signal.is_some_and(|signal| !signal.op.wide),
         }
     }
 
@@ -241,8 +241,8 @@ impl Observed<'_> {
         });
     }
 
-    /// See [`Stream::disown`].
-    pub(super) fn disown(self, ticket: Ticket) {
+    /// See [`Router::mark_copied`].
+    pub(super) fn mark_copied(self, ticket: Ticket) {
         if let Some(target) = self.target(ticket) {
             (self.observer).check(|origin| {
                 origin.disown(self.context, target, ticket.sequence(origin.issued()))

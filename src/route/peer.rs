@@ -5,7 +5,7 @@
 
 use super::rdma::Direct;
 use super::server::{Channel, Failure};
-use super::{Action, Coverage, Mode, Notice, Place, Runtime, Target, Ticket, Transfer};
+use super::{Action, FenceScope, Mode, Place, Runtime, SignalOp, Target, Ticket, Transfer};
 use crate::memory::{AtomicOp, Key, Shift};
 use crate::{Error, Result};
 
@@ -136,7 +136,9 @@ impl Peer {
             self.written_directly.add(target);
         }
         if self.written_by_server.take_if_has(target) {
-            self.on_open(runtime, |channel| channel.fence(runtime, Coverage::Program))?;
+            self.on_open(runtime, |channel| {
+                channel.fence(runtime, FenceScope::Program)
+            })?;
         }
         Ok(())
     }
@@ -175,7 +177,7 @@ impl Peer {
             unsafe { direct.transfer(waiter, peer.issued, transfer, mode) }
         })?;
         runtime.counters.rdma_bytes(transfer.shape.bytes(), staged);
-        if let Some(Notice { word, op }) = &transfer.notice {
+        if let Some(SignalOp { word, op }) = &transfer.signal {
             // Signals are atomics, which only a CPU does.
             self.switch_to_server(runtime, word.target, mode, true)?;
             // SAFETY: nothing is fetched.
@@ -218,7 +220,7 @@ impl Peer {
     }
 
     /// # Safety
-    /// As for `Stream::submit`; the transfer has been checked.
+    /// As for `Router::submit`; the transfer has been checked.
     pub(super) unsafe fn transfer(
         &mut self,
         runtime: &Runtime,
@@ -232,7 +234,7 @@ impl Peer {
         }
         let is_get = matches!(transfer.action, Action::Get);
         self.switch_to_server(runtime, transfer.remote.target, mode, !is_get)?;
-        let urgent = is_get || transfer.notice.is_some();
+        let urgent = is_get || transfer.signal.is_some();
         // SAFETY: the caller's promise.
         self.request(runtime, mode, urgent, |channel, number| unsafe {
             channel.transfer(runtime, number, transfer, mode)
@@ -240,7 +242,7 @@ impl Peer {
     }
 
     /// # Safety
-    /// As for `Stream::announce`; the transfer has been checked, and is for the server.
+    /// As for `Router::announce`; the transfer has been checked, and is for the server.
     pub(super) unsafe fn announce<'a>(
         &mut self,
         runtime: &'a Runtime,
@@ -259,7 +261,7 @@ impl Peer {
     }
 
     /// # Safety
-    /// As for `Stream::atomic`; the word has been checked.
+    /// As for `Router::atomic`; the word has been checked.
     pub(super) unsafe fn atomic(
         &mut self,
         runtime: &Runtime,
@@ -318,14 +320,14 @@ impl Peer {
     }
 
     /// Sends what `fence` would send, without waiting.
-    pub(super) fn start_fence(&mut self, runtime: &Runtime, coverage: Coverage) -> Result<()> {
+    pub(super) fn start_fence(&mut self, runtime: &Runtime, scope: FenceScope) -> Result<()> {
         self.start_direct_fence(runtime)?;
-        self.on_open(runtime, |channel| channel.start_fence(runtime, coverage))
+        self.on_open(runtime, |channel| channel.start_fence(runtime, scope))
     }
 
-    pub(super) fn fence(&mut self, runtime: &Runtime, coverage: Coverage) -> Result<()> {
+    pub(super) fn fence(&mut self, runtime: &Runtime, scope: FenceScope) -> Result<()> {
         self.start_direct_fence(runtime)?;
-        self.on_open(runtime, |channel| channel.fence(runtime, coverage))?;
+        self.on_open(runtime, |channel| channel.fence(runtime, scope))?;
         (self.written_by_server, self.written_directly) = Default::default();
         self.finish_direct_fence(runtime)
     }

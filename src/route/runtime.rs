@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 use super::rdma::Adapter;
 use super::server::{Directory, Server};
 use super::stats::Counters;
-use super::{Coverage, Mode, Stream, Transfer};
+use super::{FenceScope, Mode, Router, Transfer};
 use crate::boot::{Boot, Sentry, Topology, say};
 use crate::memory::{Arena, Heap, RankBlock, Segment, Waiter, adopt, lock};
 use crate::observe::Observer;
@@ -32,7 +32,7 @@ pub(crate) struct Runtime {
     pub(crate) observer: Option<Arc<Observer>>,
     pub(crate) options: Options,
     pub(super) directory: Directory,
-    pub(super) streams: Mutex<Vec<Weak<Stream>>>,
+    pub(super) streams: Mutex<Vec<Weak<Router>>>,
     server: Mutex<Option<Server>>,
     sentry: Mutex<Sentry>,
     local_index: usize,
@@ -123,7 +123,7 @@ impl Runtime {
     }
 
     /// Waits for any that another thread is dropping, since those still have operations under way.
-    fn live_streams(&self) -> Vec<Arc<Stream>> {
+    fn live_streams(&self) -> Vec<Arc<Router>> {
         loop {
             // Not upgraded under the lock, which dropping a stream takes.
             let streams = lock(&self.streams).clone();
@@ -142,7 +142,7 @@ impl Runtime {
         }
         self.live_streams()
             .iter()
-            .try_for_each(|stream| stream.fence_all(Coverage::Everything))?;
+            .try_for_each(|stream| stream.fence_all(FenceScope::Everything))?;
         if let Some(observer) = &self.observer {
             // The checker must hear of accesses while their allocations are still there.
             observer.check(|origin| origin.flush());

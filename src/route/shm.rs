@@ -2,21 +2,25 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use super::{Action, Transfer};
+use super::{Action, Rmw, Transfer};
 use crate::memory::{AtomicKind, AtomicOp, RankBlock, Updater, deliver};
 
-/// # Safety
-/// `transfer` has been checked, its local side is valid, and `owner` is its target's block.
+/// Carries out `transfer` if its target is on this node, and says whether it is.
 #[inline(always)]
-pub(super) unsafe fn transfer(transfer: &Transfer, owner: &RankBlock) {
+pub(super) fn transfer(transfer: &Transfer) -> bool {
     let Transfer {
         action,
         remote,
         local,
         shape,
-        notice,
+        signal,
+        ..
     } = *transfer;
-    // SAFETY: the caller's promise.
+    let Some(owner) = remote.target.member.block() else {
+        return false;
+    };
+    // SAFETY: a `Transfer` has a valid local side, and its remote side and signal are aligned and
+    // within allocations of one rank, which this process has mapped since that rank has a block.
     unsafe {
         match action {
             _ if shape.bytes() == 0 => {}
@@ -33,43 +37,41 @@ pub(super) unsafe fn transfer(transfer: &Transfer, owner: &RankBlock) {
         }
         // Orders this operation before later writes. It costs nothing on x86.
         fence(Ordering::AcqRel);
-        if let Some(notice) = notice {
-            atomic(&notice.op, notice.word.address(), owner);
+        if let Some(signal) = signal {
+            atomic(&signal.op, signal.word.address(), owner);
         }
     }
+    true
 }
 
-/// The word's previous value goes to `previous` unless that is null.
-///
-/// # Safety
-/// As for `atomic`, and `previous` is null or writable.
+/// Carries out `rmw` if its target is on this node, and says whether it is.
 #[inline(always)]
-pub(super) unsafe fn fetch_atomic(
-    op: &AtomicOp,
-    word: *mut u8,
-    owner: &RankBlock,
-    previous: *mut u8,
-) {
-    // SAFETY: the caller's promise.
+pub(super) fn rmw(rmw: &Rmw) -> bool {
+    let Some(owner) = rmw.word.target.member.block() else {
+        return false;
+    };
+    // SAFETY: the word of an `Rmw` is aligned and within an allocation, which this process has
+    // mapped since its owner has a block. `previous` is null or writable for the word's width.
     unsafe {
-        let value = atomic(op, word, owner);
-        if !previous.is_null() {
-            deliver(value, previous, op.bytes());
+        let value = atomic(&rmw.op, rmw.word.address(), owner);
+        if !rmw.previous.is_null() {
+            deliver(value, rmw.previous, rmw.op.bytes());
         }
     }
+    true
 }
 
-/// Returns the word's previous value.
+/// Applies `op`, wakes `owner` if it waits for a change, and returns the word's previous value.
 ///
 /// # Safety
-/// `word` has been checked, and belongs to `owner`.
+/// `word` is aligned and mapped for the width of `op`.
 #[inline(always)]
 pub(super) unsafe fn atomic(op: &AtomicOp, word: *mut u8, owner: &RankBlock) -> u64 {
     if op.kind == AtomicKind::Fetch {
-        // As for a get. The other kinds are fences themselves.
+        // A load could overtake an earlier store. The other kinds are fences themselves.
         fence(Ordering::SeqCst);
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: this function requires `word` to be aligned and mapped.
     let previous = unsafe { op.apply(word) };
     if op.kind != AtomicKind::Fetch {
         owner.doorbell.ring_after_seq_cst();

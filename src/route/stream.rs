@@ -8,13 +8,13 @@ use smallvec::SmallVec;
 use super::group::Member;
 use super::observed::Observed;
 use super::peer::Peer;
-use super::{Mode, Place, Route, Runtime, Target, Ticket, Transfer, shm};
-use crate::memory::{AtomicOp, Shift, lock};
+use super::{Mode, Rmw, Route, Runtime, Target, Ticket, Transfer, shm};
+use crate::memory::{Shift, lock};
 use crate::{Error, Result};
 
 /// Which writes a fence covers.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Coverage {
+pub(crate) enum FenceScope {
     /// The program's.
     Program,
     /// The library's own too, as before memory is freed.
@@ -23,8 +23,10 @@ pub(crate) enum Coverage {
 
 type Nodes = SmallVec<[u32; 16]>;
 
-pub(crate) struct Stream {
+pub(crate) struct Router {
     pub(crate) runtime: Arc<Runtime>,
+    /// Where the job's arena is mapped. A target in another arena belongs to another job.
+    arena: usize,
     /// By node, connected on first use.
     peers: Box<[OnceLock<Box<Mutex<Peer>>>]>,
     /// The nodes with unfinished operations, so that a fence costs nothing for the others.
@@ -36,13 +38,14 @@ pub(crate) struct Stream {
     observed_as: Option<u32>,
 }
 
-impl Stream {
+impl Router {
     pub(crate) fn new(runtime: &Arc<Runtime>) -> Arc<Self> {
         let observed_as = (runtime.observer.as_deref())
             .filter(|observer| observer.follows_operations())
             .map(|observer| observer.open_context());
         let stream = Arc::new(Self {
             runtime: runtime.clone(),
+            arena: runtime.arena.base().addr(),
             peers: runtime
                 .topology
                 .nodes
@@ -65,64 +68,58 @@ impl Stream {
         })
     }
 
-    /// Starts a transfer.
-    ///
-    /// # Safety
-    /// Its local side is valid until the ticket is complete, and a get's is not otherwise used.
+    /// Whether an operation on `target` can skip the counters, the observer and `admit`.
     #[inline(always)]
-    pub(crate) unsafe fn submit(&self, transfer: Transfer, mode: Mode) -> Result<Ticket> {
-        transfer.check()?;
-        match transfer.remote.target.member.near() {
-            Some(owner) if !self.runtime.takes_detour() => {
-                // SAFETY: checked above, and the caller vouches for the local side.
-                unsafe { shm::transfer(&transfer, owner) };
-                Ok(Ticket::DONE)
-            }
-            // SAFETY: as above. The copy keeps the original in registers on the path above.
-            _ => unsafe { self.submit_slowly(&{ transfer }, mode) },
+    fn is_plain(&self, target: &Target) -> bool {
+        target.arena.addr() == self.arena && !self.runtime.takes_detour()
+    }
+
+    /// Starts a transfer.
+    #[inline(always)]
+    pub(crate) fn submit(&self, transfer: Transfer<'_, 'static>, mode: Mode) -> Result<Ticket> {
+        if self.is_plain(&transfer.remote.target) && shm::transfer(&transfer) {
+            return Ok(Ticket::DONE);
         }
+        // The copy keeps the original in registers on the path above.
+        self.submit_slowly(&Transfer { ..transfer }, mode)
+    }
+
+    /// Carries out a transfer in a `mode` that blocks.
+    #[inline(always)]
+    pub(crate) fn run(&self, transfer: Transfer, mode: Mode) -> Result<()> {
+        assert!(mode.blocks());
+        // SAFETY: a blocking call is done with its buffer when it returns, even with an error.
+        self.submit(unsafe { transfer.lend() }, mode).map(drop)
     }
 
     #[cold]
-    unsafe fn submit_slowly(&self, transfer: &Transfer, mode: Mode) -> Result<Ticket> {
+    fn submit_slowly(&self, transfer: &Transfer<'_, 'static>, mode: Mode) -> Result<Ticket> {
         let route = self.route(transfer, mode);
         self.admit(transfer.remote.target, route, mode)?;
-        // SAFETY: as in `submit`.
-        let start = || unsafe { self.dispatch(transfer, mode) };
+        let start = || self.dispatch(transfer, mode);
         match self.observed().filter(|_| mode != Mode::Internal) {
             Some(observed) => observed.transfer(transfer, (route, mode), &start),
             None => start(),
         }
     }
 
-    unsafe fn dispatch(&self, transfer: &Transfer, mode: Mode) -> Result<Ticket> {
-        let target = transfer.remote.target;
-        if let Some(owner) = target.member.near() {
-            // SAFETY: as in `submit`.
-            unsafe { shm::transfer(transfer, owner) };
+    fn dispatch(&self, transfer: &Transfer<'_, 'static>, mode: Mode) -> Result<Ticket> {
+        if shm::transfer(transfer) || transfer.shape.bytes() == 0 && transfer.signal.is_none() {
             return Ok(Ticket::DONE);
         }
-        if transfer.shape.bytes() == 0 && transfer.notice.is_none() {
-            return Ok(Ticket::DONE);
-        }
-        // SAFETY: as in `submit`.
-        self.with_peer(target.member.node, |peer| unsafe {
+        // SAFETY: the transfer is valid, and its local side is lent until it is complete.
+        self.with_peer(transfer.remote.target.member.node, |peer| unsafe {
             peer.transfer(&self.runtime, transfer, mode)
         })
     }
 
     /// Does a put of the library's own, after which the caller awaits the target's. That one is
     /// often under way already, and would wake the server's thread if the shift started later.
-    ///
-    /// # Safety
-    /// Its local side is valid.
-    pub(crate) unsafe fn announce(&self, transfer: Transfer) -> Result<Option<Shift<'_>>> {
+    pub(crate) fn announce(&self, transfer: Transfer) -> Result<Option<Shift<'_>>> {
         if self.route(&transfer, Mode::Internal) != Route::Server {
-            // SAFETY: the caller's promise, and the call blocks.
-            return unsafe { self.submit(transfer, Mode::Internal) }.map(|_| None);
+            return self.run(transfer, Mode::Internal).map(|()| None);
         }
-        transfer.check()?;
-        // SAFETY: as above.
+        // SAFETY: the transfer is valid, and the call blocks.
         self.with_peer(transfer.remote.target.member.node, |peer| unsafe {
             peer.announce(&self.runtime, &transfer)
         })
@@ -130,7 +127,7 @@ impl Stream {
 
     /// The route that `transfer` would take.
     pub(crate) fn route(&self, transfer: &Transfer, mode: Mode) -> Route {
-        if transfer.remote.target.member.near().is_some() {
+        if transfer.remote.target.member.block().is_some() {
             Route::Shm
         } else if self.runtime.goes_directly(transfer, mode) {
             Route::Rdma
@@ -139,51 +136,37 @@ impl Stream {
         }
     }
 
-    /// Starts an atomic. The word's previous value goes to `previous` unless that is null.
-    ///
-    /// # Safety
-    /// `previous` is null, or valid and not otherwise used until the ticket is complete.
+    /// Starts an atomic.
     #[inline(always)]
-    pub(crate) unsafe fn atomic(
-        &self,
-        word: Place,
-        op: AtomicOp,
-        previous: *mut u8,
-        mode: Mode,
-    ) -> Result<Ticket> {
-        word.check_word(op.bytes())?;
-        match word.target.member.near() {
-            Some(owner) if !self.runtime.takes_detour() => {
-                // SAFETY: the word is checked above, and the caller vouches for `previous`.
-                unsafe { shm::fetch_atomic(&op, word.address(), owner, previous) };
-                Ok(Ticket::DONE)
-            }
-            // SAFETY: as above.
-            _ => unsafe { self.atomic_slowly(&{ word }, &{ op }, previous, mode) },
+    pub(crate) fn submit_rmw(&self, rmw: Rmw<'_, 'static>, mode: Mode) -> Result<Ticket> {
+        if self.is_plain(&rmw.word.target) && shm::rmw(&rmw) {
+            return Ok(Ticket::DONE);
         }
+        self.submit_rmw_slowly(&Rmw { ..rmw }, mode)
+    }
+
+    /// Carries out an atomic in a `mode` that blocks.
+    #[inline(always)]
+    pub(crate) fn run_rmw(&self, rmw: Rmw, mode: Mode) -> Result<()> {
+        assert!(mode.blocks());
+        // SAFETY: a blocking call is done with its buffer when it returns, even with an error.
+        self.submit_rmw(unsafe { rmw.lend() }, mode).map(drop)
     }
 
     #[cold]
-    unsafe fn atomic_slowly(
-        &self,
-        word: &Place,
-        op: &AtomicOp,
-        previous: *mut u8,
-        mode: Mode,
-    ) -> Result<Ticket> {
+    fn submit_rmw_slowly(&self, rmw: &Rmw<'_, 'static>, mode: Mode) -> Result<Ticket> {
+        let (word, op, previous) = (&rmw.word, &rmw.op, rmw.previous);
         let member = word.target.member;
-        let route = member.near().map_or(Route::Server, |_| Route::Shm);
+        let route = member.block().map_or(Route::Server, |_| Route::Shm);
         self.admit(word.target, route, mode)?;
-        let start = || match member.near() {
-            Some(owner) => {
-                // SAFETY: as in `atomic`.
-                unsafe { shm::fetch_atomic(op, word.address(), owner, previous) };
-                Ok(Ticket::DONE)
+        let start = || {
+            if shm::rmw(rmw) {
+                return Ok(Ticket::DONE);
             }
-            // SAFETY: as in `atomic`.
-            None => self.with_peer(member.node, |peer| unsafe {
+            // SAFETY: the word is valid, and `previous` is lent until the atomic is complete.
+            self.with_peer(member.node, |peer| unsafe {
                 peer.atomic(&self.runtime, word, op, previous, mode)
-            }),
+            })
         };
         match self.observed().filter(|_| mode != Mode::Internal) {
             Some(observed) => {
@@ -195,18 +178,18 @@ impl Stream {
 
     /// Says that the write of `ticket` has copied its buffer, which the race checker then ignores.
     #[inline(always)]
-    pub(crate) fn disown(&self, ticket: Ticket) {
+    pub(crate) fn mark_copied(&self, ticket: Ticket) {
         if ticket != Ticket::DONE
             && let Some(observed) = self.observed()
         {
-            observed.disown(ticket);
+            observed.mark_copied(ticket);
         }
     }
 
     /// Takes one holder off `target`, and says whether that was the last.
     pub(crate) fn release(&self, target: Target) -> Result<bool> {
         let key = target.segment.key;
-        if target.member.near().is_some() {
+        if target.member.block().is_some() {
             return Ok(self
                 .runtime
                 .arena
@@ -392,7 +375,7 @@ impl Stream {
     fn fence_far(&self, member: &Member) -> Result<()> {
         let fence = || {
             self.with_used_peer(member.node, |peer| {
-                peer.fence(&self.runtime, Coverage::Program)
+                peer.fence(&self.runtime, FenceScope::Program)
             })
         };
         match self.observed() {
@@ -403,19 +386,19 @@ impl Stream {
 
     /// Completes all operations, at their targets too.
     #[inline(always)]
-    pub(crate) fn fence_all(&self, coverage: Coverage) -> Result<()> {
+    pub(crate) fn fence_all(&self, scope: FenceScope) -> Result<()> {
         fence(Ordering::SeqCst);
         if self.is_busy() {
-            self.fence_all_far(coverage)
+            self.fence_all_far(scope)
         } else {
             Ok(())
         }
     }
 
-    fn fence_all_far(&self, coverage: Coverage) -> Result<()> {
+    fn fence_all_far(&self, scope: FenceScope) -> Result<()> {
         let fence = || {
-            let asked = self.each_busy(|peer| peer.start_fence(&self.runtime, coverage));
-            asked.and(self.each_busy(|peer| peer.fence(&self.runtime, coverage)))
+            let asked = self.each_busy(|peer| peer.start_fence(&self.runtime, scope));
+            asked.and(self.each_busy(|peer| peer.fence(&self.runtime, scope)))
         };
         match self.observed() {
             Some(observed) => observed.fence(None, fence),
@@ -428,7 +411,7 @@ impl Stream {
         for node in (0..self.peers.len()).filter(|&node| self.peers[node].get().is_some()) {
             let _ = self.with_peer(node as u32, |peer| {
                 // Another thread may have started something since the job's last fence.
-                let fenced = peer.fence(&self.runtime, Coverage::Everything);
+                let fenced = peer.fence(&self.runtime, FenceScope::Everything);
                 peer.disconnect();
                 fenced
             });
@@ -437,7 +420,7 @@ impl Stream {
 
     /// For when the program can fence this stream no more: lost writes would be wrong numbers.
     pub(crate) fn complete(&self) {
-        if let Err(error) = self.fence_all(Coverage::Everything)
+        if let Err(error) = self.fence_all(FenceScope::Everything)
             && self.runtime.check_running().is_ok()
         {
             self.runtime
@@ -447,7 +430,7 @@ impl Stream {
     }
 }
 
-impl Drop for Stream {
+impl Drop for Router {
     fn drop(&mut self) {
         self.complete();
         if let Some(observed) = self.observed() {

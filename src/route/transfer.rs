@@ -1,5 +1,9 @@
-//! An operation as every route sees it, and its validation.
+//! An operation as every route sees it. [`Transfer`] and [`Rmw`] are validated when they are made,
+//! so the code that passes them on is safe.
 
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
 use farspan_accumulate::Update;
 use farspan_strided::{LayoutError, Reach};
 
@@ -19,7 +23,7 @@ pub struct Target<'a> {
 
 // SAFETY: the pointer is only used for transfers, which any thread may make.
 unsafe impl Send for Target<'_> {}
-// SAFETY: as above.
+// SAFETY: a shared target allows nothing that a copy of it does not.
 unsafe impl Sync for Target<'_> {}
 
 impl<'a> Target<'a> {
@@ -37,9 +41,9 @@ impl<'a> Target<'a> {
 
     /// Its first byte, if it is on this node.
     #[inline(always)]
-    pub fn near(&self) -> Option<*mut u8> {
+    pub fn mapped(&self) -> Option<*mut u8> {
         self.member
-            .near()
+            .block()
             .map(|_| self.arena.wrapping_add(self.segment.offset))
     }
 
@@ -61,7 +65,7 @@ pub struct Place<'a> {
 }
 
 impl Place<'_> {
-    /// Meaningful only on this node.
+    /// Its address, which means nothing unless the target is on this node.
     #[inline(always)]
     pub(super) fn address(&self) -> *mut u8 {
         self.target
@@ -120,7 +124,7 @@ impl From<Signal> for AtomicOp {
 
 /// An atomic that follows a write to the same rank, and is never seen before it.
 #[derive(Clone, Copy)]
-pub struct Notice<'a> {
+pub struct SignalOp<'a> {
     /// The word to change.
     pub word: Place<'a>,
     /// The change.
@@ -140,42 +144,161 @@ pub enum Mode {
     Internal,
 }
 
-/// A put, get or accumulate.
-#[derive(Clone, Copy)]
-pub struct Transfer<'a> {
-    /// What it does.
-    pub action: Action<'a>,
-    /// The base of the shape's remote side.
-    pub remote: Place<'a>,
-    /// The base of the shape's local side.
-    pub local: *mut u8,
-    /// Which bytes move. Its source is the remote side for a get, else the local side.
-    pub shape: Shape<'a>,
-    /// The signal of a put or accumulate.
-    pub notice: Option<Notice<'a>>,
+impl Mode {
+    /// Whether a call in this mode is done with the caller's buffer when it returns.
+    #[inline(always)]
+    pub(super) fn blocks(self) -> bool {
+        matches!(self, Self::Blocking | Self::Internal)
+    }
 }
 
-impl Transfer<'_> {
+/// A put, get or accumulate whose two sides are valid.
+///
+/// It borrows its local side for `'local`. A non-blocking operation outlives its call, so it takes
+/// only `'static`, which here means until the operation is complete: see [`Transfer::lend`].
+pub struct Transfer<'a, 'local> {
+    pub(super) action: Action<'a>,
+    /// The base of the shape's remote side.
+    pub(super) remote: Place<'a>,
+    /// The base of the shape's local side.
+    pub(super) local: *mut u8,
+    /// Which bytes move. Its source is the remote side for a get, else the local side.
+    pub(super) shape: Shape<'a>,
+    pub(super) signal: Option<SignalOp<'a>>,
+    pub(super) borrow: PhantomData<&'local ()>,
+}
+
+impl<'a, 'local> Transfer<'a, 'local> {
+    /// A put of `from`.
     #[inline(always)]
-    pub(crate) fn check(&self) -> Result<()> {
-        let remote = &self.remote;
-        check_shape(
-            self.action,
-            self.shape,
-            remote.offset,
-            remote.target.bytes(),
-        )
-        .map_err(|fault| remote.explain(fault))?;
-        let Some(Notice { word, op }) = &self.notice else {
-            return Ok(());
-        };
-        let (payload, signal) = (remote.target, word.target);
-        if (payload.arena, payload.world_rank()) != (signal.arena, signal.world_rank())
-            || matches!(self.action, Action::Get)
-        {
-            return Err(misplaced_signal(payload.world_rank(), signal.world_rank()));
+    pub fn put(
+        remote: Place<'a>,
+        from: &'local [u8],
+        signal: Option<SignalOp<'a>>,
+    ) -> Result<Self> {
+        let (local, shape) = (from.as_ptr().cast_mut(), Shape::Contiguous(from.len()));
+        // SAFETY: the shape covers just the borrowed slice, and a put only reads it.
+        unsafe { Self::from_raw(Action::Put, remote, local, shape, signal) }
+    }
+
+    /// A get that fills `into`.
+    #[inline(always)]
+    pub fn get(remote: Place<'a>, into: &'local mut [u8]) -> Result<Self> {
+        let shape = Shape::Contiguous(into.len());
+        // SAFETY: the shape covers just the slice, which is borrowed mutably.
+        unsafe { Self::from_raw(Action::Get, remote, into.as_mut_ptr(), shape, None) }
+    }
+
+    /// Any transfer. It fails if the remote side or the signal is out of bounds or misaligned.
+    ///
+    /// # Safety
+    /// The local side of `shape`, based at `local`, is readable for `'local`; for a get it is
+    /// writable and not otherwise used. `'static` may stand for "until its ticket is complete".
+    #[inline(always)]
+    pub unsafe fn from_raw(
+        action: Action<'a>,
+        remote: Place<'a>,
+        local: *mut u8,
+        shape: Shape<'a>,
+        signal: Option<SignalOp<'a>>,
+    ) -> Result<Self> {
+        check_shape(action, shape, remote.offset, remote.target.bytes())
+            .map_err(|fault| remote.explain(fault))?;
+        if let Some(SignalOp { word, op }) = &signal {
+            let (payload, flag) = (remote.target, word.target);
+            if (payload.arena, payload.world_rank()) != (flag.arena, flag.world_rank())
+                || matches!(action, Action::Get)
+            {
+                return Err(misplaced_signal(payload.world_rank(), flag.world_rank()));
+            }
+            word.check_word(op.bytes())?;
         }
-        word.check_word(op.bytes())
+        Ok(Self {
+            action,
+            remote,
+            local,
+            shape,
+            signal,
+            borrow: PhantomData,
+        })
+    }
+
+    /// Lends the local side until the transfer is complete, so that it can be non-blocking.
+    ///
+    /// # Safety
+    /// The borrow lasts until its ticket is complete. A put or accumulate of at most 16 bytes is
+    /// copied when it is submitted, and needs the borrow no longer.
+    #[inline(always)]
+    pub unsafe fn lend(self) -> Transfer<'a, 'static> {
+        Transfer {
+            action: self.action,
+            remote: self.remote,
+            local: self.local,
+            shape: self.shape,
+            signal: self.signal,
+            borrow: PhantomData,
+        }
+    }
+
+    /// Which bytes move.
+    pub(crate) fn shape(&self) -> Shape<'a> {
+        self.shape
+    }
+}
+
+/// An atomic read-modify-write of a valid word. It borrows the place for the word's previous value
+/// as a [`Transfer`] does its local side.
+pub struct Rmw<'a, 'local> {
+    pub(super) word: Place<'a>,
+    pub(super) op: AtomicOp,
+    /// Null unless it fetches.
+    pub(super) previous: *mut u8,
+    pub(super) borrow: PhantomData<&'local ()>,
+}
+
+impl<'a, 'local> Rmw<'a, 'local> {
+    /// One that does not fetch. It fails if the word is out of bounds or misaligned.
+    #[inline(always)]
+    pub fn new(word: Place<'a>, op: AtomicOp) -> Result<Self> {
+        word.check_word(op.bytes())?;
+        Ok(Self {
+            word,
+            op,
+            previous: std::ptr::null_mut(),
+            borrow: PhantomData,
+        })
+    }
+
+    /// Has the word's previous value stored in `previous`, which must be as wide as the word.
+    #[inline(always)]
+    pub fn fetching<T: Pod>(mut self, previous: &'local mut T) -> Self {
+        assert_eq!(size_of::<T>(), self.op.bytes());
+        self.previous = std::ptr::from_mut(previous).cast();
+        self
+    }
+
+    /// As [`new`](Self::new), and the word's previous value goes to `previous` unless that is null.
+    ///
+    /// # Safety
+    /// `previous` is null, or writable for the word's width and not otherwise used for `'local`.
+    /// `'static` may stand for "until its ticket is complete".
+    #[inline(always)]
+    pub unsafe fn from_raw(word: Place<'a>, op: AtomicOp, previous: *mut u8) -> Result<Self> {
+        Self::new(word, op).map(|rmw| Self { previous, ..rmw })
+    }
+
+    /// Lends the place for the previous value until the operation is complete.
+    ///
+    /// # Safety
+    /// The borrow lasts until its ticket is complete.
+    #[inline(always)]
+    pub unsafe fn lend(self) -> Rmw<'a, 'static> {
+        Rmw {
+            word: self.word,
+            op: self.op,
+            previous: self.previous,
+            borrow: PhantomData,
+        }
     }
 }
 

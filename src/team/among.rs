@@ -11,7 +11,7 @@ use super::allocate::Outcome;
 use super::{Team, workspace_bytes};
 use crate::access::Allocation;
 use crate::memory::{Contents, Wakeup, lock};
-use crate::route::{Action, Group, Mode, Notice, Shape, Transfer};
+use crate::route::{Group, Mode, SignalOp, Transfer};
 use crate::{Context, Error, Result, Signal};
 
 /// What each member of a new team tells each other.
@@ -61,7 +61,7 @@ impl MeetingPlace {
         let world_ranks = ranks.iter().map(|&rank| parent.world_rank(rank));
         let world_ranks = world_ranks.collect::<Result<Vec<_>>>()?;
         let context = Context::shared(
-            parent.stream.clone(),
+            parent.router.clone(),
             Arc::new(Group::new(parent.runtime(), world_ranks)),
         );
         let mut members = DefaultHasher::new();
@@ -93,18 +93,16 @@ impl MeetingPlace {
     fn send(&self, rank: usize, letter: &Letter) -> Result<()> {
         let parent = &self.slots.context;
         let (target, slot) = (self.slots.target(rank)?, parent.rank() * SLOT_BYTES);
-        let transfer = Transfer {
-            action: Action::Put,
-            remote: target.at(slot + 8),
-            local: std::ptr::from_ref(letter).cast_mut().cast(),
-            shape: Shape::Contiguous(size_of::<Letter>()),
-            notice: Some(Notice {
-                word: target.at(slot),
-                op: Signal::Set(1).into(),
-            }),
+        let signal = SignalOp {
+            word: target.at(slot),
+            op: Signal::Set(1).into(),
         };
-        // SAFETY: the call blocks, and only reads the letter.
-        unsafe { parent.stream.submit(transfer, Mode::Internal) }.map(drop)
+        let transfer = Transfer::put(
+            target.at(slot + 8),
+            bytemuck::bytes_of(letter),
+            Some(signal),
+        )?;
+        parent.router.run(transfer, Mode::Internal)
     }
 
     fn receive(&self, rank: usize) -> Result<Letter> {

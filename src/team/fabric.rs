@@ -4,7 +4,7 @@
 use crate::access::Allocation;
 use crate::memory::{Shift, Wakeup};
 use crate::observe::{CallName, Meeting, Observer, TeamName};
-use crate::route::{Action, Notice, Shape, Transfer};
+use crate::route::{SignalOp, Transfer};
 use crate::{Result, Signal};
 
 /// Members are numbered in team order. Workspaces start zeroed and are equally long.
@@ -32,7 +32,7 @@ impl Fabric {
     /// The workspace of `member`, if it is on this node.
     #[inline]
     pub(crate) fn near(&self, member: usize) -> Option<*mut u8> {
-        self.0.target(member).ok()?.near()
+        self.0.target(member).ok()?.mapped()
     }
 
     /// A signalled put into the workspace of `member`. Those to one member arrive in order.
@@ -46,24 +46,18 @@ impl Fabric {
         signal: Signal,
     ) -> Result<Option<Shift<'_>>> {
         let target = self.0.target(member)?;
-        let transfer = Transfer {
-            action: Action::Put,
-            remote: target.at(offset),
-            local: bytes.as_ptr().cast_mut(),
-            shape: Shape::Contiguous(bytes.len()),
-            notice: Some(Notice {
-                word: target.at(signal_offset),
-                op: signal.into(),
-            }),
+        let signal = SignalOp {
+            word: target.at(signal_offset),
+            op: signal.into(),
         };
-        // SAFETY: the call blocks, and only reads `bytes`.
-        unsafe { self.0.context.stream.announce(transfer) }
+        let transfer = Transfer::put(target.at(offset), bytes, Some(signal))?;
+        self.0.context.router.announce(transfer)
     }
 
     /// Call after a direct store that `member`, on this node, may be waiting for.
     #[inline]
     pub(crate) fn wake(&self, member: usize) {
-        if let Some(block) = self.0.context.group.members[member].near() {
+        if let Some(block) = self.0.context.group.members[member].block() {
             block.doorbell.ring();
         }
     }

@@ -17,7 +17,7 @@ use fabric::Fabric;
 
 use crate::access::Allocation;
 use crate::memory::{Contents, lock};
-use crate::route::{Group, Runtime, Stream};
+use crate::route::{Group, Router, Runtime};
 use crate::{Context, Error, Result};
 
 /// An ordered set of ranks. [`run`](crate::run) hands out the world, from which others are made.
@@ -52,7 +52,7 @@ impl Team {
     /// Collective over the job.
     pub(crate) fn world(runtime: &Arc<Runtime>) -> Result<Self> {
         let group = Arc::new(Group::new(runtime, 0..runtime.boot.size()));
-        let context = Context::shared(Stream::new(runtime), group);
+        let context = Context::shared(Router::new(runtime), group);
         let bytes = workspace_bytes(&context);
         let workspace =
             lock(&runtime.heap).allocate(bytes, Contents::LazyZero, Allocation::holders(&context));
@@ -80,7 +80,7 @@ impl Team {
     fn collective<R>(&self, run: impl FnOnce(&mut Engine) -> Result<R>) -> Result<R> {
         self.runtime().check_running()?;
         // Another member may need a held-back write before it can join.
-        self.stream.flush()?;
+        self.router.flush()?;
         let mut engine = lock(&self.engine);
         let outcome = run(&mut engine)?;
         engine.leave().map(|()| outcome)

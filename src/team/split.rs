@@ -51,7 +51,7 @@ impl Team {
                 .iter()
                 .map(|&rank| self.group.members[rank].world_rank as usize);
             Context::shared(
-                self.stream.clone(),
+                self.router.clone(),
                 Arc::new(Group::new(self.runtime(), world_ranks)),
             )
         });
@@ -75,10 +75,10 @@ impl Team {
         all_gather: impl FnOnce(&[u8], &mut [u8]),
     ) -> Result<Team> {
         // Another member may need a held-back write before it can join.
-        parent.stream.flush()?;
+        parent.router.flush()?;
         parent.runtime().reclaim()?;
         let context = Context::shared(
-            parent.stream.clone(),
+            parent.router.clone(),
             Arc::new(Group::new(parent.runtime(), world_ranks.iter().copied())),
         );
         let mine = Outcome::allocate(&context, workspace_bytes(&context), Contents::LazyZero);
@@ -105,7 +105,7 @@ impl Team {
     /// Collective. The members that have the same place on their nodes as this rank has on its own.
     pub fn across_nodes(&self) -> Result<Team> {
         let earlier = &self.group.members[..self.rank()];
-        let neighbours = earlier.iter().filter(|member| member.near().is_some());
+        let neighbours = earlier.iter().filter(|member| member.block().is_some());
         self.split_all("across_nodes", neighbours.count())
     }
 

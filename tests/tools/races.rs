@@ -1,6 +1,6 @@
 //! Each kind of race, planted and then corrected.
 
-use farspan::raw::{self, Action, Contents, Mode, Shape, Transfer};
+use farspan::raw::{self, Contents, Mode, Transfer};
 use farspan::{Atomic, Blocks, Compare, Layout, Result, Signal, Team, Window};
 
 use crate::cases;
@@ -293,15 +293,9 @@ fn reuse_buffer(world: &Team, correct: bool) -> Result<()> {
             continue;
         }
         let mut buffer = vec![0_u8; bytes];
-        let transfer = Transfer {
-            action: Action::Put,
-            remote: allocation.target(2)?.at(16 * rank),
-            local: buffer.as_mut_ptr(),
-            shape: Shape::Contiguous(8),
-            notice: None,
-        };
+        let transfer = Transfer::put(allocation.target(2)?.at(16 * rank), &buffer[..8], None)?;
         // SAFETY: a put this small has been copied when the call returns.
-        let ticket = unsafe { raw::submit(world, transfer, Mode::NonBlocking) }?;
+        let ticket = raw::submit(world, unsafe { transfer.lend() }, Mode::NonBlocking)?;
         while correct && !raw::test(world, ticket)? {}
         buffer[7] = 1;
         let _kept = (rank == 0).then_some(buffer);

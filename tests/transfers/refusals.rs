@@ -1,6 +1,6 @@
 //! Bad arguments get a typed error at the caller, and change nothing.
 
-use farspan::raw::{self, Action, AtomicOp, Contents, Mode, Shape, Transfer, Update};
+use farspan::raw::{self, Action, AtomicOp, Contents, Rmw, Shape, Transfer, Update};
 use farspan::{Atomic, Blocks, Error, Layout, Part, Result, Signal, Team};
 
 macro_rules! refused {
@@ -100,28 +100,11 @@ pub fn bad_arguments_write_nothing(world: &Team) -> Result<()> {
             Action::Accumulate(&Update::add(1_u64)),
             Shape::Contiguous(len),
         );
-        let transfer = Transfer {
-            action,
-            remote: target.at(offset),
-            local,
-            shape,
-            notice: None,
-        };
-        // SAFETY: the call blocks, and `ones` is long enough.
-        let submitted = unsafe { raw::submit(world, transfer, Mode::Blocking) };
-        refused!(submitted, Error::Misaligned { .. }, "8 bytes");
+        // SAFETY: `ones` is long enough, and outlives the transfer.
+        let transfer = unsafe { Transfer::from_raw(action, target.at(offset), local, shape, None) };
+        refused!(transfer, Error::Misaligned { .. }, "8 bytes");
     }
-    let add = AtomicOp::from(Atomic::Add(1_u32));
-    // SAFETY: nothing is fetched.
-    let misaligned = unsafe {
-        raw::atomic(
-            world,
-            target.at(2),
-            add,
-            std::ptr::null_mut(),
-            Mode::Blocking,
-        )
-    };
+    let misaligned = Rmw::new(target.at(2), AtomicOp::from(Atomic::Add(1_u32)));
     refused!(misaligned, Error::Misaligned { .. }, "offset 2");
     world.barrier()?;
     // SAFETY: nobody writes these 64 bytes any more.

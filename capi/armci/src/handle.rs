@@ -87,7 +87,7 @@ impl<C: Completion> Completion for Copied<C> {
 
     #[inline(always)]
     unsafe fn follow(self, library: &Library, ticket: Ticket) -> Result<()> {
-        raw::disown(library.team(), ticket);
+        raw::mark_copied(library.team(), ticket);
         // SAFETY: the caller's promise.
         unsafe { self.0.follow(library, ticket) }
     }

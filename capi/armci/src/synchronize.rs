@@ -28,9 +28,7 @@ unsafe fn read_modify_write(
             ($atomic:expr) => {
                 raw::atomic(
                     library.team(),
-                    word,
-                    AtomicOp::from($atomic),
-                    local,
+                    raw::Rmw::from_raw(word, AtomicOp::from($atomic), local)?,
                     Mode::Blocking,
                 )
                 .map(drop)
@@ -89,16 +87,8 @@ fn notify(target: c_int) -> Result<c_int> {
         .0
         .target(target)?
         .at(world.rank() * size_of::<Counts>());
-    // SAFETY: nothing is fetched.
-    unsafe {
-        raw::atomic(
-            world,
-            received,
-            Atomic::Add(1).into(),
-            std::ptr::null_mut(),
-            Mode::Blocking,
-        )?
-    };
+    let count = raw::Rmw::new(received, Atomic::Add(1).into())?;
+    raw::atomic(world, count, Mode::Blocking)?;
     Ok(advance(&library.notifications.counts(target).sent))
 }
 

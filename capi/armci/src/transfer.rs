@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_long};
 
-use farspan::raw::{self, Action, Notice, Shape, Transfer, Update};
+use farspan::raw::{self, Action, Shape, SignalOp, Transfer, Update};
 use farspan::{Atomic, Complex32, Complex64, Element, Result};
 
 use crate::argument;
@@ -65,8 +65,8 @@ pub unsafe fn start(
     completion: impl Completion,
 ) -> Result<()> {
     let (library, target) = (Library::get()?, ends.target);
-    let notice = match flag {
-        Some((flag, value)) => Some(Notice {
+    let signal = match flag {
+        Some((flag, value)) => Some(SignalOp {
             word: library.memory.place(flag.cast(), target)?,
             op: Atomic::Set(value).into(),
         }),
@@ -74,23 +74,17 @@ pub unsafe fn start(
     };
     let (local, remote) = local_first(action, ends.src, ends.dst);
     // The addresses of an empty transfer mean nothing, but its flag is still set.
-    let remote = match notice {
+    let remote = match signal {
         _ if shape.bytes() != 0 => {
             argument::not_null("the local buffer", local)?;
             library.memory.place(remote, target)?
         }
-        Some(notice) => notice.word,
+        Some(signal) => signal.word,
         None => return library.rank(target).map(drop),
     };
-    let transfer = Transfer {
-        action,
-        remote,
-        local,
-        shape,
-        notice,
-    };
-    // SAFETY: the caller's promise.
+    // SAFETY: ARMCI requires the program to keep its buffer until the transfer is complete.
     unsafe {
+        let transfer = Transfer::from_raw(action, remote, local, shape, signal)?;
         completion.follow(
             library,
             raw::submit(library.team(), transfer, completion.mode())?,

@@ -94,10 +94,12 @@ impl<'a> Run<'a> {
         })
     }
 
-    fn with_transfer<R>(
+    /// # Safety
+    /// The local segments are valid until the transfer is complete.
+    unsafe fn with_transfer<R>(
         &self,
         action: Action,
-        run: impl FnOnce(Transfer) -> Result<R>,
+        run: impl FnOnce(Transfer<'_, 'static>) -> Result<R>,
     ) -> Result<R> {
         let Segments {
             bytes,
@@ -115,13 +117,10 @@ impl<'a> Run<'a> {
             places(local, local[0]),
             places(remote, self.part.start),
         );
-        run(Transfer {
-            action,
-            remote: self.part.target.at(0),
-            local: local[0] as Address,
-            shape: Shape::Vector(&Vector::new(bytes, local.len(), src, dst)?),
-            notice: None,
-        })
+        let shape = Shape::Vector(&Vector::new(bytes, local.len(), src, dst)?);
+        let (remote, local) = (self.part.target.at(0), local[0] as Address);
+        // SAFETY: the local side of the shape is the local segments.
+        run(unsafe { Transfer::from_raw(action, remote, local, shape, None) }?)
     }
 
     /// Spans the addresses that it overwrites. Accumulates add up in any order.
@@ -150,7 +149,8 @@ unsafe fn checked_runs<'a>(
             while let Some(segments) = rest {
                 let mut run = Run::new(library, segments, target)?;
                 rest = run.cut();
-                run.with_transfer(action, |transfer| raw::check(&transfer))?;
+                // SAFETY: the transfer is only checked.
+                unsafe { run.with_transfer(action, |_| Ok(())) }?;
                 runs.push(run);
             }
             Ok(())
@@ -184,9 +184,12 @@ unsafe fn start_runs(
             (Some(_), new) => raw::wait(library.team(), started).map(|()| new)?,
             (None, new) => new,
         };
-        // SAFETY: the caller's promise.
-        let submit = |transfer: Transfer| unsafe { raw::submit(library.team(), transfer, mode) };
-        started = started.and(run.with_transfer(action, submit)?);
+        // SAFETY: ARMCI requires the program to keep its buffers until the transfer is complete.
+        started = started.and(unsafe {
+            run.with_transfer(action, |transfer| {
+                raw::submit(library.team(), transfer, mode)
+            })
+        }?);
     }
     Ok(started)
 }

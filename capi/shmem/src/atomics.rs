@@ -37,7 +37,11 @@ unsafe fn submit(
         expected,
     };
     // SAFETY: the caller's promise.
-    if let Err(error) = unsafe { raw::atomic(context, place, op, previous, mode) } {
+    let rmw = unsafe { raw::Rmw::from_raw(place, op, previous) };
+    if let Err(error) = rmw.and_then(
+        #[inline(always)]
+        |rmw| raw::atomic(context, rmw, mode),
+    ) {
         refused(call, call.bytes(), word.addr(), pe, error);
     }
 }

@@ -40,7 +40,7 @@ impl Region {
 
     /// The same as a pointer, if that PE shares this one's memory.
     pub fn pointer(&self, address: usize, pe: usize) -> Option<*mut u8> {
-        let first = self.allocation.target(pe).ok()?.near()?;
+        let first = self.allocation.target(pe).ok()?.mapped()?;
         Some(first.wrapping_add(address - self.start + self.skew(pe)))
     }
 

@@ -2,7 +2,9 @@
 
 use std::ffi::c_int;
 
-use farspan::raw::{self, Action, ElementType, Level, Mode, Notice, Plan, Shape, Transfer, Update};
+use farspan::raw::{
+    self, Action, ElementType, Level, Mode, Plan, Shape, SignalOp, Transfer, Update,
+};
 use farspan::{Complex32, Complex64, Error, Signal, bf16, f16};
 
 use crate::array;
@@ -55,7 +57,7 @@ impl Request<'_> {
             }
             return;
         };
-        let notice = signal.map(|(word, signal)| Notice {
+        let signal = signal.map(|(word, signal)| SignalOp {
             word: call.check(
                 library
                     .pages
@@ -64,15 +66,13 @@ impl Request<'_> {
             ),
             op: signal.into(),
         });
-        let transfer = Transfer {
-            action,
-            remote: call.check(region.place(remote, pe)),
-            local,
-            shape,
-            notice,
-        };
-        // SAFETY: the caller's promise.
-        if let Err(error) = unsafe { raw::submit(context, transfer, mode) } {
+        let place = call.check(region.place(remote, pe));
+        // SAFETY: OpenSHMEM requires the program to keep its buffer until the transfer is complete.
+        let transfer = unsafe { Transfer::from_raw(action, place, local, shape, signal) };
+        if let Err(error) = transfer.and_then(
+            #[inline(always)]
+            |transfer| raw::submit(context, transfer, mode),
+        ) {
             refused(call, shape.bytes(), remote, self.pe, error);
         }
     }

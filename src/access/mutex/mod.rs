@@ -11,7 +11,7 @@ pub use word::WordLock;
 
 use super::{Allocation, Atomic, Context};
 use crate::memory::{Wakeup, lock};
-use crate::route::{Mode, Place};
+use crate::route::{Mode, Place, Rmw};
 use crate::{Error, Result};
 
 /// The most mutexes of one set that a rank holds or awaits at a time.
@@ -196,15 +196,8 @@ impl Seat<'_> {
 
     fn fetch(&self, cell: Cell, atomic: Atomic<u64>) -> Result<u64> {
         let mut previous = 0_u64;
-        // SAFETY: the call blocks, and `previous` is as wide as the word.
-        unsafe {
-            self.context.stream.atomic(
-                self.place(cell)?,
-                atomic.into(),
-                (&raw mut previous).cast(),
-                Mode::Internal,
-            )
-        }?;
+        let rmw = Rmw::new(self.place(cell)?, atomic.into())?.fetching(&mut previous);
+        self.context.router.run_rmw(rmw, Mode::Internal)?;
         Ok(previous)
     }
 }
@@ -221,16 +214,8 @@ impl Cells for Seat<'_> {
     }
 
     fn set(&self, cell: Cell, new: u64) -> Result<()> {
-        // SAFETY: nothing is fetched.
-        unsafe {
-            self.context.stream.atomic(
-                self.place(cell)?,
-                Atomic::Set(new).into(),
-                std::ptr::null_mut(),
-                Mode::Internal,
-            )
-        }
-        .map(drop)
+        let rmw = Rmw::new(self.place(cell)?, Atomic::Set(new).into())?;
+        self.context.router.run_rmw(rmw, Mode::Internal)
     }
 
     fn take(&self, cell: Cell) -> Result<u64> {

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::queue::{self, Cell, Cells};
 use crate::memory::Wakeup;
-use crate::route::{Mode, Place};
+use crate::route::{Mode, Place, Rmw};
 use crate::{Atomic, Context, Error, Result};
 
 const GRANTED: u32 = 1;
@@ -29,7 +29,7 @@ impl<'a> WordLock<'a> {
     ) -> Result<Self> {
         let own = word_of(context.rank())?;
         own.check_word(8)?;
-        let first = own.target.near().expect("a rank is on its own node");
+        let first = own.target.mapped().expect("a rank is on its own node");
         Ok(Self {
             context,
             home,
@@ -69,11 +69,12 @@ impl<'a> WordLock<'a> {
             Cell::Next(seat) | Cell::Granted(seat) => (seat as usize - 1, 4),
         };
         let word = (self.word_of)(rank)?;
-        let word = word.target.at(word.offset + half);
-        let previous = previous.map_or(std::ptr::null_mut(), std::ptr::from_mut);
-        let stream = &self.context.stream;
-        // SAFETY: the call blocks, and `previous` is null or as wide as the word.
-        unsafe { stream.atomic(word, atomic.into(), previous.cast(), Mode::Internal) }.map(drop)
+        let rmw = Rmw::new(word.target.at(word.offset + half), atomic.into())?;
+        let rmw = match previous {
+            Some(previous) => rmw.fetching(previous),
+            None => rmw,
+        };
+        self.context.router.run_rmw(rmw, Mode::Internal)
     }
 
     fn fetch(&self, cell: Cell, atomic: Atomic<u32>) -> Result<u64> {

@@ -196,7 +196,7 @@ impl Adapter {
             }
             Mode::Internal => false,
         };
-        let shortest = if transfer.notice.is_some() {
+        let shortest = if transfer.signal.is_some() {
             SIGNALLED_BYTES
         } else {
             0

@@ -109,7 +109,7 @@ impl Direct {
     /// Starts a put or get, without its notice. Returns how many of its bytes were staged.
     ///
     /// # Safety
-    /// As for `Stream::submit`; the transfer has been checked, and the adapter takes it.
+    /// As for `Router::submit`; the transfer has been checked, and the adapter takes it.
     pub(crate) unsafe fn transfer(
         &mut self,
         waiter: &Waiter,

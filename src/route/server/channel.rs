@@ -16,7 +16,7 @@ use super::wire::{DIRECT_BYTES, Wire};
 use super::{Directory, Failure};
 use crate::memory::{AtomicOp, Awaited, Key, Poll, Shift, Wakeup};
 use crate::route::shape::{Side, for_each_batch};
-use crate::route::{Action, Coverage, Mode, Place, Runtime, Shape, Transfer};
+use crate::route::{Action, FenceScope, Mode, Place, Runtime, Shape, Transfer};
 
 /// The most unanswered requests. Past it a caller waits, so memory stays bounded.
 const MAX_AWAITED: usize = 4096;
@@ -129,7 +129,7 @@ impl Channel {
     }
 
     /// # Safety
-    /// As for `Stream::submit`; the transfer has been checked.
+    /// As for `Router::submit`; the transfer has been checked.
     pub(crate) unsafe fn transfer(
         &mut self,
         runtime: &Runtime,
@@ -163,9 +163,9 @@ impl Channel {
                 Action::Accumulate(update) => Some(*update),
             };
             let signal = transfer
-                .notice
+                .signal
                 .filter(|_| last)
-                .map(|notice| word_op(&notice.word, &notice.op));
+                .map(|signal| word_op(&signal.word, &signal.op));
             self.send_write(
                 runtime,
                 operation,
@@ -189,7 +189,7 @@ impl Channel {
     }
 
     /// # Safety
-    /// As for `Stream::atomic`.
+    /// As for `Router::atomic`.
     pub(crate) unsafe fn atomic(
         &mut self,
         runtime: &Runtime,
@@ -493,8 +493,8 @@ impl Channel {
         })
     }
 
-    fn last_write(&self, coverage: Coverage) -> u64 {
-        if coverage == Coverage::Program {
+    fn last_write(&self, scope: FenceScope) -> u64 {
+        if scope == FenceScope::Program {
             self.last_program_write
         } else {
             self.last_write
@@ -504,7 +504,7 @@ impl Channel {
     pub(crate) fn start_fence(
         &mut self,
         runtime: &Runtime,
-        coverage: Coverage,
+        scope: FenceScope,
     ) -> Result<(), Failure> {
         if self.writes_since_fence > 0 {
             self.fences_each_write = std::mem::take(&mut self.writes_since_fence) == 1;
@@ -513,15 +513,15 @@ impl Channel {
             .expected
             .back()
             .map_or(self.applied, |expected| expected.request);
-        if self.last_write(coverage) > answered {
+        if self.last_write(scope) > answered {
             runtime.counters.fence();
             self.send(runtime, 0, Task::Nothing, Some(Sink::Nowhere))?;
         }
         self.push(runtime)
     }
 
-    pub(crate) fn fence(&mut self, runtime: &Runtime, coverage: Coverage) -> Result<(), Failure> {
-        self.start_fence(runtime, coverage)?;
+    pub(crate) fn fence(&mut self, runtime: &Runtime, scope: FenceScope) -> Result<(), Failure> {
+        self.start_fence(runtime, scope)?;
         self.drive(runtime, "a fence's acknowledgement", |channel| {
             channel.expected.is_empty()
         })
