@@ -8,7 +8,7 @@ pub use farspan_strided::{Level, Places, Plan, Vector, copy, pack, unpack};
 pub use crate::access::Allocation;
 pub use crate::access::WordLock;
 pub use crate::boot::launcher::launch;
-pub use crate::boot::network::outward_address;
+pub use crate::boot::offered_addresses;
 pub use crate::boot::{has_launcher, local_ranks};
 pub use crate::job::Job;
 pub use crate::memory::available_memory;

@@ -1,6 +1,7 @@
 //! The settings, and the one place that reads them from the environment.
 
 use std::num::NonZeroUsize;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -8,6 +9,8 @@ use crate::{Error, Result};
 
 /// The most ranks that the built-in launcher starts.
 pub(crate) const MAX_LOCAL_RANKS: usize = 4096;
+
+const PORT_RANGE: &str = "LOW-HIGH, such as 50000-50100, with 1 <= LOW <= HIGH <= 65535";
 
 /// Whether puts and gets between nodes use RDMA.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -55,6 +58,7 @@ pub struct Options {
     pub(crate) rdma_crossover: Option<usize>,
     pub(crate) link: Link,
     pub(crate) interface: Option<String>,
+    pub(crate) ports: Option<RangeInclusive<u16>>,
     pub(crate) servers: Option<usize>,
     pub(crate) server_delay: Option<Duration>,
     pub(crate) stats: bool,
@@ -104,6 +108,10 @@ impl Options {
             )?,
             link: choice("FARSPAN_LINK", &links)?,
             interface: text("FARSPAN_INTERFACE"),
+            ports: parsed("FARSPAN_PORTS", PORT_RANGE, |value| {
+                let (low, high) = value.split_once('-')?;
+                Some(low.parse().ok()?..=high.parse().ok()?)
+            })?,
             servers: count("FARSPAN_SERVERS")?,
             server_delay: seconds("FARSPAN_SERVER_DELAY")?,
             stats: choice("FARSPAN_STATS", &[("0", false), ("1", true)])?,
@@ -163,9 +171,15 @@ impl Options {
         self
     }
 
-    /// `FARSPAN_INTERFACE`: the network interface that servers listen on when the job spans hosts.
+    /// `FARSPAN_INTERFACE`: the only network interface to use when the job spans hosts.
     pub fn interface(mut self, name: impl Into<String>) -> Self {
         self.interface = Some(name.into());
+        self
+    }
+
+    /// `FARSPAN_PORTS`: the TCP ports that ranks may listen on. Default: any free one.
+    pub fn ports(mut self, ports: RangeInclusive<u16>) -> Self {
+        self.ports = Some(ports);
         self
     }
 
@@ -249,6 +263,10 @@ impl Options {
                     &format!("a number from 1 to {most}"),
                 ));
             }
+        }
+        if let Some(ports) = (self.ports.as_ref()).filter(|it| it.is_empty() || it.contains(&0)) {
+            let value = format!("{}-{}", ports.start(), ports.end());
+            return Err(bad("FARSPAN_PORTS", value, PORT_RANGE));
         }
         let seconds = self.patience().as_secs();
         if !(2..=86_400).contains(&seconds) {

@@ -1,6 +1,8 @@
 //! How ranks start and meet: alone, through the built-in launcher, or through MPI.
 
+mod control;
 mod descriptors;
+mod failure;
 mod launched;
 pub(crate) mod launcher;
 #[cfg(feature = "mpi")]
@@ -8,7 +10,7 @@ pub(crate) mod mpi;
 pub(crate) mod network;
 #[cfg(feature = "mpi")]
 mod roll_call;
-mod sentry;
+mod silence;
 mod topology;
 
 use std::io::Write;
@@ -17,8 +19,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
+pub use control::offered_addresses;
+pub(crate) use control::{Control, Service};
 pub(crate) use descriptors::prepare_descriptors;
-pub(crate) use sentry::Sentry;
+pub(crate) use failure::FailureDetector;
+pub(crate) use silence::SilenceTimer;
 pub(crate) use topology::{Secret, Topology, name_ranks};
 
 use crate::{Error, Options, Result};

@@ -3,14 +3,13 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 
-use super::directory::{Directory, Question};
 use super::message::{Reader, Writer};
+use super::peers::{Observers, Query};
 use super::race::Word;
 
 /// How long a rank gets to answer.
@@ -18,7 +17,7 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 /// No further rank is asked after this long.
 const LONGEST_SURVEY: Duration = Duration::from_secs(10);
 /// Ranks that are asked at the same time.
-const ASKERS: u32 = 32;
+const ASKED_AT_ONCE: u32 = 256;
 /// The ranks that decide who reports: the first of them that answers.
 const ARBITERS: u32 = 3;
 
@@ -54,7 +53,7 @@ pub(super) enum Business {
 
 /// This rank's state.
 #[derive(Default)]
-pub(super) struct Standing {
+pub(super) struct WaitState {
     teams: HashMap<TeamName, Team>,
     business: HashMap<ThreadId, Business>,
     /// The waits that have lasted, each as the end of the sentence "waiting for ...".
@@ -63,7 +62,7 @@ pub(super) struct Standing {
     claimed: bool,
 }
 
-impl Standing {
+impl WaitState {
     /// Returns the collective's number.
     pub(super) fn enter(
         &mut self,
@@ -142,7 +141,7 @@ enum Awaited {
     Other,
 }
 
-/// A [`Standing`] as the reporter sees it.
+/// A [`WaitState`] as the reporter sees it.
 struct Answer {
     held: Vec<[usize; 2]>,
     entered: HashMap<TeamName, u64>,
@@ -175,41 +174,32 @@ impl Answer {
 }
 
 /// Whether the caller is the one thread of the job that reports.
-pub(super) fn claim(directory: &Directory) -> bool {
-    let ask = |rank| directory.ask(rank, Question::Claim, PATIENCE).ok();
-    let mut arbiters = (0..ARBITERS.min(directory.rank)).chain([directory.rank]);
+pub(super) fn claim(observers: &Observers) -> bool {
+    let ask = |rank| observers.ask(rank, Query::Claim, PATIENCE).ok();
+    let mut arbiters = (0..ARBITERS.min(observers.rank)).chain([observers.rank]);
     arbiters.find_map(ask).is_none_or(|answer| answer == [1])
 }
 
 /// Every rank's answer, by rank. Those that there was no time to ask are missing.
-fn survey(directory: &Directory) -> BTreeMap<u32, io::Result<Answer>> {
-    let (next, started) = (AtomicU32::new(0), Instant::now());
-    let ask = || -> Vec<_> {
-        std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
-            .take_while(|&rank| rank < directory.ranks() && started.elapsed() < LONGEST_SURVEY)
-            .map(|rank| {
-                let answer = directory.ask(rank, Question::Standing, PATIENCE);
-                (rank, answer.map(|bytes| Answer::read(Reader(&bytes))))
-            })
-            .collect()
-    };
-    thread::scope(|scope| {
-        let helpers: Vec<_> = (1..ASKERS.min(directory.ranks()))
-            .filter_map(|_| thread::Builder::new().spawn_scoped(scope, ask).ok())
-            .collect();
-        let theirs = helpers
-            .into_iter()
-            .flat_map(|helper| helper.join().unwrap_or_default());
-        ask().into_iter().chain(theirs).collect()
-    })
+fn survey(observers: &Observers) -> BTreeMap<u32, io::Result<Answer>> {
+    let (mut answers, started) = (BTreeMap::new(), Instant::now());
+    let batches = (0..observers.ranks).step_by(ASKED_AT_ONCE as usize);
+    for first in batches.take_while(|_| started.elapsed() < LONGEST_SURVEY) {
+        let ranks = first..observers.ranks.min(first + ASKED_AT_ONCE);
+        let queries = ranks.map(|rank| (rank, vec![Query::Waits as u8]));
+        for (rank, answer) in observers.ask_all(queries, PATIENCE) {
+            answers.insert(rank, answer.map(|bytes| Answer::read(Reader(&bytes))));
+        }
+    }
+    answers
 }
 
 /// One line for each set of ranks that are in the same state.
-pub(super) fn report(directory: &Directory) -> String {
-    let answers = survey(directory);
+pub(super) fn report(observers: &Observers) -> String {
+    let answers = survey(observers);
     let answer_of = |rank| answers.get(&rank)?.as_ref().ok();
     let mut holders = HashMap::new();
-    for rank in 0..directory.ranks() {
+    for rank in 0..observers.ranks {
         holders.extend(
             answer_of(rank)
                 .iter()
@@ -246,7 +236,7 @@ pub(super) fn report(directory: &Directory) -> String {
     };
 
     let mut lines: HashMap<String, Vec<u32>> = HashMap::new();
-    for rank in 0..directory.ranks() {
+    for rank in 0..observers.ranks {
         let states = match answers.get(&rank) {
             None => vec!["not asked, because so many others did not answer".to_owned()],
             Some(Err(cause)) if cause.kind() == io::ErrorKind::WouldBlock => {

@@ -2,10 +2,9 @@
 //!
 //! A job has an [`Observer`] only if one of them is on. The floors above tell it what happens.
 
-mod directory;
 mod hang;
-mod line;
 mod message;
+mod peers;
 pub(crate) mod race;
 mod trace;
 
@@ -18,12 +17,11 @@ use bytemuck::{Pod, Zeroable};
 pub(crate) use hang::{CallName, TeamName};
 pub(crate) use trace::{Activity, Timeline, Traffic};
 
-use crate::boot::{Boot, Topology, say};
+use crate::boot::{Boot, Control, Topology, say};
 use crate::memory::{Key, Onlooker, Segment, lock};
 use crate::{Error, Options, Result};
-use directory::{Desk, Directory, Question, Switchboard};
 use hang::Business;
-use line::{Address, Answerer};
+use peers::{ObservedState, Observers, Query};
 use race::{Origin, Word};
 
 /// How long a rank gets to hand in its timeline at the end of a job.
@@ -43,13 +41,12 @@ struct Wishes {
 }
 
 pub(crate) struct Observer {
-    directory: Arc<Directory>,
+    observers: Arc<Observers>,
     origin: Option<Mutex<Origin>>,
     trace_file: Option<PathBuf>,
     allocations: AtomicU64,
     /// Whether each context number is in use.
     contexts: Mutex<Vec<bool>>,
-    answerer: Mutex<Option<Answerer>>,
 }
 
 /// A collective that this rank is in.
@@ -67,6 +64,7 @@ impl Observer {
     /// Collective. Fails on every rank or on none.
     pub(crate) fn start(
         boot: &Arc<dyn Boot>,
+        control: &Arc<Control>,
         topology: &Topology,
         options: &Options,
     ) -> Result<Option<Arc<Self>>> {
@@ -87,8 +85,7 @@ impl Observer {
                 )));
             }
         }
-        let needed = mine.tools != [0, 0];
-        if !needed && all.iter().all(|one| one.timeout == 0) {
+        if mine.tools == [0, 0] && all.iter().all(|one| one.timeout == 0) {
             return Ok(None);
         }
 
@@ -100,55 +97,22 @@ impl Observer {
             );
             Timeline::new(topology.rank, topology.node(), started, lag, share)
         });
-        let desk = Arc::new(Desk {
+        let own = ObservedState {
             target: Mutex::default(),
-            standing: Mutex::default(),
+            waits: Mutex::default(),
             timeline,
-        });
-        let open = || {
-            let answering = desk.clone();
-            let line = (all.len() > 1)
-                .then(|| {
-                    Answerer::start(topology, options, move |question| {
-                        answering.answer(question)
-                    })
-                })
-                .transpose()
-                // A job on verbs or MPI alone may have no TCP, and can do without the hang report.
-                .or_else(|error| if needed { Err(error) } else { Ok(None) })?;
-            Ok((
-                line,
-                options
-                    .trace
-                    .as_ref()
-                    .map(|path| prepare(path, topology))
-                    .transpose()?,
-            ))
         };
-        let (line, trace_file) = boot.agree(open())?;
-        let (answerer, address) = line.unzip();
-        let directory = Arc::new(Directory {
-            rank: topology.rank as u32,
-            desk,
-            addresses: boot.gather(address.unwrap_or(Address::zeroed()))?,
-            secret: topology.secret,
-        });
-        let origin = options.check_races.then(|| {
-            let switchboard = Switchboard {
-                directory: directory.clone(),
-                boot: boot.clone(),
-                timeout: options.timeout,
-                calls: Default::default(),
-            };
-            Mutex::new(Origin::new(switchboard, options.weak_order))
-        });
+        let observers = Arc::new(Observers::new(boot.clone(), control.clone(), own));
+        let trace_file = options.trace.as_ref().map(|path| prepare(path, topology));
+        let trace_file = boot.agree(trace_file.transpose())?;
+        let origin =
+            (options.check_races).then(|| Mutex::new(Origin::new(observers.clone(), options)));
         Ok(Some(Arc::new(Self {
-            directory,
+            observers,
             origin,
             trace_file,
             allocations: AtomicU64::new(0),
             contexts: Mutex::default(),
-            answerer: Mutex::new(answerer),
         })))
     }
 
@@ -162,7 +126,7 @@ impl Observer {
     }
 
     pub(crate) fn timeline(&self) -> Option<&Timeline> {
-        self.directory.desk.timeline.as_ref()
+        self.observers.own.timeline.as_ref()
     }
 
     /// Whether it wants to hear of every operation.
@@ -195,13 +159,13 @@ impl Observer {
                 )
             };
             let name = format!("{} ({bytes} bytes)", name.map_or_else(next, str::to_owned));
-            lock(&self.directory.desk.target).allocated(bytemuck::cast(key), name, address);
+            lock(&self.observers.own.target).allocated(bytemuck::cast(key), name, address);
         }
     }
 
     pub(crate) fn freed(&self, key: Key) {
-        lock(&self.directory.desk.target).freed(bytemuck::cast(key));
-        lock(&self.directory.desk.standing).freed(bytemuck::cast(key));
+        lock(&self.observers.own.target).freed(bytemuck::cast(key));
+        lock(&self.observers.own.waits).freed(bytemuck::cast(key));
     }
 
     /// Call before a collective. The team lasts until this rank's `workspace` is freed.
@@ -213,7 +177,7 @@ impl Observer {
         members: &dyn Fn() -> Vec<u32>,
     ) -> Meeting {
         let since = Instant::now();
-        let mut standing = lock(&self.directory.desk.standing);
+        let mut standing = lock(&self.observers.own.waits);
         let number = standing.enter(team, workspace, members);
         standing.set_business(Some(Business::Collective(team, call.clone())));
         drop(standing);
@@ -244,8 +208,8 @@ impl Observer {
             since,
         } = meeting;
         let has_news = left.map_or(Ok(false), anyone)?;
-        lock(&self.directory.desk.standing).set_business(None);
-        let of_all = ranks == self.directory.addresses.len();
+        lock(&self.observers.own.waits).set_business(None);
+        let of_all = ranks == self.observers.ranks as usize;
         if has_news {
             self.check(|origin| origin.depart(team.leader as u32, [team.key, number], of_all));
         }
@@ -257,7 +221,7 @@ impl Observer {
 
     /// Watches an `attempt` to take the lock whose word this is, which says whether it got it.
     pub(crate) fn locking(&self, word: Word, attempt: &dyn Fn() -> Result<bool>) -> Result<bool> {
-        let (standing, since) = (&self.directory.desk.standing, Instant::now());
+        let (standing, since) = (&self.observers.own.waits, Instant::now());
         lock(standing).set_business(Some(Business::Locking(word)));
         let taken = attempt();
         lock(standing).set_business(None);
@@ -274,14 +238,14 @@ impl Observer {
     /// Call before letting go of that lock.
     pub(crate) fn unlocking(&self, word: Word) {
         self.check(|origin| origin.release(word));
-        lock(&self.directory.desk.standing).let_go(word);
+        lock(&self.observers.own.waits).let_go(word);
     }
 
     fn save_timeline(&self, patience: Duration) {
         let Some(path) = &self.trace_file else {
             return;
         };
-        let remarks = trace::save(&self.directory, path, patience)
+        let remarks = trace::save(&self.observers, path, patience)
             .unwrap_or_else(|cause| vec![format!("could not be written: {cause}")]);
         for remark in remarks {
             say(&format!(
@@ -293,14 +257,13 @@ impl Observer {
 
     /// Collective, after the job's last operation. Ends the process if races were found.
     pub(crate) fn finish(&self, boot: &(dyn Boot + 'static)) -> Result<()> {
-        let is_first = self.directory.rank == 0;
+        let is_first = self.observers.rank == 0;
         if is_first {
             self.save_timeline(HANDING_IN);
         }
-        let [races, forgotten] = lock(&self.directory.desk.target).findings();
+        let [races, forgotten] = lock(&self.observers.own.target).findings();
         let unwatched = self.check(|origin| origin.unwatched).unwrap_or(0);
         let all = boot.gather([races, forgotten, unwatched])?;
-        drop(lock(&self.answerer).take());
         let [races, forgotten, unwatched] =
             [0, 1, 2].map(|at| all.iter().map(|one| one[at]).sum::<u64>());
         if is_first && forgotten + unwatched > 0 {
@@ -332,15 +295,15 @@ impl Observer {
 
 impl Onlooker for Observer {
     fn note_wait(&self, what: Option<String>) {
-        lock(&self.directory.desk.standing).set_wait(what);
+        lock(&self.observers.own.waits).set_wait(what);
     }
 
     fn report(&self, cause: &str) {
-        if !hang::claim(&self.directory) {
+        if !hang::claim(&self.observers) {
             std::thread::sleep(REPORTING);
             return say(cause);
         }
-        say(&format!("{cause}\n{}", hang::report(&self.directory)));
+        say(&format!("{cause}\n{}", hang::report(&self.observers)));
         self.save_timeline(hang::PATIENCE);
     }
 }

@@ -11,8 +11,8 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use super::directory::{Directory, Question};
 use super::message::{Reader, Writer};
+use super::peers::{Observers, Query};
 use crate::memory::lock;
 
 /// What a rank spends time on. These are the events' categories.
@@ -216,7 +216,7 @@ impl Timeline {
         record.dropped += 1;
     }
 
-    /// The answer to [`Question::Timeline`].
+    /// The answer to [`Query::Timeline`].
     pub(super) fn write(&self, to: &mut Writer) {
         let (record, Self { rank, node, .. }) = (lock(&self.record), self);
         let (dropped, elapsed) = (record.dropped, self.started.elapsed());
@@ -254,15 +254,15 @@ impl Timeline {
 
 /// Collects the timelines of the ranks that answer, one at a time. Returns what users should know.
 pub(super) fn save(
-    directory: &Directory,
+    observers: &Observers,
     path: &Path,
     patience: Duration,
 ) -> io::Result<Vec<String>> {
     let mut file = BufWriter::new(File::create(path)?);
     file.write_all(b"{\"traceEvents\":[\n")?;
     let (mut totals, mut dropped, mut remarks) = (Vec::new(), 0, Vec::new());
-    for rank in 0..directory.ranks() {
-        let answer = match directory.ask(rank, Question::Timeline, patience) {
+    for rank in 0..observers.ranks {
+        let answer = match observers.ask(rank, Query::Timeline, patience) {
             Ok(answer) => answer,
             Err(cause) => {
                 remarks.push(format!("lacks rank {rank}, which did not answer: {cause}"));
@@ -280,7 +280,7 @@ pub(super) fn save(
         file,
         "\n],\"displayTimeUnit\":\"ns\",\"otherData\":{{\"farspan\":{{\"version\":1,\"size\":{},\
          \"dropped\":{dropped},\"ranks\":[\n{}\n]}}}}}}",
-        directory.ranks(),
+        observers.ranks,
         totals.join(",\n"),
     )?;
     file.flush()?;

@@ -7,7 +7,7 @@ use super::rdma::Adapter;
 use super::server::{Directory, Server};
 use super::stats::Counters;
 use super::{FenceScope, Mode, Router, Transfer};
-use crate::boot::{Boot, Sentry, Topology, say};
+use crate::boot::{Boot, Control, FailureDetector, Topology, say};
 use crate::memory::{Arena, Heap, RankBlock, Segment, Waiter, adopt, lock};
 use crate::observe::Observer;
 use crate::{Error, Options, Result};
@@ -34,7 +34,8 @@ pub(crate) struct Runtime {
     pub(super) directory: Directory,
     pub(super) streams: Mutex<Vec<Weak<Router>>>,
     server: Mutex<Option<Server>>,
-    sentry: Mutex<Sentry>,
+    pub(crate) control: Arc<Control>,
+    failure_detector: Mutex<Option<FailureDetector>>,
     local_index: usize,
 }
 
@@ -47,7 +48,8 @@ impl Runtime {
         let mut heap = Heap::new(arena.clone(), local_index, topology.machine_ranks);
         // SAFETY: `raw::start_adopting`'s caller vouches for its threads, and ours start later.
         let mut adopted = boot.agree(unsafe { adopt(&arena, &mut heap, &options.adopted) })?;
-        let observer = Observer::start(&boot, &topology, &options)?;
+        let control = Control::start(&boot, &topology, &options)?;
+        let observer = Observer::start(&boot, &control, &topology, &options)?;
         let waiter = |chores| {
             Waiter::new(
                 boot.clone(),
@@ -61,7 +63,7 @@ impl Runtime {
         let adapter = Adapter::start(&boot, &topology, &arena, waiter(None), &options)?;
         let (server, directory) =
             Server::start_all(&boot, &topology, &arena, adapter.as_ref(), &options)?;
-        let sentry = Sentry::post(&boot, &topology, &options)?;
+        let failure_detector = FailureDetector::start(&boot, &control, &topology, &options)?;
         for segment in &mut adopted {
             let adapter = adapter
                 .as_ref()
@@ -88,7 +90,8 @@ impl Runtime {
             counters: Counters::new(options.stats),
             streams: Mutex::default(),
             server: Mutex::new(server),
-            sentry: Mutex::new(sentry),
+            control,
+            failure_detector: Mutex::new(Some(failure_detector)),
             boot,
             topology,
             arena,
@@ -183,11 +186,11 @@ impl Runtime {
         if let Some(observer) = &self.observer {
             observer.finish(&*self.boot)?;
         }
-        let mut sentry = std::mem::take(&mut *lock(&self.sentry));
-        sentry.relieve();
+        drop(lock(&self.failure_detector).take());
         // Servers stop last: another rank may still be completing its writes.
         self.boot.gather(0_u8)?;
-        drop((sentry, lock(&self.server).take()));
+        self.control.stop();
+        drop(lock(&self.server).take());
         self.adapter.iter().for_each(|adapter| adapter.stop());
         // A window that outlives the job keeps the arena mapped, but need not keep these pages.
         self.reclaim()?;

@@ -65,13 +65,14 @@ pub(super) fn limits(findings: &mut Findings) {
 
 pub(super) fn interfaces(findings: &mut Findings, options: Option<&Options>) {
     findings.section("Network interfaces");
-    let chosen = options.map(farspan::raw::outward_address);
+    let chosen = options.map(farspan::raw::offered_addresses);
     for interface in if_addrs::get_if_addrs().unwrap_or_default() {
         let role = match &chosen {
             _ if !interface.is_oper_up() && !interface.is_loopback() => ": down",
-            Some(Ok(address)) if *address == interface.ip() => {
-                ": used between hosts; FARSPAN_INTERFACE picks another"
+            Some(Ok(offered)) if offered[0] == interface.ip() => {
+                ": tried first between hosts; FARSPAN_INTERFACE picks another"
             }
+            Some(Ok(offered)) if offered.contains(&interface.ip()) => ": offered too",
             _ => "",
         };
         findings.fine(format!("{} {}{role}", interface.name, interface.ip()));

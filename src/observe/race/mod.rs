@@ -44,12 +44,12 @@ mod item {
 
 /// A rank's part as the target of accesses.
 #[derive(Default)]
-pub(super) struct Target {
+pub(super) struct TargetChecker {
     ledger: Ledger,
     exchange: Exchange,
 }
 
-impl Target {
+impl TargetChecker {
     /// Takes a batch. The answer is the knowledge that it collects, if any.
     pub(super) fn serve(&mut self, batch: &mut Reader, answer: &mut Writer) {
         let mut known = Knowledge::default();

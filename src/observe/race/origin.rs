@@ -3,15 +3,17 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::access::{Access, CLASSES, Effect, Role, is_blocking};
 use super::item;
 use super::knowledge::{Knowledge, Lane};
 use super::loan::Loan;
 use super::region::Region;
+use crate::Options;
 use crate::memory::lock;
 use crate::observe::message::{Reader, Writer};
-use crate::observe::{Desk, Question, Switchboard};
+use crate::observe::{Observers, Query};
 
 /// Unsent accesses take at most about this much.
 const BATCH_BYTES: usize = 256 << 10;
@@ -75,8 +77,8 @@ pub(crate) struct Origin {
     rank: u32,
     /// A signal follows only the writes that have been waited for, as in OpenSHMEM.
     weak_order: bool,
-    desk: Arc<Desk>,
-    switchboard: Switchboard,
+    observers: Arc<Observers>,
+    timeout: Option<Duration>,
     issued: u64,
     known: Knowledge,
     /// What all ranks know, from the latest collective of all that brought news.
@@ -92,12 +94,12 @@ pub(crate) struct Origin {
 }
 
 impl Origin {
-    pub(in crate::observe) fn new(switchboard: Switchboard, weak_order: bool) -> Self {
+    pub(in crate::observe) fn new(observers: Arc<Observers>, options: &Options) -> Self {
         Self {
-            rank: switchboard.directory.rank,
-            weak_order,
-            desk: switchboard.directory.desk.clone(),
-            switchboard,
+            rank: observers.rank,
+            weak_order: options.weak_order,
+            observers,
+            timeout: options.timeout,
             issued: 0,
             known: Knowledge::default(),
             common: Knowledge::default(),
@@ -290,7 +292,7 @@ impl Origin {
         let found = self.collect(leader, item::COLLECT_AT_MEETING, meeting);
         self.learn(&found);
         if of_all {
-            let target = &mut *lock(&self.desk.target);
+            let target = &mut *lock(&self.observers.own.target);
             target.ledger.retire(&found);
             target.exchange.retire(&found);
             // Other ledgers may not have retired these yet, but they have those of last time.
@@ -307,7 +309,7 @@ impl Origin {
     }
 
     fn overhear(&mut self) {
-        let overheard = lock(&self.desk.target).exchange.overheard.take();
+        let overheard = lock(&self.observers.own.target).exchange.overheard.take();
         overheard.iter().for_each(|news| self.learn(news));
     }
 
@@ -331,7 +333,7 @@ impl Origin {
         let batch = self.batches.entry(target).or_default();
         let before = batch.0.len();
         if before == 0 {
-            batch.put(Question::Check as u8).put(item::KNOWN);
+            batch.put(Query::Check as u8).put(item::KNOWN);
             self.known
                 .for_target(target)
                 .without(self.rank)
@@ -344,7 +346,8 @@ impl Origin {
     /// Returns once the targets have entered all accesses so far.
     pub(crate) fn flush(&mut self) {
         self.batch_bytes = 0;
-        self.switchboard.ask_all(std::mem::take(&mut self.batches));
+        self.observers
+            .ask_or_abort(std::mem::take(&mut self.batches), self.timeout);
     }
 
     fn leave(&mut self, rank: u32, kind: u8, place: [u64; 2], news: &Knowledge) {
@@ -358,6 +361,8 @@ impl Origin {
     fn collect(&mut self, rank: u32, kind: u8, place: [u64; 2]) -> Knowledge {
         self.add(rank, kind, |batch| _ = batch.put(place));
         let batch = self.batches.remove_entry(&rank);
-        Knowledge::read(&mut Reader(&self.switchboard.ask_all(batch)[0]))
+        Knowledge::read(&mut Reader(
+            &self.observers.ask_or_abort(batch, self.timeout)[0],
+        ))
     }
 }

@@ -10,7 +10,7 @@ use socket2::Socket;
 
 use super::queue::{Address, Far};
 use crate::boot::Secret;
-use crate::boot::network::{self, Pulse};
+use crate::boot::{SilenceTimer, network};
 use crate::memory::{Awaited, Key, Poll, Waiter, Wakeup};
 
 /// A keeper that is flooded by strangers may drop a new line.
@@ -103,7 +103,7 @@ impl<T> Drop for Records<T> {
 
 pub(super) struct Line {
     records: Records<Answer>,
-    pulse: Pulse,
+    pulse: SilenceTimer,
     secret: Secret,
     /// The keeper's node, for messages.
     pub(super) node: String,
@@ -123,7 +123,7 @@ impl Line {
             let socket = network::connect(doorway.address, doorway.port as u32, patience)?;
             socket.set_tcp_nodelay(true)?;
             let mut line = Self {
-                pulse: Pulse::start(&socket, patience)?,
+                pulse: SilenceTimer::start(&socket, patience)?,
                 records: Records::new(socket),
                 secret,
                 node: node.to_owned(),

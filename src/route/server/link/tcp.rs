@@ -7,13 +7,13 @@ use std::time::Duration;
 use socket2::Socket;
 
 use super::{Alarm, Bytes, Endpoint, Listener, Pipe, Want};
-use crate::boot::network::{self, Pulse};
+use crate::boot::{SilenceTimer, network};
 use crate::boot::{Topology, keep_descriptors_spare};
 use crate::{Options, Result};
 
 struct TcpPipe {
     socket: Socket,
-    pulse: Pulse,
+    pulse: SilenceTimer,
     /// The last read emptied the socket, so the one that follows at once would find nothing.
     just_emptied: bool,
 }
@@ -22,7 +22,7 @@ impl TcpPipe {
     fn boxed(socket: Socket, patience: Duration) -> io::Result<Box<dyn Pipe>> {
         keep_descriptors_spare(&socket);
         socket.set_tcp_nodelay(true)?;
-        let pulse = Pulse::start(&socket, patience)?;
+        let pulse = SilenceTimer::start(&socket, patience)?;
         Ok(Box::new(Self {
             socket,
             pulse,

@@ -1,0 +1,374 @@
+//! The control thread. It sleeps until a socket has news, a client has a command, or a timer is due.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::io::{self, ErrorKind};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token, Waker};
+use rustix::io::Errno;
+use socket2::SockRef;
+
+use super::addresses::AddressBook;
+use super::calls::{CALLS, CallHandler, Callee, Caller};
+use super::connection::Connection;
+use super::dial::{Dial, Dialer};
+use super::handshake::{Hello, Unproven};
+use super::{Callback, Service};
+use crate::Options;
+use crate::boot::{SilenceTimer, Topology, prepare_descriptors, say};
+
+const WAKER: Token = Token(0);
+const LISTENER: Token = Token(1);
+
+/// Connections that have not proved themselves, beyond one for each rank of the job.
+const MOST_UNPROVEN: usize = 128;
+/// How long a connection gets to prove itself.
+const HANDSHAKE_TIME: Duration = Duration::from_secs(3);
+/// Beyond this many, a connection for calls is closed when it falls idle. The rank that writes a
+/// report calls every other.
+const MOST_KEPT: usize = 256;
+/// How often timers are checked while a connection is being opened.
+const DIAL_INTERVAL: Duration = Duration::from_millis(50);
+
+type ConnectionHandler = Box<dyn Fn(usize, TcpStream) + Send>;
+type RepeatedCheck = Box<dyn FnMut() -> bool + Send>;
+
+pub(super) enum Command {
+    Connect(usize, Service, Callback<TcpStream>),
+    Call(usize, Service, Vec<u8>, Callback<Vec<u8>>),
+    OnConnection(Service, ConnectionHandler),
+    OnCall(Service, CallHandler),
+    Repeat(RepeatedCheck),
+    Stop,
+}
+
+/// What the sockets of one token are for.
+enum Task {
+    Connect(Dial, Callback<TcpStream>),
+    /// The calls to a rank, and the dial until it has succeeded.
+    Call(usize, Option<Dial>, Caller),
+    Accept(Unproven),
+    /// An authenticated connection that has not yet gone to its handler.
+    Dispatch(Hello, Connection),
+    Answer(Callee),
+}
+
+pub(super) struct EventLoop {
+    poll: Poll,
+    listener: Option<TcpListener>,
+    dialer: Dialer,
+    /// Tokens are never used again, so the order is that of age.
+    tasks: BTreeMap<Token, Task>,
+    last_token: Token,
+    /// The tokens of [`Task::Accept`].
+    unproven: HashSet<Token>,
+    most_unproven: usize,
+    /// By rank, the token of its [`Task::Call`].
+    callers: HashMap<usize, Token>,
+    connection_handlers: HashMap<Service, ConnectionHandler>,
+    call_handlers: HashMap<Service, CallHandler>,
+    checks: Vec<RepeatedCheck>,
+    /// When to check the timers, if any is running.
+    next_tick: Option<Instant>,
+}
+
+impl EventLoop {
+    pub(super) fn new(
+        listener: Option<TcpListener>,
+        book: Arc<AddressBook>,
+        topology: &Topology,
+        options: &Options,
+    ) -> io::Result<(Self, Waker)> {
+        prepare_descriptors();
+        let poll = Poll::new()?;
+        let waker = Waker::new(poll.registry(), WAKER)?;
+        if let Some(listener) = &listener {
+            let source = &mut SourceFd(&listener.as_raw_fd());
+            (poll.registry()).register(source, LISTENER, Interest::READABLE)?;
+        }
+        let event_loop = Self {
+            poll,
+            listener,
+            dialer: Dialer {
+                rank: topology.rank,
+                secret: topology.secret,
+                peer_timeout: options.patience(),
+                book,
+                paths: HashMap::new(),
+                silent_subnets: HashSet::new(),
+            },
+            tasks: BTreeMap::new(),
+            last_token: LISTENER,
+            unproven: HashSet::new(),
+            most_unproven: MOST_UNPROVEN + topology.node_of.len(),
+            callers: HashMap::new(),
+            connection_handlers: HashMap::new(),
+            call_handlers: HashMap::new(),
+            checks: Vec::new(),
+            next_tick: None,
+        };
+        Ok((event_loop, waker))
+    }
+
+    pub(super) fn run(&mut self, commands: mpsc::Receiver<Command>) -> io::Result<()> {
+        let (mut events, mut may_accept) = (Events::with_capacity(256), false);
+        loop {
+            let until_tick =
+                (self.next_tick).map(|it| it.saturating_duration_since(Instant::now()));
+            let timeout = may_accept.then_some(Duration::ZERO).or(until_tick);
+            match self.poll.poll(&mut events, timeout) {
+                Err(cause) if cause.kind() != ErrorKind::Interrupted => return Err(cause),
+                _ => {}
+            }
+            for event in &events {
+                may_accept |= event.token() == LISTENER;
+                self.advance(event.token());
+            }
+            // One at a time, so that a flood of connections cannot hold up everything else.
+            may_accept = may_accept && self.accept();
+            for command in commands.try_iter() {
+                if !self.obey(command) {
+                    self.close_listener();
+                    return Ok(());
+                }
+            }
+            if self.next_tick.is_some_and(|tick| tick <= Instant::now()) {
+                self.tick();
+            }
+        }
+    }
+
+    /// Returns whether to go on.
+    fn obey(&mut self, command: Command) -> bool {
+        match command {
+            Command::Connect(rank, service, done) => match self.dialer.dial(rank, service) {
+                Ok(dial) => {
+                    let token = self.new_token();
+                    self.drive(token, Task::Connect(dial, done));
+                }
+                Err(cause) => done.finish(Err(cause)),
+            },
+            Command::Call(rank, service, message, done) => self.call(rank, service, message, done),
+            Command::OnConnection(service, handler) => {
+                self.connection_handlers.insert(service, handler);
+                self.advance_all(|task| matches!(task, Task::Dispatch(..)));
+            }
+            Command::OnCall(service, handler) => {
+                self.call_handlers.insert(service, handler);
+                self.advance_all(|task| matches!(task, Task::Answer(_)));
+            }
+            Command::Repeat(check) => {
+                self.checks.push(check);
+                self.tick_within(SilenceTimer::INTERVAL);
+            }
+            Command::Stop => return false,
+        }
+        true
+    }
+
+    fn call(&mut self, rank: usize, service: Service, message: Vec<u8>, done: Callback<Vec<u8>>) {
+        if rank == self.dialer.rank {
+            let answer = self
+                .call_handlers
+                .get(&service)
+                .map(|it| it(rank, &message));
+            return done.finish(answer.ok_or_else(|| io::Error::other("no handler is set")));
+        }
+        let kept = self.callers.get(&rank);
+        let (token, dial, mut caller) = match kept.and_then(|it| self.tasks.remove_entry(it)) {
+            Some((token, Task::Call(_, dial, caller))) => (token, dial, caller),
+            _ => match self.dialer.dial(rank, CALLS) {
+                Ok(dial) => (self.new_token(), Some(dial), Caller::default()),
+                Err(cause) => return done.finish(Err(cause)),
+            },
+        };
+        caller.push(service, message, done);
+        self.callers.insert(rank, token);
+        self.drive(token, Task::Call(rank, dial, caller));
+    }
+
+    /// Takes one connection from the listener. Returns whether there may be more.
+    fn accept(&mut self) -> bool {
+        prepare_descriptors();
+        let Some(accepted) = self.listener.as_ref().map(TcpListener::accept) else {
+            return false;
+        };
+        let stream = match accepted.map_err(|cause| Errno::from_io_error(&cause)) {
+            Ok((stream, _)) => stream,
+            Err(Some(Errno::AGAIN | Errno::INVAL)) => return false,
+            Err(Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM)) => {
+                return self.make_room();
+            }
+            // That connection has failed already.
+            Err(_) => return true,
+        };
+        let (rank, token) = (self.dialer.rank, self.new_token());
+        // The listener may be bound to all addresses while `FARSPAN_INTERFACE` allows only some.
+        if (stream.local_addr()).is_ok_and(|local| self.dialer.book.offers(rank, local.ip()))
+            && let Ok(connection) = Connection::new(stream, self.poll.registry(), token)
+        {
+            if self.unproven.len() >= self.most_unproven {
+                self.evict();
+            }
+            let unproven = Unproven {
+                connection,
+                since: Instant::now(),
+                transcript: None,
+            };
+            self.drive(token, Task::Accept(unproven));
+        }
+        true
+    }
+
+    /// Called when `accept` gets no descriptor. Returns whether to try again.
+    fn make_room(&mut self) -> bool {
+        // The kernel reports the lack even if no connection is waiting.
+        let waiting = self.listener.as_ref().is_some_and(|listener| {
+            use rustix::event::{PollFd, PollFlags, Timespec, poll};
+            let watched = &mut [PollFd::new(listener, PollFlags::IN)];
+            poll(watched, Some(&Timespec::default())) != Ok(0)
+        });
+        if waiting && !self.evict() {
+            let rank = self.dialer.rank;
+            say(&format!(
+                "farspan: rank {rank}: cannot accept a connection: too many open files (see `ulimit -n`)"
+            ));
+            // This fails the callers, where leaving them in the kernel's queue would hang them.
+            self.close_listener();
+        }
+        waiting
+    }
+
+    /// Drops the oldest unproven connection, sparing those that have begun to prove themselves.
+    fn evict(&mut self) -> bool {
+        let has_begun = |it| matches!(&self.tasks[it], Task::Accept(it) if it.transcript.is_some());
+        let oldest = self.unproven.iter().min_by_key(|&it| (has_begun(it), it));
+        oldest.copied().is_some_and(|token| {
+            self.tasks.remove(&token);
+            self.unproven.remove(&token)
+        })
+    }
+
+    fn close_listener(&mut self) {
+        // A forked child may hold a copy, which would go on queueing connections.
+        if let Some(listener) = self.listener.take() {
+            let _ = SockRef::from(&listener).shutdown(Shutdown::Both);
+        }
+    }
+
+    fn new_token(&mut self) -> Token {
+        self.last_token.0 += 1;
+        self.last_token
+    }
+
+    fn advance(&mut self, token: Token) {
+        if let Some(task) = self.tasks.remove(&token) {
+            self.drive(token, task);
+        }
+    }
+
+    fn advance_all(&mut self, wanted: impl Fn(&Task) -> bool) {
+        let tasks = self.tasks.iter().filter(|(_, task)| wanted(task));
+        let tokens: Vec<Token> = tasks.map(|(&token, _)| token).collect();
+        tokens.into_iter().for_each(|token| self.advance(token));
+    }
+
+    /// Takes `task` as far as it can go, and keeps it if it is unfinished.
+    fn drive(&mut self, token: Token, task: Task) {
+        if let Some(task) = self.step(token, task) {
+            if let Some(interval) = task.tick_interval() {
+                self.tick_within(interval);
+            }
+            self.tasks.insert(token, task);
+        }
+    }
+
+    fn step(&mut self, token: Token, task: Task) -> Option<Task> {
+        let (dialer, registry) = (&mut self.dialer, self.poll.registry());
+        match task {
+            Task::Connect(mut dial, done) => {
+                let Some(outcome) = dial.advance(dialer, registry, token).transpose() else {
+                    return Some(Task::Connect(dial, done));
+                };
+                done.finish(outcome.map(|connection| connection.hand_over(registry)));
+                None
+            }
+            Task::Call(rank, mut dial, mut caller) => {
+                let mut advance = || {
+                    if let Some(dialing) = &mut dial
+                        && let Some(connection) = dialing.advance(dialer, registry, token)?
+                    {
+                        dial = None;
+                        caller.attach(connection, dialer.peer_timeout)?;
+                    }
+                    caller.advance()
+                };
+                match advance() {
+                    Err(cause) => caller.fail(&cause),
+                    Ok(()) if caller.is_idle() && self.callers.len() > MOST_KEPT => {}
+                    Ok(()) => return Some(Task::Call(rank, dial, caller)),
+                }
+                self.callers.remove(&rank);
+                None
+            }
+            Task::Accept(mut unproven) => {
+                let is_overdue = unproven.since.elapsed() > HANDSHAKE_TIME;
+                self.unproven.remove(&token);
+                match unproven.advance(dialer.rank, &dialer.secret).ok()? {
+                    Some(hello) => self.step(token, Task::Dispatch(hello, unproven.connection)),
+                    None if is_overdue => None,
+                    None => {
+                        self.unproven.insert(token);
+                        Some(Task::Accept(unproven))
+                    }
+                }
+            }
+            Task::Dispatch(hello, connection) if hello.service == CALLS => {
+                let callee = Callee::new(hello.origin as usize, connection);
+                self.step(token, Task::Answer(callee))
+            }
+            Task::Dispatch(hello, connection) => {
+                let Some(handler) = self.connection_handlers.get(&hello.service) else {
+                    return Some(Task::Dispatch(hello, connection));
+                };
+                handler(hello.origin as usize, connection.hand_over(registry));
+                None
+            }
+            Task::Answer(mut callee) => {
+                // The caller learns of a failure too, and reports it.
+                callee.advance(&self.call_handlers).ok()?;
+                Some(Task::Answer(callee))
+            }
+        }
+    }
+
+    fn tick_within(&mut self, interval: Duration) {
+        let due = Instant::now() + interval;
+        self.next_tick = Some(self.next_tick.map_or(due, |tick| tick.min(due)));
+    }
+
+    fn tick(&mut self) {
+        self.next_tick = None;
+        self.advance_all(|task| task.tick_interval().is_some());
+        self.checks.retain_mut(|check| check());
+        if !self.checks.is_empty() {
+            self.tick_within(SilenceTimer::INTERVAL);
+        }
+    }
+}
+
+impl Task {
+    /// How often it must be advanced without an event, if it has a timer running.
+    fn tick_interval(&self) -> Option<Duration> {
+        match self {
+            Self::Connect(..) | Self::Call(_, Some(_), _) => Some(DIAL_INTERVAL),
+            Self::Call(_, None, caller) => (!caller.is_idle()).then_some(SilenceTimer::INTERVAL),
+            Self::Accept(_) => Some(SilenceTimer::INTERVAL),
+            Self::Dispatch(..) | Self::Answer(_) => None,
+        }
+    }
+}
