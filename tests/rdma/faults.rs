@@ -1,16 +1,18 @@
 //! Settings, and jobs that lack something.
 
-use std::collections::BTreeSet;
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use farspan::{Error, Layout, Link, Operation, Options, Rdma, Result, Route, Team, raw};
+use farspan::{
+    Compare, Error, Layout, Link, Operation, Options, Rdma, Result, Route, Team, Window, raw,
+};
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use crate::direct::pattern;
 use crate::support::{self, Job};
 
-fn options(rdma: Rdma) -> Options {
+pub fn options(rdma: Rdma) -> Options {
     Options::from_env().expect("valid settings").rdma(rdma)
 }
 
@@ -35,12 +37,12 @@ fn exchange(world: &Team, window_len: usize, rows: usize) -> Result<Route> {
     Ok(world.explain(Operation::Get, remote, &back)?.route)
 }
 
-fn route(options: Options, rows: usize) -> Result<Route> {
+pub fn route(options: Options, rows: usize) -> Result<Route> {
     options.run(|world| exchange(world, 1000, rows))
 }
 
 #[track_caller]
-fn assert_refused<T>(outcome: Result<T>, phrases: &[&str]) {
+pub fn assert_refused<T>(outcome: Result<T>, phrases: &[&str]) {
     let error = outcome.err().expect("a refusal").to_string();
     assert!(
         phrases.iter().all(|phrase| error.contains(phrase)),
@@ -69,6 +71,13 @@ pub fn settings_choose() {
     assert_refused(unset, &["FARSPAN_RDMA=require", "no GID 255"]);
 }
 
+fn await_stop(process: &i32) -> Result<()> {
+    while !std::fs::read_to_string(format!("/proc/{process}/status"))?.contains("(stopped)") {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Ok(())
+}
+
 /// With every thread of the other processes stopped, only the adapter can be at work.
 pub fn the_target_may_be_stopped(world: &Team) -> Result<()> {
     const LEN: usize = 40_000;
@@ -84,11 +93,7 @@ pub fn the_target_may_be_stopped(world: &Team) -> Result<()> {
         };
         world.get(remote, &mut back)?;
         signal_all(Signal::STOP);
-        for id in &processes[1..] {
-            while !std::fs::read_to_string(format!("/proc/{id}/status"))?.contains("(stopped)") {
-                std::thread::sleep(Duration::from_millis(1));
-            }
-        }
+        processes[1..].iter().try_for_each(await_stop)?;
         world.put(remote, &values)?;
         world.fence_all()?;
         world.get(remote, &mut back)?;
@@ -187,37 +192,64 @@ pub fn judge_warnings(job: Job) {
     );
 }
 
-fn own_sockets() -> BTreeSet<i32> {
-    let entries = std::fs::read_dir("/proc/self/fd")
+/// Has the kernel destroy this process's queue pairs, unknown to libibverbs and to the other ends.
+fn destroy_own_queue_pairs() {
+    /// `IB_USER_VERBS_CMD_DESTROY_QP` of `<rdma/ib_user_verbs.h>`, of 6 words with an answer of 1.
+    const HEADER: u64 = 27 | 6 << 32 | 1 << 48;
+    let mut entries = std::fs::read_dir("/proc/self/fd")
         .expect("the descriptors")
         .flatten();
-    let is_socket = |entry: &std::fs::DirEntry| {
-        std::fs::read_link(entry.path()).is_ok_and(|to| to.to_string_lossy().starts_with("socket:"))
-    };
-    let number = |entry: std::fs::DirEntry| entry.file_name().to_str()?.parse().ok();
-    entries.filter(is_socket).filter_map(number).collect()
+    let is_device = |to: std::path::PathBuf| to.starts_with("/dev/infiniband");
+    let entry = entries.find(|entry| std::fs::read_link(entry.path()).is_ok_and(is_device));
+    let number = entry
+        .expect("an open device")
+        .file_name()
+        .to_string_lossy()
+        .parse();
+    // SAFETY: the device stays open for as long as the job runs.
+    let device = unsafe { BorrowedFd::borrow_raw(number.expect("a number")) };
+    let mut answer = 0_u32;
+    // Handles count up from 0, and those of other objects are refused.
+    let destroyed = (0..256).filter(|&handle| {
+        let command = [HEADER, (&raw mut answer).expose_provenance() as u64, handle];
+        rustix::io::write(device, bytemuck::bytes_of(&command)).is_ok()
+    });
+    assert!(destroyed.count() > 0);
 }
 
-/// The last rank closes the line that rank 0's queue pair lives on, so its packets go unanswered.
-pub fn lose_the_queue_pair(world: &Team) -> Result<()> {
+/// The last rank's queue pairs vanish, so the packets of rank 0's second `operation` go unanswered.
+fn lose_the_queue_pairs(
+    world: &Team,
+    operation: fn(&Team, &Window<u64>) -> Result<u64>,
+) -> Result<()> {
     let (window, last) = (world.allocate::<u64>(1)?, world.size() - 1);
-    world.barrier()?;
-    let before = own_sockets();
-    world.barrier()?;
+    let mut processes = vec![0; world.size()];
+    world.fcollect(&[std::process::id() as i32], &mut processes)?;
     if world.rank() == 0 {
-        world.get_value(window.at(last, 0)?)?;
+        operation(world, &window)?;
+        world.put_value(window.at(last, 0)?, 1)?;
+        await_stop(&processes[last])?;
+        operation(world, &window)?;
+        panic!("the operation did not fail");
+    } else if world.rank() == last {
+        world.wait_until(&window, 0, Compare::Eq, 1)?;
+        destroy_own_queue_pairs();
+        kill_process(rustix::process::getpid(), Signal::STOP).expect("stopping itself");
     }
-    world.barrier()?;
-    if world.rank() == last {
-        for &socket in own_sockets().difference(&before) {
-            // SAFETY: this process's own socket, which stays open.
-            unsafe { libc::shutdown(socket, libc::SHUT_RDWR) };
-        }
-    }
-    while world.rank() == 0 {
-        world.get_value(window.at(last, 0)?)?;
-    }
-    world.barrier()
+    // A barrier would use the connections too, and might be the first to fail.
+    world.wait_until(&window, 0, Compare::Eq, 2).map(drop)
+}
+
+pub fn lose_a_direct_connection(world: &Team) -> Result<()> {
+    lose_the_queue_pairs(world, |world, window| {
+        world.get_value(window.at(world.size() - 1, 0)?)
+    })
+}
+
+pub fn lose_a_message_connection(world: &Team) -> Result<()> {
+    lose_the_queue_pairs(world, |world, window| {
+        world.fetch_add(window.at(world.size() - 1, 0)?, 0)
+    })
 }
 
 pub fn judge_completion_error(job: Job) {

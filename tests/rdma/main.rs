@@ -5,6 +5,7 @@
 
 mod direct;
 mod faults;
+mod library;
 mod memory;
 #[path = "../support/mod.rs"]
 mod support;
@@ -42,7 +43,22 @@ fn main() -> std::process::ExitCode {
         Suite::cases("stopped", &[3], cases![faults::the_target_may_be_stopped]),
         Suite::program("lacking", &[3], faults::lack_memory_then_a_device)
             .judged_by(faults::judge_warnings),
-        Suite::cases("cut", &[3], cases![faults::lose_the_queue_pair])
+        Suite::program("no-library", &[3], library::no_library_is_no_device)
+            .judged_by(library::judge_unloadable),
+        Suite::program(
+            "old-library",
+            &[3],
+            library::an_old_library_finds_a_routable_gid,
+        )
+        .judged_by(library::judge_old),
+        Suite::cases(
+            "cut-messages",
+            &[3],
+            cases![faults::lose_a_message_connection],
+        )
+        .with("FARSPAN_PEER_TIMEOUT", "4")
+        .judged_by(faults::judge_completion_error),
+        Suite::cases("cut-direct", &[3], cases![faults::lose_a_direct_connection])
             .with("FARSPAN_PEER_TIMEOUT", "4")
             .judged_by(faults::judge_completion_error),
     ])
