@@ -10,10 +10,10 @@ use bytemuck::{Pod, Zeroable};
 
 use super::message::{Reader, Writer};
 use super::peers::{Observers, Query};
-use super::race::Word;
+use super::race::SyncWord;
 
 /// How long a rank gets to answer.
-pub(super) const PATIENCE: Duration = Duration::from_secs(2);
+pub(super) const ANSWER_TIME: Duration = Duration::from_secs(2);
 /// No further rank is asked after this long.
 const LONGEST_SURVEY: Duration = Duration::from_secs(10);
 /// Ranks that are asked at the same time.
@@ -34,31 +34,31 @@ pub(crate) struct TeamName {
 /// A collective and its arguments, put into words only when they are needed.
 pub(crate) type CallName = Arc<dyn std::fmt::Display + Send + Sync>;
 
-struct Team {
+struct TeamProgress {
     /// The key of this rank's workspace, which goes when the team does.
     workspace: u64,
-    members: Vec<Run>,
+    members: Vec<RankRun>,
     /// The collectives that this rank has entered.
     entered: u64,
 }
 
 /// The first and last of consecutive ranks.
-type Run = [u32; 2];
+type RankRun = [u32; 2];
 
-/// What a thread is in the middle of.
-pub(super) enum Business {
+/// The library call that a thread is in, where that adds to the description of its wait.
+pub(super) enum ActiveCall {
     Collective(TeamName, CallName),
-    Locking(Word),
+    Locking(SyncWord),
 }
 
-/// This rank's state.
+/// What this rank's threads wait for, and what others may be waiting for from it.
 #[derive(Default)]
 pub(super) struct WaitState {
-    teams: HashMap<TeamName, Team>,
-    business: HashMap<ThreadId, Business>,
-    /// The waits that have lasted, each as the end of the sentence "waiting for ...".
+    teams: HashMap<TeamName, TeamProgress>,
+    calls: HashMap<ThreadId, ActiveCall>,
+    /// The waits that have gone on for a while, each as the end of the sentence "waiting for ...".
     waits: HashMap<ThreadId, String>,
-    held: Vec<Word>,
+    held: Vec<SyncWord>,
     claimed: bool,
 }
 
@@ -70,7 +70,7 @@ impl WaitState {
         workspace: u64,
         members: &dyn Fn() -> Vec<u32>,
     ) -> u64 {
-        let new = || Team {
+        let new = || TeamProgress {
             workspace,
             members: runs(members()),
             entered: 0,
@@ -84,19 +84,19 @@ impl WaitState {
         self.teams.retain(|_, team| team.workspace != allocation);
     }
 
-    pub(super) fn set_business(&mut self, business: Option<Business>) {
-        set_for_thread(&mut self.business, business);
+    pub(super) fn set_call(&mut self, call: Option<ActiveCall>) {
+        set_for_thread(&mut self.calls, call);
     }
 
     pub(super) fn set_wait(&mut self, what: Option<String>) {
         set_for_thread(&mut self.waits, what);
     }
 
-    pub(super) fn hold(&mut self, lock: Word) {
+    pub(super) fn locked(&mut self, lock: SyncWord) {
         self.held.push(lock);
     }
 
-    pub(super) fn let_go(&mut self, lock: Word) {
+    pub(super) fn unlocked(&mut self, lock: SyncWord) {
         let at = self.held.iter().rposition(|&held| held == lock);
         at.map(|at| self.held.swap_remove(at));
     }
@@ -107,7 +107,7 @@ impl WaitState {
     }
 
     pub(super) fn write(&self, to: &mut Writer) {
-        let place = |lock: &Word| [lock.rank as usize, lock.bytes[0]];
+        let place = |lock: &SyncWord| [lock.rank as usize, lock.bytes[0]];
         to.list(&self.held.iter().map(place).collect::<Vec<_>>());
         to.put(self.teams.len());
         for (&name, team) in &self.teams {
@@ -115,13 +115,13 @@ impl WaitState {
         }
         for (thread, what) in &self.waits {
             to.text(what);
-            match self.business.get(thread) {
-                Some(Business::Collective(name, call)) => to
+            match self.calls.get(thread) {
+                Some(ActiveCall::Collective(name, call)) => to
                     .put(b'c')
                     .text(&call.to_string())
                     .put(*name)
                     .list(&self.teams[name].members),
-                Some(Business::Locking(lock)) => to.put(b'l').put(place(lock)),
+                Some(ActiveCall::Locking(lock)) => to.put(b'l').put(place(lock)),
                 None => to.put(b' '),
             };
         }
@@ -135,20 +135,20 @@ fn set_for_thread<T>(map: &mut HashMap<ThreadId, T>, value: Option<T>) {
     };
 }
 
-enum Awaited {
-    Collective(String, TeamName, Vec<Run>),
+enum WaitCause {
+    Collective(String, TeamName, Vec<RankRun>),
     Lock([usize; 2]),
     Other,
 }
 
-/// A [`WaitState`] as the reporter sees it.
-struct Answer {
+/// A [`WaitState`] as the reporting rank receives it.
+struct ReportedWaits {
     held: Vec<[usize; 2]>,
     entered: HashMap<TeamName, u64>,
-    waits: Vec<(String, Awaited)>,
+    waits: Vec<(String, WaitCause)>,
 }
 
-impl Answer {
+impl ReportedWaits {
     fn read(mut from: Reader) -> Self {
         let held = from.list();
         let entered = (0..from.take::<usize>())
@@ -159,9 +159,9 @@ impl Answer {
             waits.push((
                 from.text(),
                 match from.take::<u8>() {
-                    b'c' => Awaited::Collective(from.text(), from.take(), from.list()),
-                    b'l' => Awaited::Lock(from.take()),
-                    _ => Awaited::Other,
+                    b'c' => WaitCause::Collective(from.text(), from.take(), from.list()),
+                    b'l' => WaitCause::Lock(from.take()),
+                    _ => WaitCause::Other,
                 },
             ));
         }
@@ -175,20 +175,23 @@ impl Answer {
 
 /// Whether the caller is the one thread of the job that reports.
 pub(super) fn claim(observers: &Observers) -> bool {
-    let ask = |rank| observers.ask(rank, Query::Claim, PATIENCE).ok();
+    let ask = |rank| observers.ask(rank, Query::Claim, ANSWER_TIME).ok();
     let mut arbiters = (0..ARBITERS.min(observers.rank)).chain([observers.rank]);
     arbiters.find_map(ask).is_none_or(|answer| answer == [1])
 }
 
 /// Every rank's answer, by rank. Those that there was no time to ask are missing.
-fn survey(observers: &Observers) -> BTreeMap<u32, io::Result<Answer>> {
+fn survey(observers: &Observers) -> BTreeMap<u32, io::Result<ReportedWaits>> {
     let (mut answers, started) = (BTreeMap::new(), Instant::now());
     let batches = (0..observers.ranks).step_by(ASKED_AT_ONCE as usize);
     for first in batches.take_while(|_| started.elapsed() < LONGEST_SURVEY) {
         let ranks = first..observers.ranks.min(first + ASKED_AT_ONCE);
         let queries = ranks.map(|rank| (rank, vec![Query::Waits as u8]));
-        for (rank, answer) in observers.ask_all(queries, PATIENCE) {
-            answers.insert(rank, answer.map(|bytes| Answer::read(Reader(&bytes))));
+        for (rank, answer) in observers.ask_all(queries, ANSWER_TIME) {
+            answers.insert(
+                rank,
+                answer.map(|bytes| ReportedWaits::read(Reader(&bytes))),
+            );
         }
     }
     answers
@@ -208,8 +211,8 @@ pub(super) fn report(observers: &Observers) -> String {
         );
     }
     let mut absences = HashMap::new();
-    let mut describe = |answer: &Answer, what: &str, awaited: &Awaited| match awaited {
-        Awaited::Collective(call, team, members) => {
+    let mut describe = |answer: &ReportedWaits, what: &str, awaited: &WaitCause| match awaited {
+        WaitCause::Collective(call, team, members) => {
             let number = answer.entered[team];
             let members = || members.iter().flat_map(|&[first, last]| first..=last);
             let absent = absences.entry((*team, number)).or_insert_with(|| {
@@ -228,11 +231,11 @@ pub(super) fn report(observers: &Observers) -> String {
             });
             format!("waiting for {call} {absent}")
         }
-        Awaited::Lock(lock) => match holders.get(lock) {
+        WaitCause::Lock(lock) => match holders.get(lock) {
             Some(holder) => format!("waiting for {what}: rank {holder} holds it"),
             None => format!("waiting for {what}: no rank that answered holds it"),
         },
-        Awaited::Other => format!("waiting for {what}"),
+        WaitCause::Other => format!("waiting for {what}"),
     };
 
     let mut lines: HashMap<String, Vec<u32>> = HashMap::new();
@@ -266,7 +269,7 @@ pub(super) fn report(observers: &Observers) -> String {
     )
 }
 
-fn runs(ranks: impl IntoIterator<Item = u32>) -> Vec<Run> {
+fn runs(ranks: impl IntoIterator<Item = u32>) -> Vec<RankRun> {
     let mut ranks: Vec<u32> = ranks.into_iter().collect();
     ranks.sort_unstable();
     let runs = ranks.chunk_by(|a, b| a + 1 >= *b);
@@ -275,7 +278,7 @@ fn runs(ranks: impl IntoIterator<Item = u32>) -> Vec<Run> {
 
 /// "rank 2", or "ranks 0, 1, 4-9".
 fn name_ranks(ranks: impl IntoIterator<Item = u32>) -> String {
-    let name = |&[first, last]: &Run| match last - first {
+    let name = |&[first, last]: &RankRun| match last - first {
         0 => format!("{first}"),
         1 => format!("{first}, {last}"),
         _ => format!("{first}-{last}"),

@@ -20,19 +20,19 @@ pub(crate) use trace::{Activity, Timeline, Traffic};
 use crate::boot::{Boot, Control, Topology, say};
 use crate::memory::{Key, Onlooker, Segment, lock};
 use crate::{Error, Options, Result};
-use hang::Business;
+use hang::ActiveCall;
 use peers::{ObservedState, Observers, Query};
-use race::{Origin, Word};
+use race::{OriginChecker, SyncWord};
 
-/// How long a rank gets to hand in its timeline at the end of a job.
-const HANDING_IN: Duration = Duration::from_secs(60);
+/// How long a rank gets to send its timeline at the end of a job.
+const TIMELINE_TIME: Duration = Duration::from_secs(60);
 /// How long a rank that has timed out waits for another to report and to end the job.
-const REPORTING: Duration = Duration::from_secs(60);
+const REPORT_TIME: Duration = Duration::from_secs(60);
 
-/// What a rank asks for.
+/// A rank's settings for the tools, which all ranks exchange at the start.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Wishes {
+struct ToolSettings {
     /// `FARSPAN_CHECK` and `FARSPAN_TRACE`, which all must agree on.
     tools: [u64; 2],
     timeout: u64,
@@ -42,7 +42,7 @@ struct Wishes {
 
 pub(crate) struct Observer {
     observers: Arc<Observers>,
-    origin: Option<Mutex<Origin>>,
+    origin: Option<Mutex<OriginChecker>>,
     trace_file: Option<PathBuf>,
     allocations: AtomicU64,
     /// Whether each context number is in use.
@@ -50,9 +50,9 @@ pub(crate) struct Observer {
 }
 
 /// A collective that this rank is in.
-pub(crate) struct Meeting {
-    /// Whether the race checker, if it is on, left anything for the others.
-    left: Option<bool>,
+pub(crate) struct ObservedCollective {
+    /// Whether the race checker, if it is on, released its clock.
+    released: Option<bool>,
     call: CallName,
     team: TeamName,
     number: u64,
@@ -72,7 +72,7 @@ impl Observer {
             Instant::now(),
             SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
         );
-        let mine = Wishes {
+        let mine = ToolSettings {
             tools: [options.check_races.into(), options.trace.is_some().into()],
             timeout: options.timeout.is_some().into(),
             now: now.as_nanos() as u64,
@@ -103,10 +103,13 @@ impl Observer {
             timeline,
         };
         let observers = Arc::new(Observers::new(boot.clone(), control.clone(), own));
-        let trace_file = options.trace.as_ref().map(|path| prepare(path, topology));
+        let trace_file = options
+            .trace
+            .as_ref()
+            .map(|path| create_trace_file(path, topology));
         let trace_file = boot.agree(trace_file.transpose())?;
-        let origin =
-            (options.check_races).then(|| Mutex::new(Origin::new(observers.clone(), options)));
+        let origin = (options.check_races)
+            .then(|| Mutex::new(OriginChecker::new(observers.clone(), options)));
         Ok(Some(Arc::new(Self {
             observers,
             origin,
@@ -117,7 +120,7 @@ impl Observer {
     }
 
     /// Runs `step` on the race checker, if that is on.
-    pub(crate) fn check<R>(&self, step: impl FnOnce(&mut Origin) -> R) -> Option<R> {
+    pub(crate) fn check<R>(&self, step: impl FnOnce(&mut OriginChecker) -> R) -> Option<R> {
         self.origin.as_ref().map(|origin| step(&mut lock(origin)))
     }
 
@@ -129,12 +132,12 @@ impl Observer {
         self.observers.own.timeline.as_ref()
     }
 
-    /// Whether it wants to hear of every operation.
+    /// Whether every operation has to be reported to it.
     pub(crate) fn follows_operations(&self) -> bool {
         self.is_checking() || self.timeline().is_some()
     }
 
-    /// The lowest free number, so that the checker's knowledge does not grow with past contexts.
+    /// The lowest free number, so that the checker's vector clocks do not grow with past contexts.
     pub(crate) fn open_context(&self) -> u32 {
         let mut used = lock(&self.contexts);
         let number = used.iter().position(|&used| !used).unwrap_or(used.len());
@@ -175,15 +178,15 @@ impl Observer {
         workspace: u64,
         ranks: usize,
         members: &dyn Fn() -> Vec<u32>,
-    ) -> Meeting {
+    ) -> ObservedCollective {
         let since = Instant::now();
-        let mut standing = lock(&self.observers.own.waits);
-        let number = standing.enter(team, workspace, members);
-        standing.set_business(Some(Business::Collective(team, call.clone())));
-        drop(standing);
-        let left = self.check(|origin| origin.arrive(team.leader as u32, [team.key, number]));
-        Meeting {
-            left,
+        let mut waits = lock(&self.observers.own.waits);
+        let number = waits.enter(team, workspace, members);
+        waits.set_call(Some(ActiveCall::Collective(team, call.clone())));
+        drop(waits);
+        let released = self.check(|origin| origin.arrive(team.leader as u32, [team.key, number]));
+        ObservedCollective {
+            released,
             call,
             team,
             number,
@@ -192,25 +195,25 @@ impl Observer {
         }
     }
 
-    /// Call after it. `anyone` is collective, and says whether any member gives it true: most
-    /// collectives bring no news, and it is far quicker than asking for them.
+    /// Call after a collective. `anyone` is collective, and says whether any member gave it true. In
+    /// most collectives no clock is released, and `anyone` is far quicker than asking the leader.
     pub(crate) fn depart(
         &self,
-        meeting: Meeting,
+        collective: ObservedCollective,
         anyone: impl FnOnce(bool) -> Result<bool>,
     ) -> Result<()> {
-        let Meeting {
-            left,
+        let ObservedCollective {
+            released,
             call,
             team,
             number,
             ranks,
             since,
-        } = meeting;
-        let has_news = left.map_or(Ok(false), anyone)?;
-        lock(&self.observers.own.waits).set_business(None);
+        } = collective;
+        let any_released = released.map_or(Ok(false), anyone)?;
+        lock(&self.observers.own.waits).set_call(None);
         let of_all = ranks == self.observers.ranks as usize;
-        if has_news {
+        if any_released {
             self.check(|origin| origin.depart(team.leader as u32, [team.key, number], of_all));
         }
         if let Some(timeline) = self.timeline() {
@@ -219,14 +222,18 @@ impl Observer {
         Ok(())
     }
 
-    /// Watches an `attempt` to take the lock whose word this is, which says whether it got it.
-    pub(crate) fn locking(&self, word: Word, attempt: &dyn Fn() -> Result<bool>) -> Result<bool> {
-        let (standing, since) = (&self.observers.own.waits, Instant::now());
-        lock(standing).set_business(Some(Business::Locking(word)));
+    /// Runs and records `attempt`, which tries to take the lock at `word` and says whether it did.
+    pub(crate) fn locking(
+        &self,
+        word: SyncWord,
+        attempt: &dyn Fn() -> Result<bool>,
+    ) -> Result<bool> {
+        let (waits, since) = (&self.observers.own.waits, Instant::now());
+        lock(waits).set_call(Some(ActiveCall::Locking(word)));
         let taken = attempt();
-        lock(standing).set_business(None);
+        lock(waits).set_call(None);
         if matches!(taken, Ok(true)) {
-            lock(standing).hold(word);
+            lock(waits).locked(word);
             self.check(|origin| origin.acquire(word));
         }
         if let Some(timeline) = self.timeline() {
@@ -235,17 +242,17 @@ impl Observer {
         taken
     }
 
-    /// Call before letting go of that lock.
-    pub(crate) fn unlocking(&self, word: Word) {
+    /// Call before unlocking the lock at `word`.
+    pub(crate) fn unlocking(&self, word: SyncWord) {
         self.check(|origin| origin.release(word));
-        lock(&self.observers.own.waits).let_go(word);
+        lock(&self.observers.own.waits).unlocked(word);
     }
 
-    fn save_timeline(&self, patience: Duration) {
+    fn save_timeline(&self, limit: Duration) {
         let Some(path) = &self.trace_file else {
             return;
         };
-        let remarks = trace::save(&self.observers, path, patience)
+        let remarks = trace::save(&self.observers, path, limit)
             .unwrap_or_else(|cause| vec![format!("could not be written: {cause}")]);
         for remark in remarks {
             say(&format!(
@@ -259,7 +266,7 @@ impl Observer {
     pub(crate) fn finish(&self, boot: &(dyn Boot + 'static)) -> Result<()> {
         let is_first = self.observers.rank == 0;
         if is_first {
-            self.save_timeline(HANDING_IN);
+            self.save_timeline(TIMELINE_TIME);
         }
         let [races, forgotten] = lock(&self.observers.own.target).findings();
         let unwatched = self.check(|origin| origin.unwatched).unwrap_or(0);
@@ -300,19 +307,20 @@ impl Onlooker for Observer {
 
     fn report(&self, cause: &str) {
         if !hang::claim(&self.observers) {
-            std::thread::sleep(REPORTING);
+            std::thread::sleep(REPORT_TIME);
             return say(cause);
         }
         say(&format!("{cause}\n{}", hang::report(&self.observers)));
-        self.save_timeline(hang::PATIENCE);
+        self.save_timeline(hang::ANSWER_TIME);
     }
 }
 
 /// Finds out now, not after the run, whether the trace can be written. The program may change its
 /// directory meanwhile.
-fn prepare(path: &std::path::Path, topology: &Topology) -> Result<PathBuf> {
+fn create_trace_file(path: &std::path::Path, topology: &Topology) -> Result<PathBuf> {
     let doing = format!("creating the trace file {} (FARSPAN_TRACE)", path.display());
     if topology.rank == 0 {
+        crate::boot::prepare_descriptors();
         std::fs::File::create(path).map_err(Error::starting(&doing))?;
     }
     std::path::absolute(path).map_err(Error::starting(&doing))

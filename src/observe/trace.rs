@@ -70,7 +70,7 @@ fn object(fields: impl Iterator<Item = (impl fmt::Display, impl fmt::Display)>) 
 
 /// The totals count dropped events too.
 #[derive(Default)]
-struct Record {
+struct TimelineData {
     /// Each event starts with a comma.
     events: String,
     dropped: u64,
@@ -90,7 +90,7 @@ pub(crate) struct Timeline {
     /// When this rank started, after the first.
     lag: Duration,
     most_bytes: usize,
-    record: Mutex<Record>,
+    record: Mutex<TimelineData>,
 }
 
 /// A time in the format's unit, with all its digits.
@@ -191,7 +191,7 @@ impl Timeline {
 
     fn add(
         &self,
-        record: &mut Record,
+        record: &mut TimelineData,
         activity: Activity,
         name: &str,
         (since, lasted): (Instant, Duration),
@@ -253,16 +253,13 @@ impl Timeline {
 }
 
 /// Collects the timelines of the ranks that answer, one at a time. Returns what users should know.
-pub(super) fn save(
-    observers: &Observers,
-    path: &Path,
-    patience: Duration,
-) -> io::Result<Vec<String>> {
+pub(super) fn save(observers: &Observers, path: &Path, limit: Duration) -> io::Result<Vec<String>> {
+    crate::boot::prepare_descriptors();
     let mut file = BufWriter::new(File::create(path)?);
     file.write_all(b"{\"traceEvents\":[\n")?;
     let (mut totals, mut dropped, mut remarks) = (Vec::new(), 0, Vec::new());
     for rank in 0..observers.ranks {
-        let answer = match observers.ask(rank, Query::Timeline, patience) {
+        let answer = match observers.ask(rank, Query::Timeline, limit) {
             Ok(answer) => answer,
             Err(cause) => {
                 remarks.push(format!("lacks rank {rank}, which did not answer: {cause}"));

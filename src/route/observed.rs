@@ -11,25 +11,25 @@ use farspan_strided::Vector;
 use super::{Action, Mode, Place, Route, Router, Runtime, Shape, SignalOp, Ticket, Transfer};
 use crate::Result;
 use crate::memory::{AtomicKind, AtomicOp};
-use crate::observe::race::{Effect, LONGEST_WORD, Operation, Region, Role, Word};
+use crate::observe::race::{ByteSet, CheckedOperation, Effect, LONGEST_WORD, Role, SyncWord};
 use crate::observe::{Activity, Observer, Traffic};
 
 impl Place<'_> {
     /// The `bytes` here, as something to synchronize through.
-    pub(crate) fn word(&self, bytes: usize) -> Word {
+    pub(crate) fn word(&self, bytes: usize) -> SyncWord {
         let start = self.target.segment.offset + self.offset;
-        Word {
+        SyncWord {
             rank: self.target.member.world_rank,
             bytes: [start, start + bytes],
         }
     }
 
-    fn access(&self, effect: Effect, region: Region) -> (Effect, u64, Region) {
+    fn access(&self, effect: Effect, region: ByteSet) -> (Effect, u64, ByteSet) {
         (effect, bytemuck::cast(self.target.segment.key), region)
     }
 
-    fn atomic_access(&self, op: &AtomicOp) -> (Effect, u64, Region) {
-        self.access(effect_of(op), Region::strided(self.offset, op.bytes(), []))
+    fn atomic_access(&self, op: &AtomicOp) -> (Effect, u64, ByteSet) {
+        self.access(effect_of(op), ByteSet::strided(self.offset, op.bytes(), []))
     }
 }
 
@@ -41,9 +41,9 @@ fn effect_of(op: &AtomicOp) -> Effect {
 }
 
 /// The source or the destination of `shape`, which is not empty, with its pointer at `base`.
-fn region(shape: Shape, is_source: bool, base: usize) -> Region {
+fn region(shape: Shape, is_source: bool, base: usize) -> ByteSet {
     match shape {
-        Shape::Contiguous(bytes) => Region::strided(base, bytes, []),
+        Shape::Contiguous(bytes) => ByteSet::strided(base, bytes, []),
         Shape::Strided(plan) => {
             let levels = plan.levels().iter().map(|level| {
                 (
@@ -55,7 +55,7 @@ fn region(shape: Shape, is_source: bool, base: usize) -> Region {
                     },
                 )
             });
-            Region::strided(base, plan.row_bytes(), levels)
+            ByteSet::strided(base, plan.row_bytes(), levels)
         }
         Shape::Vector(vector) => {
             let offset = if is_source {
@@ -64,7 +64,7 @@ fn region(shape: Shape, is_source: bool, base: usize) -> Region {
                 Vector::dst_offset
             };
             let starts = (0..vector.count()).map(|piece| base.wrapping_add(offset(vector, piece)));
-            Region::listed(starts.collect(), vector.piece_bytes())
+            ByteSet::listed(starts.collect(), vector.piece_bytes())
         }
     }
 }
@@ -124,7 +124,7 @@ impl Observed<'_> {
         self.operation(traffic, &|| self.describe(transfer, effect, mode), start)
     }
 
-    fn describe(self, transfer: &Transfer, effect: Effect, mode: Mode) -> Operation {
+    fn describe(self, transfer: &Transfer, effect: Effect, mode: Mode) -> CheckedOperation {
         let Transfer {
             remote,
             local,
@@ -134,7 +134,7 @@ impl Observed<'_> {
         } = *transfer;
         let (is_get, blocking) = (effect == Effect::GET, mode == Mode::Blocking);
         let payload = (shape.bytes() != 0).then(|| region(shape, is_get, remote.offset));
-        let announces = match (signal, shape) {
+        let releases_at = match (signal, shape) {
             (Some(SignalOp { word, op }), _) => Some(word.word(op.bytes())),
             // Programs wait for flags that plain puts set.
             (None, Shape::Contiguous(bytes @ 1..=LONGEST_WORD)) if effect == Effect::PUT => {
@@ -143,10 +143,10 @@ impl Observed<'_> {
             _ => None,
         };
         let lends = payload.is_some() && !is_get && !blocking;
-        Operation {
+        CheckedOperation {
             context: self.context,
             target: remote.target.member.world_rank,
-            role: match announces {
+            role: match releases_at {
                 _ if is_get => Role::Read,
                 Some(_) => Role::Signal,
                 None => Role::Write,
@@ -158,7 +158,7 @@ impl Observed<'_> {
             .chain(signal.map(|signal| signal.word.atomic_access(&signal.op)))
             .collect(),
             buffer: lends.then(|| region(shape, true, local.expose_provenance())),
-            announces,
+            releases_at,
             // Only ARMCI's flags are narrow, and it has no call that waits for one.
             is_flag: signal.is_some_and(|signal| !signal.op.wide),
         }
@@ -172,14 +172,14 @@ impl Observed<'_> {
         start: &dyn Fn() -> Result<Ticket>,
     ) -> Result<Ticket> {
         let (blocking, bytes) = (mode == Mode::Blocking, op.bytes());
-        let describe = || Operation {
+        let describe = || CheckedOperation {
             context: self.context,
             target: word.target.member.world_rank,
             role: if fetches { Role::Read } else { Role::Signal },
             blocking,
             accesses: vec![word.atomic_access(op)],
             buffer: None,
-            announces: (op.kind != AtomicKind::Fetch).then(|| word.word(bytes)),
+            releases_at: (op.kind != AtomicKind::Fetch).then(|| word.word(bytes)),
             is_flag: false,
         };
         let traffic = Traffic {
@@ -203,7 +203,7 @@ impl Observed<'_> {
     fn operation(
         self,
         traffic: Traffic,
-        describe: &dyn Fn() -> Operation,
+        describe: &dyn Fn() -> CheckedOperation,
         start: &dyn Fn() -> Result<Ticket>,
     ) -> Result<Ticket> {
         let number = self.observer.check(|origin| origin.start(describe()));
@@ -245,7 +245,7 @@ impl Observed<'_> {
     pub(super) fn mark_copied(self, ticket: Ticket) {
         if let Some(target) = self.target(ticket) {
             (self.observer).check(|origin| {
-                origin.disown(self.context, target, ticket.sequence(origin.issued()))
+                origin.unwatch_buffer(self.context, target, ticket.sequence(origin.issued()))
             });
         }
     }
@@ -322,6 +322,6 @@ impl Runtime {
             None => address - self.arena.base().addr(),
         };
         let (rank, bytes) = (self.topology.rank as u32, [start, start + bytes]);
-        observer.check(|origin| origin.acquire(Word { rank, bytes }));
+        observer.check(|origin| origin.acquire(SyncWord { rank, bytes }));
     }
 }

@@ -3,7 +3,7 @@
 
 use crate::access::Allocation;
 use crate::memory::{Shift, Wakeup};
-use crate::observe::{CallName, Meeting, Observer, TeamName};
+use crate::observe::{CallName, ObservedCollective, Observer, TeamName};
 use crate::route::{SignalOp, Transfer};
 use crate::{Result, Signal};
 
@@ -89,7 +89,7 @@ impl Fabric {
 
     /// Tells `observer` that this member is entering `call`.
     #[cold]
-    pub(crate) fn announce(&self, observer: &Observer, call: CallName) -> Meeting {
+    pub(crate) fn announce(&self, observer: &Observer, call: CallName) -> ObservedCollective {
         let team = TeamName {
             leader: self.world_rank(0) as u64,
             key: self.0.identity(),

@@ -4,8 +4,8 @@ use std::fmt;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::knowledge::Lane;
-use super::region::Region;
+use super::byte_set::ByteSet;
+use super::clock::Series;
 use crate::observe::message::{Reader, Writer};
 
 /// What an access does to its bytes.
@@ -41,9 +41,10 @@ impl Effect {
     }
 }
 
-/// What orders an operation, besides a fence.
+/// How an operation's completion can become known without a fence.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Role {
+    /// Only through a later signal or read.
     Write,
     /// A write that tells its target that it has arrived.
     Signal,
@@ -51,7 +52,7 @@ pub(crate) enum Role {
     Read,
 }
 
-/// The lanes of one context and target.
+/// The series of one context and target: one for each role, blocking and non-blocking.
 pub(super) const CLASSES: u32 = 6;
 
 impl Role {
@@ -65,28 +66,28 @@ pub(super) fn is_blocking(class: u32) -> bool {
 }
 
 #[derive(Clone)]
-pub(super) struct Access {
-    pub(super) lane: Lane,
+pub(super) struct RemoteAccess {
+    pub(super) series: Series,
     /// Each rank numbers its operations from 1.
     pub(super) number: u64,
     pub(super) effect: Effect,
     pub(super) allocation: u64,
-    pub(super) region: Region,
+    pub(super) region: ByteSet,
 }
 
-impl Access {
+impl RemoteAccess {
     pub(super) fn write(&self, to: &mut Writer) {
-        to.put(self.lane)
+        to.put(self.series)
             .put([self.number, self.allocation])
             .put(self.effect);
         self.region.write(to);
     }
 
     pub(super) fn read(from: &mut Reader) -> Self {
-        let (lane, [number, allocation], effect) = (from.take(), from.take(), from.take());
-        let region = Region::read(from);
+        let (series, [number, allocation], effect) = (from.take(), from.take(), from.take());
+        let region = ByteSet::read(from);
         Self {
-            lane,
+            series,
             number,
             effect,
             allocation,
@@ -96,16 +97,20 @@ impl Access {
 
     /// As in "rank 1's non-blocking put".
     pub(super) fn title(&self) -> String {
-        let manner = if is_blocking(self.lane.class) {
+        let manner = if is_blocking(self.series.class) {
             ""
         } else {
             "non-blocking "
         };
-        format!("rank {}'s {manner}{}", self.lane.origin, self.effect.name())
+        format!(
+            "rank {}'s {manner}{}",
+            self.series.origin,
+            self.effect.name()
+        )
     }
 }
 
-impl fmt::Display for Access {
+impl fmt::Display for RemoteAccess {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
@@ -114,7 +119,7 @@ impl fmt::Display for Access {
             self.region,
             self.number
         )?;
-        match self.lane.context {
+        match self.series.context {
             0 => Ok(()),
             context => write!(f, ", on context {context}"),
         }

@@ -1,89 +1,89 @@
 //! The race checker.
 //!
-//! Each rank numbers its operations, and keeps the [`Knowledge`] of which ones, its own and
-//! others', have taken effect. It tells each target about its accesses, with what it knew at the
-//! time, and the target's [`Ledger`] reports a conflict with any access that was not known to be
-//! over. Knowledge spreads through the [`Exchange`]s: a rank leaves it before it signals, unlocks
-//! or enters a collective, and collects it afterwards.
+//! Each rank numbers its operations, and keeps a [`VectorClock`] of those, its own and others',
+//! that it knows to have taken effect. It sends each access to its target together with that
+//! clock. The target's [`AccessHistory`] reports a conflict with any earlier access that the clock
+//! does not cover. Clocks pass between ranks through [`SyncClocks`]: a rank releases its clock
+//! before it signals, unlocks or enters a collective, and others acquire it afterwards.
 //!
-//! Accesses are sent in batches, but always before knowledge of them is left anywhere. So a ledger
-//! gets ordered accesses in their order. Wherever the checker is imprecise it knows too much, and
-//! so may miss a race but does not invent one.
+//! Accesses are sent in batches, but always before a clock that covers them is released. So a
+//! target gets ordered accesses in their order. Wherever the checker is imprecise its clocks are
+//! too far ahead, so it may miss a race but does not invent one.
 
 mod access;
-mod exchange;
-mod knowledge;
-mod ledger;
-mod loan;
+mod buffer;
+mod byte_set;
+mod clock;
+mod history;
 mod origin;
-mod region;
+mod sync;
 
 pub(crate) use access::{Effect, Role};
-pub(crate) use exchange::LONGEST_WORD;
-pub(crate) use origin::{Operation, Origin, Word};
-pub(crate) use region::Region;
+pub(crate) use byte_set::ByteSet;
+pub(crate) use origin::{CheckedOperation, OriginChecker, SyncWord};
+pub(crate) use sync::LONGEST_WORD;
 
 use super::message::{Reader, Writer};
-use access::Access;
-use exchange::Exchange;
-use knowledge::Knowledge;
-use ledger::Ledger;
+use access::RemoteAccess;
+use clock::VectorClock;
+use history::AccessHistory;
+use sync::SyncClocks;
 
 /// The first byte of each item of a batch.
 mod item {
-    /// What the origin knew of other ranks during the accesses that follow.
-    pub(super) const KNOWN: u8 = 0;
+    /// The origin's clock of other ranks' operations, for the accesses that follow.
+    pub(super) const CLOCK: u8 = 0;
     pub(super) const ACCESS: u8 = 1;
     pub(super) const CHANGED_BUFFER: u8 = 2;
-    pub(super) const LEAVE_AT_WORD: u8 = 3;
-    pub(super) const LEAVE_AT_FLAG: u8 = 4;
-    pub(super) const LEAVE_AT_MEETING: u8 = 5;
-    pub(super) const COLLECT_AT_WORD: u8 = 6;
-    pub(super) const COLLECT_AT_MEETING: u8 = 7;
+    pub(super) const RELEASE_AT_WORD: u8 = 3;
+    pub(super) const RELEASE_AT_FLAG: u8 = 4;
+    pub(super) const RELEASE_AT_COLLECTIVE: u8 = 5;
+    pub(super) const ACQUIRE_AT_WORD: u8 = 6;
+    pub(super) const ACQUIRE_AT_COLLECTIVE: u8 = 7;
 }
 
-/// A rank's part as the target of accesses.
+/// The checker's state for a rank as the target of accesses.
 #[derive(Default)]
 pub(super) struct TargetChecker {
-    ledger: Ledger,
-    exchange: Exchange,
+    history: AccessHistory,
+    sync: SyncClocks,
 }
 
 impl TargetChecker {
-    /// Takes a batch. The answer is the knowledge that it collects, if any.
+    /// Processes a batch. The answer is the clock that the batch acquires, if any.
     pub(super) fn serve(&mut self, batch: &mut Reader, answer: &mut Writer) {
-        let mut known = Knowledge::default();
+        let mut known = VectorClock::default();
         while !batch.0.is_empty() {
             match batch.take::<u8>() {
-                item::KNOWN => known = Knowledge::read(batch),
+                item::CLOCK => known = VectorClock::read(batch),
                 item::ACCESS => {
-                    let (access, own) = (Access::read(batch), Knowledge::read(batch));
-                    self.ledger.enter(access, [&known, &own]);
+                    let (access, own) = (RemoteAccess::read(batch), VectorClock::read(batch));
+                    self.history.record(access, [&known, &own]);
                 }
                 item::CHANGED_BUFFER => {
-                    let (access, [start, end]) = (Access::read(batch), batch.take());
-                    self.ledger.report_change(&access, start..end);
+                    let (access, [start, end]) = (RemoteAccess::read(batch), batch.take());
+                    self.history.report_change(&access, start..end);
                 }
-                kind @ (item::LEAVE_AT_WORD | item::LEAVE_AT_FLAG) => {
-                    let (word, left) = (batch.take(), Knowledge::read(batch));
-                    self.exchange.leave_at(word, &left);
-                    if kind == item::LEAVE_AT_FLAG {
-                        self.exchange.overheard.get_or_insert_default().join(&left);
+                kind @ (item::RELEASE_AT_WORD | item::RELEASE_AT_FLAG) => {
+                    let (word, released) = (batch.take(), VectorClock::read(batch));
+                    self.sync.release_at(word, &released);
+                    if kind == item::RELEASE_AT_FLAG {
+                        self.sync.at_flags.get_or_insert_default().join(&released);
                     }
                 }
-                item::LEAVE_AT_MEETING => {
+                item::RELEASE_AT_COLLECTIVE => {
                     let [team, number] = batch.take();
-                    self.exchange
-                        .meeting(team, number)
-                        .join(&Knowledge::read(batch));
+                    self.sync
+                        .collective(team, number)
+                        .join(&VectorClock::read(batch));
                 }
-                item::COLLECT_AT_WORD => {
+                item::ACQUIRE_AT_WORD => {
                     let [start, end] = batch.take();
-                    self.exchange.collect_at(start..end).write(answer);
+                    self.sync.acquire_at(start..end).write(answer);
                 }
-                item::COLLECT_AT_MEETING => {
+                item::ACQUIRE_AT_COLLECTIVE => {
                     let [team, number] = batch.take();
-                    self.exchange.meeting(team, number).write(answer);
+                    self.sync.collective(team, number).write(answer);
                 }
                 kind => unreachable!("no item is of kind {kind}"),
             }
@@ -91,16 +91,16 @@ impl TargetChecker {
     }
 
     pub(super) fn allocated(&mut self, allocation: u64, name: String, address: usize) {
-        self.ledger.open(allocation, name, address);
+        self.history.open(allocation, name, address);
     }
 
     pub(super) fn freed(&mut self, allocation: u64) {
-        self.ledger.close(allocation);
-        self.exchange.disband(allocation);
+        self.history.close(allocation);
+        self.sync.forget_team(allocation);
     }
 
     /// The races found here, and the accesses that were forgotten too early.
     pub(super) fn findings(&self) -> [u64; 2] {
-        [self.ledger.races, self.ledger.forgotten]
+        [self.history.races, self.history.forgotten]
     }
 }

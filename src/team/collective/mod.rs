@@ -22,7 +22,7 @@ use std::sync::Arc;
 
 use super::fabric::Fabric;
 use crate::Result;
-use crate::observe::{Meeting, Observer};
+use crate::observe::{ObservedCollective, Observer};
 use all_to_all::Inbox;
 use call::Call;
 use cube::Cube;
@@ -47,7 +47,7 @@ pub(crate) struct Engine {
     by_run: Option<Tiers>,
     inbox: Inbox,
     /// The observer's record of the collective under way.
-    meeting: Cell<Option<Meeting>>,
+    meeting: Cell<Option<ObservedCollective>>,
 }
 
 impl Engine {

@@ -7,7 +7,7 @@ use crate::observe::message::{Reader, Writer};
 
 /// Rows of equal length, at listed starts or at regular strides.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Region {
+pub(crate) struct ByteSet {
     start: usize,
     end: usize,
     row: usize,
@@ -17,7 +17,7 @@ pub(crate) struct Region {
     listed: Vec<usize>,
 }
 
-impl Region {
+impl ByteSet {
     /// The row at `first`, repeated by each count and stride. It is not empty.
     pub(crate) fn strided(
         first: usize,
@@ -179,7 +179,7 @@ fn greatest_common_divisor(a: usize, b: usize) -> usize {
     }
 }
 
-impl fmt::Display for Region {
+impl fmt::Display for ByteSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "bytes {:?}", self.span())?;
         if self.rows() > 1 {
@@ -195,11 +195,11 @@ mod tests {
 
     use super::*;
 
-    fn random(rng: &mut fastrand::Rng) -> (Region, BTreeSet<usize>) {
+    fn random(rng: &mut fastrand::Rng) -> (ByteSet, BTreeSet<usize>) {
         let (row, mut starts) = (rng.usize(1..6), vec![rng.usize(400..440)]);
         let region = if rng.usize(..4) == 0 {
             starts.extend((0..rng.usize(..9)).map(|_| rng.usize(380..480)));
-            Region::listed(starts.clone(), row)
+            ByteSet::listed(starts.clone(), row)
         } else {
             let (first, unit) = (starts[0], [1, 8][rng.usize(..2)]);
             let level = |_| (rng.usize(1..5), rng.isize(-40..=40) / unit * unit);
@@ -210,7 +210,7 @@ mod tests {
                 };
                 starts = starts.into_iter().flat_map(repeat).collect();
             }
-            Region::strided(first, row, levels)
+            ByteSet::strided(first, row, levels)
         };
         (
             region,

@@ -1,4 +1,4 @@
-//! What a rank knows to have taken effect: a vector clock with an entry for each lane.
+//! A vector clock: for each series of operations, the last that is known to have taken effect.
 
 use std::collections::BTreeMap;
 
@@ -6,27 +6,29 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::observe::message::{Reader, Writer};
 
-/// Operations that take effect in the order of their numbers, as far as anyone can know.
+/// One origin's operations of one class, on one context and target. If one of them is known to
+/// have taken effect, so are all before it.
 ///
 /// One entry for each rank would not do: a fence covers one context and one target, and a signal
 /// only the writes to its own target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Lane {
+pub(super) struct Series {
     pub(super) target: u32,
     pub(super) origin: u32,
     pub(super) context: u32,
     pub(super) class: u32,
 }
 
-impl Lane {
-    const NOWHERE: u32 = u32::MAX;
+impl Series {
+    const NO_TARGET: u32 = u32::MAX;
 
-    /// Counts the operations that `origin` has started. It tells a missing fence from other races.
+    /// A series that counts the operations that `origin` has started, complete or not. A report
+    /// uses it to tell a missing fence from other races.
     pub(super) fn started_by(origin: u32) -> Self {
         Self {
             origin,
-            ..Self::first(Self::NOWHERE)
+            ..Self::first(Self::NO_TARGET)
         }
     }
 
@@ -39,23 +41,23 @@ impl Lane {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Knowledge(BTreeMap<Lane, u64>);
+pub(super) struct VectorClock(BTreeMap<Series, u64>);
 
-impl Knowledge {
-    pub(super) fn covers(&self, lane: Lane, number: u64) -> bool {
-        self.0.get(&lane).map_or(0, |&known| known) >= number
+impl VectorClock {
+    pub(super) fn covers(&self, series: Series, number: u64) -> bool {
+        self.0.get(&series).map_or(0, |&known| known) >= number
     }
 
     pub(super) fn includes(&self, other: &Self) -> bool {
         other
             .0
             .iter()
-            .all(|(&lane, &number)| self.covers(lane, number))
+            .all(|(&series, &number)| self.covers(series, number))
     }
 
-    pub(super) fn raise(&mut self, lane: Lane, number: u64) {
-        if !self.covers(lane, number) {
-            self.0.insert(lane, number);
+    pub(super) fn raise(&mut self, series: Series, number: u64) {
+        if !self.covers(series, number) {
+            self.0.insert(series, number);
         }
     }
 
@@ -63,41 +65,43 @@ impl Knowledge {
         other
             .0
             .iter()
-            .for_each(|(&lane, &number)| self.raise(lane, number));
+            .for_each(|(&series, &number)| self.raise(series, number));
     }
 
     /// Drops the entries about operations that every target has forgotten.
     pub(super) fn forget(&mut self, forgotten: &Self) {
-        self.0.retain(|&lane, &mut number| {
-            lane.target == Lane::NOWHERE || !forgotten.covers(lane, number)
+        self.0.retain(|&series, &mut number| {
+            series.target == Series::NO_TARGET || !forgotten.covers(series, number)
         });
     }
 
     /// The part that `target` needs to judge an access.
     pub(super) fn for_target(&self, target: u32) -> Self {
-        let accesses = self.0.range(Lane::first(target)..Lane::first(target + 1));
-        let starts = self.0.range(Lane::first(Lane::NOWHERE)..);
+        let accesses = self
+            .0
+            .range(Series::first(target)..Series::first(target + 1));
+        let starts = self.0.range(Series::first(Series::NO_TARGET)..);
         Self(
             accesses
                 .chain(starts)
-                .map(|(&lane, &number)| (lane, number))
+                .map(|(&series, &number)| (series, number))
                 .collect(),
         )
     }
 
     /// The part about one origin's operations on one target.
     pub(super) fn between(&self, origin: u32, target: u32) -> Self {
-        let first = |origin| Lane {
+        let first = |origin| Series {
             origin,
-            ..Lane::first(target)
+            ..Series::first(target)
         };
         let entries = self.0.range(first(origin)..first(origin + 1));
-        Self(entries.map(|(&lane, &number)| (lane, number)).collect())
+        Self(entries.map(|(&series, &number)| (series, number)).collect())
     }
 
     /// Takes out the part about the operations of `origin`.
     pub(super) fn without(mut self, origin: u32) -> Self {
-        self.0.retain(|lane, _| lane.origin != origin);
+        self.0.retain(|series, _| series.origin != origin);
         self
     }
 
@@ -107,8 +111,8 @@ impl Knowledge {
 
     pub(super) fn write(&self, to: &mut Writer) {
         to.put(self.0.len());
-        for (&lane, &number) in &self.0 {
-            to.put(lane).put(number);
+        for (&series, &number) in &self.0 {
+            to.put(series).put(number);
         }
     }
 
