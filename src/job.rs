@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::boot::{self, Boot};
 use crate::route::Runtime;
-use crate::{Options, Result, Team};
+use crate::{Error, Options, Result, Team};
 
 /// Runs `main` on every rank of a job, with the settings of [`Options::from_env`].
 ///
@@ -35,8 +35,8 @@ impl Options {
         communicator: &impl mpi::topology::Communicator,
         main: impl FnOnce(&Team) -> Result<R>,
     ) -> Result<R> {
-        // SAFETY: the borrow keeps the communicator alive.
-        Ok(unsafe { Job::start_on(self, communicator.as_raw())? }.run(main))
+        let communicator = boot::mpi::Comm(communicator.as_raw());
+        Ok(Job::start_on(self, communicator)?.run(main))
     }
 }
 
@@ -53,21 +53,28 @@ impl Job {
     }
 
     /// Collective over `communicator`.
-    ///
-    /// # Safety
-    /// The communicator is live, and this thread may call MPI.
     #[cfg(feature = "mpi")]
-    pub unsafe fn start_on(options: Options, communicator: mpi::ffi::MPI_Comm) -> Result<Self> {
+    pub fn start_on(options: Options, communicator: boot::mpi::Comm) -> Result<Self> {
         options.check()?;
-        // SAFETY: the caller's promise.
-        Self::on(
-            Arc::new(unsafe { boot::mpi::Mpi::duplicate(communicator)? }),
-            options,
-        )
+        let boot = boot::mpi::Mpi::duplicate(communicator, options.timeout)?;
+        Self::on(Arc::new(boot), options)
+    }
+
+    /// Collective over the ranks of `bootstrap`, which the caller has brought together in its own
+    /// way.
+    pub fn start_with(options: Options, bootstrap: Arc<dyn Boot>) -> Result<Self> {
+        options.check()?;
+        let (rank, size) = (bootstrap.rank(), bootstrap.size());
+        if rank >= size {
+            return Err(Error::BadRank { rank, size });
+        }
+        Self::on(bootstrap, options)
     }
 
     fn on(boot: Arc<dyn Boot>, options: Options) -> Result<Self> {
-        let world = Runtime::start(boot.clone(), options).and_then(|runtime| Team::world(&runtime));
+        let world = boot.with_timeout(options.timeout, "start the job", || {
+            Team::world(&Runtime::start(boot.clone(), options)?)
+        });
         // These steps fail on all ranks together, so each may go its own way afterwards.
         world
             .map(|world| Self { world })
@@ -85,7 +92,8 @@ impl Job {
     pub fn finish(&self) -> Result<()> {
         self.world.runtime().quiesce()?;
         self.world.meet("the end of the job")?;
-        self.world.runtime().stop()
+        let runtime = self.world.runtime();
+        (runtime.boot).with_timeout(runtime.options.timeout, "end the job", || runtime.stop())
     }
 
     fn run<R>(self, main: impl FnOnce(&Team) -> Result<R>) -> R {

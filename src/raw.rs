@@ -8,8 +8,10 @@ pub use farspan_strided::{Level, Places, Plan, Vector, copy, pack, unpack};
 pub use crate::access::Allocation;
 pub use crate::access::WordLock;
 pub use crate::boot::launcher::launch;
+#[cfg(feature = "mpi")]
+pub use crate::boot::mpi;
 pub use crate::boot::offered_addresses;
-pub use crate::boot::{has_launcher, local_ranks};
+pub use crate::boot::{Boot, has_launcher, local_ranks};
 pub use crate::job::Job;
 pub use crate::memory::available_memory;
 pub use crate::memory::keep_forks_private;
@@ -59,7 +61,7 @@ pub fn free(team: &Team, allocation: Allocation) -> Result<()> {
 pub fn assemble(
     context: &Context,
     world_ranks: &[usize],
-    all_gather: impl FnOnce(&[u8], &mut [u8]),
+    all_gather: impl FnOnce(&[u8], &mut [u8]) -> Result<()>,
 ) -> Result<Team> {
     Team::assemble(context, world_ranks, all_gather)
 }

@@ -1,16 +1,30 @@
 //! The settings, and the one place that reads them from the environment.
 
+use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::sync::Mutex;
 use std::time::Duration;
 
+use crate::boot::{lock, say};
 use crate::{Error, Result};
 
 /// The most ranks that the built-in launcher starts.
 pub(crate) const MAX_LOCAL_RANKS: usize = 4096;
 
 const PORT_RANGE: &str = "LOW-HIGH, such as 50000-50100, with 1 <= LOW <= HIGH <= 65535";
+
+/// The names of the variables that [`Options::from_env`] has looked for.
+static KNOWN_VARIABLES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+
+/// What follows `FARSPAN_` in variables that are no settings and no mistakes either: the
+/// launcher's, the tests', and those by which module systems describe an installation.
+const OTHER_VARIABLES: [&str; 12] = [
+    "LAUNCHED", "TEST_", "FUZZ_", "STRESS_", "ROOT", "HOME", "DIR", "PREFIX", "VERSION", "BIN",
+    "LIB", "INC",
+];
 
 /// Whether puts and gets between nodes use RDMA.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -75,6 +89,8 @@ pub struct Options {
     pub(crate) adopted: Vec<std::ops::Range<usize>>,
     /// Without a launcher or `ranks`, the job has one rank rather than one for each core.
     pub(crate) alone_by_default: bool,
+    /// The `FARSPAN_` variables in the environment that mean nothing.
+    pub(crate) unknown_variables: Vec<String>,
 }
 
 impl Options {
@@ -118,14 +134,25 @@ impl Options {
             timeout: seconds("FARSPAN_TIMEOUT")?,
             peer_timeout: count("FARSPAN_PEER_TIMEOUT")?,
             check_races: choice("FARSPAN_CHECK", &[("off", false), ("races", true)])?,
-            trace: std::env::var_os("FARSPAN_TRACE")
-                .filter(|path| !path.is_empty())
-                .map(PathBuf::from),
+            trace: variable("FARSPAN_TRACE").map(PathBuf::from),
             trace_limit: count("FARSPAN_TRACE_LIMIT")?,
             weak_order: false,
             adopted: Vec::new(),
             alone_by_default: false,
+            // This comes last, when all known variables have been looked for.
+            unknown_variables: unknown_variables(),
         })
+    }
+
+    pub(crate) fn warn_of_unknown_variables(&self) {
+        for name in &self.unknown_variables {
+            let distance = |known: &&str| strsim::osa_distance(&name.to_uppercase(), known);
+            let nearest = lock(&KNOWN_VARIABLES).iter().copied().min_by_key(distance);
+            say(&format!(
+                "farspan: warning: {name} is not a setting, and is ignored: did you mean {}?",
+                nearest.unwrap_or_default()
+            ));
+        }
     }
 
     /// `FARSPAN_RANKS`: how many ranks the built-in launcher starts. Default: one for each core.
@@ -285,8 +312,24 @@ fn bad(name: &'static str, value: String, expected: &str) -> Error {
     }
 }
 
-fn text(name: &str) -> Option<String> {
-    let value = std::env::var_os(name)?;
+fn unknown_variables() -> Vec<String> {
+    let is_unknown = |name: &String| {
+        let is_other = |rest: &str| OTHER_VARIABLES.iter().any(|start| rest.starts_with(start));
+        (name.to_uppercase().strip_prefix("FARSPAN_")).is_some_and(|rest| !is_other(rest))
+            && !lock(&KNOWN_VARIABLES).contains(name.as_str())
+    };
+    let set = std::env::vars_os().filter(|(_, value)| !value.is_empty());
+    let names = set.map(|(name, _)| name.to_string_lossy().into_owned());
+    names.filter(is_unknown).collect()
+}
+
+fn variable(name: &'static str) -> Option<OsString> {
+    lock(&KNOWN_VARIABLES).insert(name);
+    std::env::var_os(name).filter(|value| !value.is_empty())
+}
+
+fn text(name: &'static str) -> Option<String> {
+    let value = variable(name)?;
     Some(value.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
 }
 

@@ -2,14 +2,89 @@
 
 mod support;
 
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
 use std::process::{Command, ExitCode};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
+use farspan::raw::Boot;
 use libtest_mimic::{Arguments, Trial};
 use support::{Job, Outcome};
 
 const PROGRAM: &str = "FARSPAN_TEST_PROGRAM";
 
+/// A bootstrap of the caller's own: the ranks exchange files in a directory.
+struct Files {
+    directory: PathBuf,
+    rank: usize,
+    round: AtomicUsize,
+}
+
+impl Boot for Files {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        3
+    }
+
+    fn all_gather(&self, mine: &[u8], all: &mut [u8]) -> farspan::Result<()> {
+        let round = self.round.fetch_add(1, Ordering::Relaxed);
+        let path = |rank| self.directory.join(format!("{round}-{rank}"));
+        std::fs::write(path(self.rank), mine)?;
+        for (rank, mut part) in all.chunks_mut(mine.len()).enumerate() {
+            while !std::fs::metadata(path(rank)).is_ok_and(|file| file.len() == mine.len() as u64) {
+                std::thread::sleep(std::time::Duration::from_millis(1));
+            }
+            std::io::copy(&mut std::fs::File::open(path(rank))?, &mut part)?;
+        }
+        Ok(())
+    }
+
+    fn abort_job(&self, _status: i32) {
+        let _ = rustix::process::kill_current_process_group(rustix::process::Signal::KILL);
+    }
+}
+
+/// Starts three processes without the built-in launcher, and runs a job on them.
+fn own_bootstrap() -> farspan::Result<()> {
+    let arguments: Vec<String> = std::env::args().collect();
+    let Ok(rank) = arguments[1].parse() else {
+        let directory = std::env::temp_dir().join(format!("farspan-{}", fastrand::u64(..)));
+        std::fs::DirBuilder::new().mode(0o700).create(&directory)?;
+        let start = |rank| {
+            Command::new(&arguments[0])
+                .arg(rank)
+                .arg(&directory)
+                .spawn()
+        };
+        for rank in ["0", "1", "2"].map(start) {
+            assert!(rank?.wait()?.success());
+        }
+        return Ok(std::fs::remove_dir_all(directory)?);
+    };
+    let files = Files {
+        directory: PathBuf::from(&arguments[2]),
+        rank,
+        round: AtomicUsize::new(0),
+    };
+    let job = farspan::raw::Job::start_with(farspan::Options::from_env()?, Arc::new(files))?;
+    let world = job.world();
+    let counter = world.allocate::<u64>(1)?;
+    world.fetch_add(counter.at(2, 0)?, 1)?;
+    world.barrier()?;
+    let (count, nodes) = (world.get_value(counter.at(2, 0)?)?, world.node_of(2)? + 1);
+    assert_eq!(world.rank(), rank);
+    println!("{} ranks on {nodes} nodes counted {count}", world.size());
+    job.finish()
+}
+
 fn program(name: &str) -> farspan::Result<()> {
+    if name == "own_bootstrap" {
+        return own_bootstrap();
+    }
     println!("before: {:?}", std::env::args().skip(1).collect::<Vec<_>>());
     let rank = farspan::run(|world| {
         println!("rank {} of {}", world.rank(), world.size());
@@ -108,6 +183,48 @@ const CASES: &[(&str, fn())] = &[
             run("plain", &[(name, value)]).assert_failed(&[name, value, advice]);
         }
         run("plain", &[("FARSPAN_LINK", "mpi")]).assert_failed(&["FARSPAN_LINK=mpi needs"]);
+    }),
+    ("a_misspelt_setting_gets_one_warning", || {
+        let settings = [
+            ("FARSPAN_RANKS", "3"),
+            ("FARSPAN_RANK_PER_NODE", "1"),
+            ("farspan_timeout", "60"),
+            ("FARSPAN_ROOT", "/opt/farspan"),
+        ];
+        let outcome = run("plain", &settings);
+        let mut warnings: Vec<&str> = outcome.stderr.lines().collect();
+        warnings.sort_unstable();
+        let expected = [
+            ("FARSPAN_RANK_PER_NODE", "FARSPAN_RANKS_PER_NODE"),
+            ("farspan_timeout", "FARSPAN_TIMEOUT"),
+        ];
+        let warning = |(wrong, right)| {
+            format!(
+                "farspan: warning: {wrong} is not a setting, and is ignored: did you mean {right}?"
+            )
+        };
+        assert!(outcome.status.success(), "{outcome}");
+        assert_eq!(warnings, expected.map(warning));
+    }),
+    ("no_documented_setting_gets_a_warning", || {
+        let rows = include_str!("../docs/settings.md").lines();
+        let names = rows.filter_map(|row| row.strip_prefix("| `FARSPAN_")?.split('`').next());
+        // A blank value leaves the default.
+        let names: Vec<String> = names.map(|name| format!("FARSPAN_{name}")).collect();
+        let mut settings: Vec<(&str, &str)> = names.iter().map(|name| (&name[..], " ")).collect();
+        settings.retain(|setting| setting.0 != "FARSPAN_TRACE");
+        settings.push(("FARSPAN_RANKS", "2"));
+        assert!(settings.len() > 10);
+        let outcome = run("plain", &settings);
+        assert!(
+            outcome.status.success() && outcome.stderr.is_empty(),
+            "{outcome}"
+        );
+    }),
+    ("a_caller_can_supply_the_bootstrap", || {
+        passes("own_bootstrap", &[], "3 ranks on 1 nodes counted 3", 3);
+        let uneven = [("FARSPAN_RANKS_PER_NODE", "2")];
+        passes("own_bootstrap", &uneven, "3 ranks on 2 nodes counted 3", 3);
     }),
     #[cfg(not(feature = "mpi"))]
     ("mpirun_without_the_feature_says_how_to_build", || {

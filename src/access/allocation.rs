@@ -33,7 +33,11 @@ impl Allocation {
 
     pub(crate) fn new(context: &Context, segments: Box<[Segment]>) -> Self {
         assert_eq!(segments.len(), context.size());
-        context.runtime().arena.catch_up();
+        for (member, segment) in context.group.members.iter().zip(&segments) {
+            if member.block().is_some() {
+                context.runtime().arena.map_segment(segment);
+            }
+        }
         Self {
             arena: context.runtime().arena.base(),
             segments,

@@ -11,8 +11,6 @@ use std::net::TcpStream;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
-use rustix::process::test_kill_process;
-
 use super::{Boot, Control, GRACE, Service, SilenceTimer, Topology, say};
 use crate::{Options, Result};
 
@@ -42,8 +40,8 @@ impl FailureDetector {
             });
             next_node = WatchedNode::connect(control, topology, options);
         }
-        let (alive, next_rank) = (Arc::new(()), topology.ward);
-        if next_rank.is_some() || next_node.is_some() {
+        let (alive, ranks) = (Arc::new(()), topology.watched.clone());
+        if !ranks.is_empty() || next_node.is_some() {
             let (boot, alive, mut failure) = (boot.clone(), Arc::downgrade(&alive), None);
             control.repeat(move || {
                 if alive.strong_count() == 0 {
@@ -51,9 +49,7 @@ impl FailureDetector {
                 }
                 match &failure {
                     None => {
-                        let gone = Err(rustix::io::Errno::SRCH);
-                        failure = next_rank
-                            .filter(|&(_, process)| test_kill_process(process) == gone)
+                        failure = (ranks.iter().find(|(_, process)| process.has_died()))
                             .map(|(rank, _)| format!("rank {rank} has died"))
                             .or_else(|| next_node.as_mut()?.failure())
                             .map(|cause| (cause, Instant::now()));

@@ -10,25 +10,23 @@ use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::{FdFlags, fcntl_setfd};
-use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 
-use super::{prepare_descriptors, say};
+use super::{prepare_descriptors, process, say};
 use crate::{Error, Result};
 
-/// Tells a rank its place: `launcher,rank,size`, then `descriptor,inode` of its socket and of its
-/// lifeline. The inodes expose a stale copy that a rank's own child has inherited.
-pub(super) const PLACE_VARIABLE: &str = "FARSPAN_LAUNCHED";
+/// Holds `launcher's pid,rank,size`, then `descriptor,inode` of the rank's socket and of its kill
+/// pipe. The inodes expose a stale copy of the variable that a rank's own child has inherited.
+pub(super) const RANK_VARIABLE: &str = "FARSPAN_LAUNCHED";
 
 /// What a rank sends to the launcher.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Message {
+pub(super) struct LauncherMessage {
     pub(super) kind: u32,
     pub(super) value: u32,
 }
 
-impl Message {
+impl LauncherMessage {
     /// `value` bytes follow; the answer is every rank's bytes. The rank is in a job from now on.
     pub(super) const GATHER: u32 = 0;
     /// The rank's job is over.
@@ -38,23 +36,23 @@ impl Message {
 }
 
 /// How often exits are looked for; a rank's closing socket usually tells sooner.
-const TICK: Duration = Duration::from_millis(100);
+const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How long the other ranks get after a failure, so that its first cause is reported too.
-const GRACE: Duration = Duration::from_millis(50);
+const TIME_TO_REPORT: Duration = Duration::from_millis(50);
 /// How long they get after a failure outside a job, to finish their output.
-const LAST_WORDS: Duration = Duration::from_secs(3);
+const TIME_TO_FINISH_OUTPUT: Duration = Duration::from_secs(3);
 
-struct Rank {
+struct RankProcess {
     process: Child,
     /// Closing it kills the rank, even where `process` is only a script that started it.
-    _lifeline: PipeWriter,
+    _kill_pipe: PipeWriter,
     socket: Option<UnixStream>,
     in_job: bool,
     contribution: Option<Vec<u8>>,
     status: Option<ExitStatus>,
 }
 
-impl Drop for Rank {
+impl Drop for RankProcess {
     fn drop(&mut self) {
         let _ = self.process.kill();
         let _ = self.process.wait();
@@ -91,38 +89,23 @@ pub fn launch(size: usize, command: impl Fn() -> Command) -> Result<i32> {
     Ok(supervise(&mut ranks)?)
 }
 
-fn spawn(mut command: Command, rank: usize, size: usize) -> io::Result<Rank> {
+fn spawn(mut command: Command, rank: usize, size: usize) -> io::Result<RankProcess> {
     prepare_descriptors();
     let (ours, theirs) = UnixStream::pair()?;
-    let (far_end, lifeline) = io::pipe()?;
+    let (far_end, kill_pipe) = io::pipe()?;
     let inherited: [OwnedFd; 2] = [theirs.into(), far_end.into()];
-    let launcher = getpid();
-    let mut place = format!("{},{rank},{size}", launcher.as_raw_pid());
+    let mut variable = format!("{},{rank},{size}", std::process::id());
     for descriptor in &inherited {
         let inode = rustix::fs::fstat(descriptor)?.st_ino;
-        place += &format!(",{},{inode}", descriptor.as_raw_fd());
+        variable += &format!(",{},{inode}", descriptor.as_raw_fd());
     }
-    command.env(PLACE_VARIABLE, place);
+    command.env(RANK_VARIABLE, variable);
     if rank != 0 {
         command.stdin(Stdio::null());
     }
-    let prepare = move || {
-        for descriptor in &inherited {
-            fcntl_setfd(descriptor, FdFlags::empty())?;
-        }
-        set_parent_process_death_signal(Some(Signal::KILL))?;
-        // The launcher may have died before the signal was asked for.
-        if getppid() == Some(launcher) {
-            Ok(())
-        } else {
-            Err(io::ErrorKind::Other.into())
-        }
-    };
-    // SAFETY: `prepare` makes only system calls, which are allowed between fork and exec.
-    let process = unsafe { command.pre_exec(prepare) }.spawn()?;
-    Ok(Rank {
-        process,
-        _lifeline: lifeline,
+    Ok(RankProcess {
+        process: process::spawn(command, inherited)?,
+        _kill_pipe: kill_pipe,
         socket: Some(ours),
         in_job: false,
         contribution: None,
@@ -130,7 +113,7 @@ fn spawn(mut command: Command, rank: usize, size: usize) -> io::Result<Rank> {
     })
 }
 
-fn supervise(ranks: &mut [Rank]) -> io::Result<i32> {
+fn supervise(ranks: &mut [RankProcess]) -> io::Result<i32> {
     let mut first_failure = None;
     loop {
         for rank in readable(ranks)? {
@@ -161,10 +144,10 @@ fn supervise(ranks: &mut [Rank]) -> io::Result<i32> {
         {
             return report_deaths(ranks);
         }
-        let failed = |rank: &Rank| rank.status.is_some_and(|status| !status.success());
+        let failed = |rank: &RankProcess| rank.status.is_some_and(|status| !status.success());
         let culprit = ranks.iter().position(failed);
         let overdue = culprit.is_some()
-            && first_failure.get_or_insert_with(Instant::now).elapsed() > LAST_WORDS;
+            && first_failure.get_or_insert_with(Instant::now).elapsed() > TIME_TO_FINISH_OUTPUT;
         if overdue || ranks.iter().all(|rank| rank.status.is_some()) {
             return Ok(culprit.map_or(0, |rank| report(rank, &ranks[rank])));
         }
@@ -172,7 +155,7 @@ fn supervise(ranks: &mut [Rank]) -> io::Result<i32> {
 }
 
 /// Waits a moment for messages, and returns the ranks that have one.
-fn readable(ranks: &[Rank]) -> io::Result<Vec<usize>> {
+fn readable(ranks: &[RankProcess]) -> io::Result<Vec<usize>> {
     let open = ranks
         .iter()
         .enumerate()
@@ -183,8 +166,12 @@ fn readable(ranks: &[Rank]) -> io::Result<Vec<usize>> {
     let exiting = ranks
         .iter()
         .any(|rank| rank.socket.is_none() && rank.status.is_none());
-    let patience = if exiting { TICK / 50 } else { TICK };
-    match poll(&mut sockets, patience.try_into().ok().as_ref()) {
+    let timeout = if exiting {
+        EXIT_POLL_INTERVAL / 50
+    } else {
+        EXIT_POLL_INTERVAL
+    };
+    match poll(&mut sockets, timeout.try_into().ok().as_ref()) {
         Ok(_) | Err(rustix::io::Errno::INTR) => {}
         Err(error) => return Err(error.into()),
     }
@@ -195,7 +182,7 @@ fn readable(ranks: &[Rank]) -> io::Result<Vec<usize>> {
     Ok(ready.map(|(at, _)| at).collect())
 }
 
-impl Rank {
+impl RankProcess {
     fn has_message(&self) -> bool {
         self.socket
             .as_ref()
@@ -205,19 +192,19 @@ impl Rank {
     /// Takes one message. Returns a status if the rank asks to end the job with it.
     fn receive(&mut self) -> io::Result<Option<i32>> {
         let mut socket = self.socket.as_ref().ok_or(io::ErrorKind::NotConnected)?;
-        let mut message = Message::zeroed();
+        let mut message = LauncherMessage::zeroed();
         socket.read_exact(bytemuck::bytes_of_mut(&mut message))?;
-        self.in_job = message.kind == Message::GATHER;
-        if message.kind == Message::GATHER {
+        self.in_job = message.kind == LauncherMessage::GATHER;
+        if message.kind == LauncherMessage::GATHER {
             let mut bytes = vec![0; message.value as usize];
             socket.read_exact(&mut bytes)?;
             self.contribution = Some(bytes);
         }
-        Ok((message.kind == Message::END).then_some(message.value as i32))
+        Ok((message.kind == LauncherMessage::END).then_some(message.value as i32))
     }
 }
 
-fn answer_gather(ranks: &mut [Rank]) {
+fn answer_gather(ranks: &mut [RankProcess]) {
     let all: Vec<u8> = ranks
         .iter_mut()
         .filter_map(|rank| rank.contribution.take())
@@ -229,9 +216,9 @@ fn answer_gather(ranks: &mut [Rank]) {
     }
 }
 
-/// Names the ranks that died without a word while they were needed, and returns the job's status.
-fn report_deaths(ranks: &mut [Rank]) -> io::Result<i32> {
-    std::thread::sleep(GRACE);
+/// Names the ranks that died without a message while they were needed, and returns the job's status.
+fn report_deaths(ranks: &mut [RankProcess]) -> io::Result<i32> {
+    std::thread::sleep(TIME_TO_REPORT);
     let awaited = ranks.iter().any(|rank| rank.contribution.is_some());
     let mut job_status = None;
     for (number, rank) in ranks.iter_mut().enumerate() {
@@ -244,7 +231,7 @@ fn report_deaths(ranks: &mut [Rank]) -> io::Result<i32> {
     Ok(job_status.unwrap_or(1))
 }
 
-fn report(number: usize, rank: &Rank) -> i32 {
+fn report(number: usize, rank: &RankProcess) -> i32 {
     let status = rank.status.unwrap_or_default();
     let (fate, code) = match (status.code(), status.signal()) {
         (Some(0), _) => ("exited while the other ranks still needed it".to_owned(), 1),

@@ -2,63 +2,86 @@
 
 mod control;
 mod descriptors;
+mod environment;
 mod failure;
 mod launched;
 pub(crate) mod launcher;
 #[cfg(feature = "mpi")]
-pub(crate) mod mpi;
+pub mod mpi;
 pub(crate) mod network;
-#[cfg(feature = "mpi")]
-mod roll_call;
+mod node_file;
+mod process;
 mod silence;
 mod topology;
+mod watchdog;
 
+use std::cell::Cell;
 use std::io::Write;
 use std::os::fd::AsRawFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 pub use control::offered_addresses;
 pub(crate) use control::{Control, Service};
 pub(crate) use descriptors::prepare_descriptors;
+use environment::mpi_launcher_variable;
 pub(crate) use failure::FailureDetector;
+use rustix::rand::{GetRandomFlags, getrandom};
 pub(crate) use silence::SilenceTimer;
 pub(crate) use topology::{Secret, Topology, name_ranks};
 
 use crate::{Error, Options, Result};
 
-/// How long a bystander to a failure waits before it ends the job, so that the launcher or the
-/// rank concerned can report the first cause.
+/// How long a rank that has noticed another's failure waits before it ends the job, so that the
+/// launcher or the failed rank can report the first cause.
 pub(crate) const GRACE: Duration = Duration::from_secs(2);
 
-/// The slow, simple channel among a job's ranks that exists before the library's own.
-pub(crate) trait Boot: Send + Sync {
+/// The bootstrap: how a job's ranks reach each other before the library has connections of its own.
+///
+/// The built-in launcher and MPI implement it, and so can a caller. Four methods are required.
+pub trait Boot: Send + Sync {
+    /// This process's rank, which is below `size`.
     fn rank(&self) -> usize;
 
+    /// The number of ranks.
     fn size(&self) -> usize;
 
     /// Collective. Fills `all` with every rank's `mine`, which are equally long, in rank order.
+    /// The job's secret travels this way, so nobody else may be able to read it.
     fn all_gather(&self, mine: &[u8], all: &mut [u8]) -> Result<()>;
 
-    /// Whether the job is sure to end when this process does.
+    /// Asks whoever started the ranks to end them all. Any thread may call it, and this process
+    /// exits afterwards.
+    fn abort_job(&self, status: i32);
+
+    /// Whether the launcher is sure to end the job when this process dies.
     fn is_supervised(&self) -> bool {
         false
     }
 
-    /// Asks whoever started the ranks to end them all.
-    fn end_job(&self, _status: i32) {}
-
     /// Says that the job is over, so this process may exit.
     fn leave(&self) {}
 
-    /// Keeps the application's own messages moving during a long wait.
+    /// Keeps the program's own messages moving during a long wait.
     fn progress(&self) {}
 
+    /// The job's communicator, if it was started through MPI.
     #[cfg(feature = "mpi")]
     fn mpi(&self) -> Option<&mpi::Mpi> {
         None
     }
+}
+
+thread_local!(static IN_COLLECTIVE: Cell<bool> = const { Cell::new(false) });
+
+/// Runs a collective. At `MPI_THREAD_SERIALIZED`, only the waits inside one may call MPI.
+#[inline]
+pub(crate) fn as_collective<R>(collective: impl FnOnce() -> R) -> R {
+    let was_inside = IN_COLLECTIVE.replace(true);
+    let result = collective();
+    IN_COLLECTIVE.set(was_inside);
+    result
 }
 
 struct Alone;
@@ -76,6 +99,8 @@ impl Boot for Alone {
         all.copy_from_slice(mine);
         Ok(())
     }
+
+    fn abort_job(&self, _status: i32) {}
 }
 
 /// Joins the ranks that this process was started with. If it was started alone and more are
@@ -86,7 +111,7 @@ pub(crate) fn join(options: &Options) -> Result<Arc<dyn Boot>> {
     }
     #[cfg(feature = "mpi")]
     if mpi_launcher_variable().is_some() || mpi::is_initialized() {
-        return Ok(Arc::new(mpi::Mpi::world()?));
+        return Ok(Arc::new(mpi::Mpi::world(options.timeout)?));
     }
     if let Some(variable) = mpi_launcher_variable() {
         return Err(Error::Start(format!(
@@ -110,20 +135,7 @@ pub fn local_ranks(options: &Options) -> usize {
 
 /// Whether a launcher started this process as one of a job's ranks.
 pub fn has_launcher() -> bool {
-    mpi_launcher_variable().is_some() || std::env::var_os(launcher::PLACE_VARIABLE).is_some()
-}
-
-fn mpi_launcher_variable() -> Option<&'static str> {
-    let set = |name: &&str| std::env::var_os(name).is_some();
-    // A batch script and an interactive shell are Slurm steps too, but have no sibling tasks.
-    let tasks = std::env::var("SLURM_STEP_NUM_TASKS")
-        .ok()
-        .filter(|tasks| tasks != "1");
-    let slurm = tasks.map(|_| "SLURM_STEP_NUM_TASKS");
-    ["OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK", "PMI_ID"]
-        .into_iter()
-        .find(set)
-        .or(slurm)
+    mpi_launcher_variable().is_some() || std::env::var_os(launcher::RANK_VARIABLE).is_some()
 }
 
 impl dyn Boot {
@@ -167,18 +179,31 @@ impl dyn Boot {
 
     /// Ends every rank with `status`, running no exit handlers: they might wait for other ranks.
     pub(crate) fn exit(&self, status: i32) -> ! {
-        // Flushing waits for a thread that is reading a stream, and MPI may wait for a lost host.
-        let _ = std::thread::Builder::new().spawn(move || {
-            std::thread::sleep(GRACE);
-            // SAFETY: ending the process has no precondition.
-            unsafe { libc::_exit(status) }
-        });
-        // SAFETY: a null stream means every open one.
-        unsafe { libc::fflush(std::ptr::null_mut()) };
-        self.end_job(status);
-        // SAFETY: ending the process has no precondition.
-        unsafe { libc::_exit(status) }
+        process::exit(status, || self.abort_job(status))
     }
+
+    /// Runs a collective `call` of the job's start or end under `FARSPAN_TIMEOUT`, which is `limit`.
+    /// `step` completes the sentence "waiting for all ranks to ...".
+    pub(crate) fn with_timeout<R>(
+        &self,
+        limit: Option<Duration>,
+        step: &str,
+        call: impl FnOnce() -> R,
+    ) -> R {
+        watchdog::start_or_end(limit, Some(self.rank()), step, &|| self.abort_job(1), call)
+    }
+}
+
+/// A value of random bytes. It has at most 256, which the kernel gives in one call.
+pub(crate) fn random<T: Pod>() -> rustix::io::Result<T> {
+    let mut value = T::zeroed();
+    getrandom(bytemuck::bytes_of_mut(&mut value), GetRandomFlags::empty())?;
+    Ok(value)
+}
+
+/// Locks a mutex. A panic ends the job, so poisoning has nothing to add.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Superseded by [`prepare_descriptors`], which has to be called before a descriptor is made.

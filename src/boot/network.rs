@@ -42,6 +42,7 @@ pub(crate) fn listen(
 pub(crate) fn connect(address: [u8; 16], port: u32, patience: Duration) -> io::Result<Socket> {
     let address = SocketAddr::new(Ipv6Addr::from(address).to_canonical(), port as u16);
     let open = || {
+        super::prepare_descriptors();
         let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
         socket.connect_timeout(&address.into(), patience)?;
         Ok(socket)

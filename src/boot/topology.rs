@@ -1,38 +1,46 @@
 //! Which ranks share memory, a network stack or cores.
 
 use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use rustix::process::Pid;
-use rustix::rand::{GetRandomFlags, getrandom};
+use rustix::io::Errno;
+use rustix::process::{Pid, test_kill_process};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
-use super::Boot;
+use super::{Boot, node_file, prepare_descriptors, random, say};
 use crate::{Error, Options, Result};
 
 /// Changes whenever the wire protocol, the arena's layout or a start-up record does.
-const PROTOCOL_VERSION: u64 = 1;
+const PROTOCOL_VERSION: u64 = 2;
 
 /// Random bytes that only the job's ranks know.
 pub(crate) type Secret = [u8; 32];
 
-/// Ranks with equal identities can open each other's descriptors. Host names prove nothing.
+/// Ranks with equal ids reach each other's Unix sockets and loopback. Host names prove nothing.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(C)]
-struct Host {
+struct HostId {
+    /// The kernel's boot id.
     kernel: [u64; 2],
-    network: u64,
-    processes: u64,
+    network_namespace: u64,
 }
 
+/// What each rank tells all others at start-up.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Introduction {
-    host: Host,
-    /// 0 if the launcher sees for itself when it ends.
-    process: u64,
+struct RankInfo {
+    host: HostId,
+    host_name_hash: u64,
+    pid_namespace: u64,
+    /// 0 if the launcher notices this process's death by itself.
+    pid: u32,
+    /// How many of its `FARSPAN_` variables are unknown.
+    unknown_variables: u32,
     cores: [u64; 16],
     /// The settings that must be equal, in the order of `SHARED_SETTINGS`.
     settings: [u64; 4],
@@ -46,32 +54,53 @@ const SHARED_SETTINGS: [&str; 4] = [
     "FARSPAN_SERVERS",
 ];
 
-impl Introduction {
+impl RankInfo {
     fn mine(boot: &dyn Boot, options: &Options) -> io::Result<Self> {
+        prepare_descriptors();
+        let mut host_name = DefaultHasher::new();
+        std::fs::read("/proc/sys/kernel/hostname")?.hash(&mut host_name);
         let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
         let kernel = u128::from_str_radix(&boot_id.trim().replace('-', ""), 16);
         let namespace = |kind| std::fs::metadata(format!("/proc/self/ns/{kind}"));
         let mut mine = Self {
-            host: Host {
+            host: HostId {
                 kernel: bytemuck::cast(kernel.map_err(io::Error::other)?),
-                network: namespace("net")?.ino(),
-                processes: namespace("pid")?.ino(),
+                network_namespace: namespace("net")?.ino(),
             },
-            process: u64::from(!boot.is_supervised()) * u64::from(std::process::id()),
+            host_name_hash: host_name.finish(),
+            pid_namespace: namespace("pid")?.ino(),
+            pid: u32::from(!boot.is_supervised()) * std::process::id(),
+            unknown_variables: options.unknown_variables.len() as u32,
             settings: [
                 options.ranks_per_node.unwrap_or(0) as u64,
                 options.rdma as u64,
                 options.link as u64,
                 options.servers.unwrap_or(1) as u64,
             ],
-            ..Self::zeroed()
+            secret: random()?,
+            cores: [0; 16],
         };
         let allowed = sched_getaffinity(None)?;
         for core in (0..CpuSet::MAX_CPU.min(1024)).filter(|&core| allowed.is_set(core)) {
             mine.cores[core / 64] |= 1 << (core % 64);
         }
-        getrandom(&mut mine.secret, GetRandomFlags::empty())?;
         Ok(mine)
+    }
+}
+
+/// A way to tell whether another process of this machine is alive.
+pub(super) enum Process {
+    Pid(Pid),
+    /// An idle connection to a process in another pid namespace.
+    Connection(OwnedFd),
+}
+
+impl Process {
+    pub(super) fn has_died(&self) -> bool {
+        match self {
+            Self::Pid(pid) => test_kill_process(*pid) == Err(Errno::SRCH),
+            Self::Connection(socket) => rustix::io::read(socket, &mut [0]) != Err(Errno::AGAIN),
+        }
     }
 }
 
@@ -87,8 +116,10 @@ pub(crate) struct Topology {
     pub(crate) machine_ranks: usize,
     /// This machine runs more ranks than they have cores.
     pub(crate) crowded: bool,
-    /// The next rank on this host and its process, if its death might go unnoticed.
-    pub(super) ward: Option<(usize, Pid)>,
+    /// The node's shared-memory file, which is empty until the arena is made in it.
+    pub(crate) node_file: Arc<OwnedFd>,
+    /// The ranks on this machine whose death this one has to notice, since the launcher may not.
+    pub(super) watched: Arc<[(usize, Process)]>,
     pub(crate) secret: Secret,
 }
 
@@ -104,9 +135,11 @@ impl Topology {
                 versions[0], versions[rank]
             )));
         }
-        let mine =
-            Introduction::mine(boot, options).map_err(Error::starting("identifying this host"));
+        let mine = RankInfo::mine(boot, options).map_err(Error::starting("identifying this host"));
         let all = boot.gather(boot.agree(mine)?)?;
+        if all.iter().position(|one| one.unknown_variables > 0) == Some(boot.rank()) {
+            options.warn_of_unknown_variables();
+        }
         for (at, name) in SHARED_SETTINGS.iter().enumerate() {
             if let Some(rank) = all
                 .iter()
@@ -117,50 +150,38 @@ impl Topology {
                 )));
             }
         }
-        Ok(Self::new(
-            boot.rank(),
-            &all,
-            options.ranks_per_node.unwrap_or(usize::MAX),
-        ))
-    }
 
-    fn new(rank: usize, all: &[Introduction], ranks_per_node: usize) -> Self {
-        let mut nodes: Vec<Vec<u32>> = Vec::new();
-        let mut node_of = Vec::with_capacity(all.len());
-        let mut filling = HashMap::new();
-        for (rank, one) in all.iter().enumerate() {
-            let node = filling.entry(one.host).or_insert(nodes.len());
-            if nodes
-                .get(*node)
-                .is_none_or(|ranks| ranks.len() == ranks_per_node)
-            {
-                *node = nodes.len();
-                nodes.push(Vec::new());
-            }
-            nodes[*node].push(rank as u32);
-            node_of.push(*node as u32);
+        let (rank, most) = (boot.rank(), options.ranks_per_node.unwrap_or(usize::MAX));
+        let (wanted_nodes, wanted_node_of) = group(all.iter().map(|one| one.host), most);
+        let shared = node_file::share(boot, &wanted_nodes[wanted_node_of[rank] as usize])?;
+        let (nodes, node_of) = group(&shared.first_ranks, usize::MAX);
+        if rank == 0 && most > 1 {
+            warn_if_separated(&all, &wanted_nodes, &shared);
         }
 
         let here = all[rank].host;
         let same_machine = || all.iter().filter(|one| one.host.kernel == here.kernel);
         let cores_in = |word: usize| same_machine().fold(0, |bits, one| bits | one.cores[word]);
         let cores: u32 = (0..16).map(|word| cores_in(word).count_ones()).sum();
+        let pid_space = |rank: usize| (all[rank].host.kernel, all[rank].pid_namespace);
         let next = (rank + 1..all.len())
             .chain(0..rank)
-            .find(|&other| all[other].host == here);
-        Self {
+            .find(|&other| pid_space(other) == pid_space(rank))
+            .and_then(|next| Some((next, Process::Pid(Pid::from_raw(all[next].pid as i32)?))));
+        let hidden = (shared.connections.into_iter())
+            .filter(|&(other, _)| pid_space(other) != pid_space(rank))
+            .map(|(other, socket)| (other, Process::Connection(socket)));
+        Ok(Self {
             rank,
             node_of,
             nodes,
-            one_network: same_machine()
-                .filter(|one| one.host.network == here.network)
-                .count()
-                == all.len(),
+            one_network: all.iter().all(|one| one.host == here),
             machine_ranks: same_machine().count(),
             crowded: same_machine().count() > cores as usize,
-            ward: next.and_then(|next| Some((next, Pid::from_raw(all[next].process as i32)?))),
+            watched: next.into_iter().chain(hidden).collect(),
+            node_file: Arc::new(shared.file),
             secret: all[0].secret,
-        }
+        })
     }
 
     pub(crate) fn node(&self) -> usize {
@@ -186,6 +207,47 @@ impl Topology {
     }
 }
 
+/// Puts ranks with equal keys into nodes of at `most` ranks. Returns each node's ranks, and each
+/// rank's node.
+fn group(keys: impl IntoIterator<Item: Hash + Eq>, most: usize) -> (Vec<Vec<u32>>, Vec<u32>) {
+    let (mut nodes, mut node_of) = (Vec::<Vec<u32>>::new(), Vec::new());
+    let mut filling = HashMap::new();
+    for (rank, key) in (0..).zip(keys) {
+        let node = filling.entry(key).or_insert(nodes.len());
+        if nodes.get(*node).is_none_or(|ranks| ranks.len() == most) {
+            *node = nodes.len();
+            nodes.push(Vec::new());
+        }
+        nodes[*node].push(rank);
+        node_of.push(*node as u32);
+    }
+    (nodes, node_of)
+}
+
+/// Warns, once, if ranks that the user takes to be on one host have become separate nodes.
+fn warn_if_separated(all: &[RankInfo], wanted_nodes: &[Vec<u32>], shared: &node_file::NodeFile) {
+    let pair_that_differs = |groups: &[Vec<u32>], key: &dyn Fn(usize) -> u64| {
+        groups.iter().find_map(|ranks| {
+            let differs = |&&rank: &&u32| key(rank as usize) != key(ranks[0] as usize);
+            Some((ranks[0], *ranks.iter().find(differs)?))
+        })
+    };
+    let names = all.iter().map(|one| (one.host.kernel, one.host_name_hash));
+    let without_file = pair_that_differs(wanted_nodes, &|rank| shared.first_ranks[rank].into());
+    let without_network = pair_that_differs(&group(names, usize::MAX).0, &|rank| {
+        all[rank].host.network_namespace
+    });
+    let ((first, other), cause) = match (without_file.zip(shared.failure), without_network) {
+        (Some((pair, cause)), _) => (pair, format!("a Unix socket cannot pass it: {cause}")),
+        (None, Some(pair)) => (pair, "they are in different network namespaces".to_owned()),
+        (None, None) => return,
+    };
+    say(&format!(
+        "farspan: warning: ranks {first} and {other} are on one host but cannot share memory, \
+         because {cause}. All such ranks become separate nodes, which is slower"
+    ));
+}
+
 /// For messages: "rank 2", or "ranks 2, 3, 5", cut short when there are many.
 pub(crate) fn name_ranks(ranks: impl IntoIterator<Item = usize>) -> String {
     let mut ranks = ranks.into_iter();
@@ -207,15 +269,8 @@ mod tests {
 
     #[test]
     fn interleaved_hosts_split_into_runs() {
-        let on = |processes| Introduction {
-            host: Host {
-                processes,
-                ..Host::zeroed()
-            },
-            ..Introduction::zeroed()
-        };
-        let topology = Topology::new(4, &[0, 1, 0, 1, 0].map(on), 2);
-        assert_eq!(topology.nodes, [vec![0, 2], vec![1, 3], vec![4]]);
-        assert_eq!((topology.node(), topology.local_index(3)), (2, 1));
+        let (nodes, node_of) = group([0, 1, 0, 1, 0], 2);
+        assert_eq!(nodes, [vec![0, 2], vec![1, 3], vec![4]]);
+        assert_eq!(node_of, [0, 1, 0, 1, 2]);
     }
 }

@@ -4,25 +4,29 @@
 //! chunks in use, and the chunks. Zeroed memory is the initial state of all of them.
 //!
 //! Reading a hole gives it pages, so whatever reads all of a process, as valgrind's leak check and
-//! `mlockall` do, would fill the machine. The mapping is inaccessible beyond the highest chunk ever
-//! taken.
+//! `mlockall` do, would fill the machine. So a process reserves the arena's addresses, and makes them
+//! accessible only up to the highest allocation that it has used.
+//!
+//! `ulimit -v` counts reserved addresses too. Under it nothing is reserved: a process maps each chunk
+//! when it first needs it, and unmaps it once it is free, so the program's `malloc` gets the rest.
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex};
 
 use bytemuck::{Pod, Zeroable};
-use rustix::fs::{self, FallocateFlags, MemfdFlags};
+use rustix::fs::{self, FallocateFlags};
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 
 use super::doorbell::Doorbell;
-use super::headroom;
 use super::spin_lock::SpinLock;
 use super::stripes::Stripes;
 use super::table::{Slot, Table};
-use crate::boot::{Boot, Topology};
+use super::{Segment, limits, lock};
+use crate::boot::{Boot, Topology, prepare_descriptors, random};
 use crate::{Error, Result};
 
 /// Ranks take the arena in multiples of this, and divide it further on their own.
@@ -31,12 +35,11 @@ pub(super) const CHUNK_BYTES: usize = 2 << 20;
 const MAX_SLOTS: usize = 1 << 22;
 
 #[repr(C)]
-struct Header {
+struct ArenaHeader {
     chunk_lock: SpinLock,
     slots_used: AtomicU32,
-    tag: AtomicU64,
-    /// The end of the highest chunk ever taken.
-    high_water: AtomicUsize,
+    /// How often chunks have been given back.
+    returns: AtomicU64,
 }
 
 /// What a rank shares with its node besides its allocations.
@@ -48,134 +51,207 @@ pub(crate) struct RankBlock {
     pub(super) released: AtomicU32,
 }
 
-/// How a node's first rank tells the others where the arena is.
+/// The arena that a rank would make. A node takes the size and address of its first rank's.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Whereabouts {
-    process: u32,
-    descriptor: i32,
-    bytes: u64,
-    address: u64,
-    tag: u64,
+struct ArenaParameters {
+    bytes: usize,
+    /// All ranks try to use this one, because C programs pass pointers to their neighbours.
+    address: usize,
+    /// 1 under `ulimit -v`.
+    is_limited: usize,
+}
+
+/// What a process has mapped under `ulimit -v`.
+#[derive(Default)]
+struct MappedChunks {
+    is_mapped: Vec<bool>,
+    /// The header's `returns` when free chunks were last unmapped.
+    returns: u64,
 }
 
 pub(crate) struct Arena {
     base: *mut u8,
     bytes: usize,
-    /// How much of the mapping is accessible.
-    exposed: AtomicUsize,
+    slot_count: usize,
+    /// The mapping is accessible from its start up to here.
+    accessible: AtomicUsize,
+    /// `Some` on all ranks of a job in which any has a `ulimit -v`.
+    chunks: Option<Mutex<MappedChunks>>,
     ranks: usize,
-    file: OwnedFd,
+    file: Arc<OwnedFd>,
 }
 
-// SAFETY: the mapping is reached only through atomics and raw pointers.
+// SAFETY: the mapping belongs to the process, not to a thread.
 unsafe impl Send for Arena {}
-// SAFETY: as above.
+// SAFETY: the mapping is reached only through atomics and raw pointers.
 unsafe impl Sync for Arena {}
 
+/// An address far from heaps, libraries and stacks, so that a large range after it is likely to be
+/// and stay free in all processes. The stack shows how many bits this machine's addresses have.
+fn random_address() -> io::Result<usize> {
+    let local = 0_u8;
+    let top = (&raw const local).addr().next_power_of_two();
+    Ok((top / 4 + random::<usize>()? % (top / 8)) / CHUNK_BYTES * CHUNK_BYTES)
+}
+
 impl Arena {
-    /// Collective over the job. Each node's first rank makes an arena, and the others open it.
+    /// Collective over the job. Makes an arena in each node's shared file.
     pub(crate) fn share(boot: &(dyn Boot + 'static), topology: &Topology) -> Result<Self> {
-        let (first, ranks) = (
-            topology.neighbours()[0] as usize,
-            topology.neighbours().len(),
-        );
-        let made = (first == topology.rank)
-            .then(|| Self::create(ranks))
-            .transpose();
-        let made =
-            boot.agree(made.map_err(Error::starting("creating the node's shared memory")))?;
-        let places = boot.gather(made.as_ref().map_or(Whereabouts::zeroed(), |made| made.1))?;
-        let arena = made.map_or_else(|| Self::open(&places[first], ranks), |made| Ok(made.0));
+        let first = topology.neighbours()[0] as usize;
+        let (file, ranks) = (&topology.node_file, topology.neighbours().len());
+        let propose = || {
+            let bytes = limits::arena_bytes(ranks)? / CHUNK_BYTES * CHUNK_BYTES;
+            if first == topology.rank {
+                if bytes < (2 * ranks + 1) * CHUNK_BYTES {
+                    return Err(io::Error::other(format!(
+                        "`ulimit -v` or `ulimit -f` leaves it {bytes} bytes, too few for {ranks} \
+                         ranks"
+                    )));
+                }
+                fs::ftruncate(file, bytes as u64)?;
+            }
+            Ok(ArenaParameters {
+                bytes,
+                address: random_address()?,
+                is_limited: limits::address_space_limit().is_some().into(),
+            })
+        };
+        let mine = propose().map_err(Error::starting("creating the node's shared memory"));
+        let all = boot.gather(boot.agree(mine)?)?;
+        let is_limited = all.iter().any(|one| one.is_limited != 0);
+        let arena = Self::new(file.clone(), &all[first], is_limited, ranks);
         boot.agree(arena.map_err(Error::starting("mapping the node's shared memory")))
     }
 
-    fn create(ranks: usize) -> io::Result<(Self, Whereabouts)> {
-        let bytes = headroom::arena_bytes(ranks)? / CHUNK_BYTES * CHUNK_BYTES;
-        if bytes < (2 * ranks + 1) * CHUNK_BYTES {
-            return Err(io::Error::other(format!(
-                "`ulimit -v` or `ulimit -f` leaves it {bytes} bytes, too few for {ranks} ranks"
-            )));
-        }
-        let file = fs::memfd_create("farspan", MemfdFlags::CLOEXEC)?;
-        fs::fchmod(&file, fs::Mode::RUSR | fs::Mode::WUSR)?;
-        fs::ftruncate(&file, bytes as u64)?;
-        let mut tag = 0_u64;
-        rustix::rand::getrandom(
-            bytemuck::bytes_of_mut(&mut tag),
-            rustix::rand::GetRandomFlags::empty(),
-        )?;
-        // Far from heaps and libraries, so the other ranks are likely to have this range free too.
-        let address = (0x2000_0000_0000 + tag % 0x1000_0000_0000) & !(CHUNK_BYTES as u64 - 1);
-        let arena = Self::map(file, bytes, address, ranks)?;
-        arena.header().tag.store(tag, Relaxed);
-        let process = std::fs::read_link("/proc/self")?.to_string_lossy().parse();
-        let place = Whereabouts {
-            process: process.map_err(io::Error::other)?,
-            descriptor: arena.file.as_raw_fd(),
-            bytes: bytes as u64,
-            address: arena.base.addr() as u64,
-            tag,
-        };
-        Ok((arena, place))
-    }
-
-    fn open(place: &Whereabouts, ranks: usize) -> io::Result<Self> {
-        let path = format!("/proc/{}/fd/{}", place.process, place.descriptor);
-        let named = |cause: io::Error| io::Error::other(format!("{path}: {cause}"));
-        let file = std::fs::File::options()
-            .read(true)
-            .write(true)
-            .open(&path)
-            .map_err(named)?;
-        let right_size = file.metadata()?.len() == place.bytes;
-        let arena = Self::map(file.into(), place.bytes as usize, place.address, ranks)?;
-        if right_size && arena.header().tag.load(Relaxed) == place.tag {
-            return Ok(arena);
-        }
-        Err(named(io::Error::other(
-            "this is another file; do the ranks see different /proc?",
-        )))
-    }
-
-    /// Maps at `address` if that is free: C programs pass pointers to their neighbours.
-    fn map(file: OwnedFd, bytes: usize, address: u64, ranks: usize) -> io::Result<Self> {
-        let hint = std::ptr::without_provenance_mut(address as usize);
-        let flags = MapFlags::SHARED | MapFlags::NORESERVE;
-        // SAFETY: without `MAP_FIXED` the kernel replaces no mapping, and the advice changes no data.
-        let base = unsafe {
-            let base = mm::mmap(hint, bytes, ProtFlags::empty(), flags, &file, 0)?;
-            // A core dump would fill in every hole.
-            let _ = mm::madvise(base, bytes, Advice::LinuxDontDump);
-            base.cast()
-        };
-        let arena = Self {
-            base,
+    fn new(
+        file: Arc<OwnedFd>,
+        &ArenaParameters { bytes, address, .. }: &ArenaParameters,
+        is_limited: bool,
+        ranks: usize,
+    ) -> io::Result<Self> {
+        let mut arena = Self {
+            base: std::ptr::without_provenance_mut(address),
             bytes,
-            exposed: AtomicUsize::new(0),
+            // The table counts against `ulimit -v` too.
+            slot_count: MAX_SLOTS.min(bytes / if is_limited { 16384 } else { 4096 }),
+            accessible: AtomicUsize::new(0),
+            // Until something is mapped, this makes dropping the arena unmap nothing.
+            chunks: Some(Mutex::default()),
             ranks,
             file,
         };
-        arena.expose(arena.chunks_in_use().1.next_multiple_of(CHUNK_BYTES))?;
+        let tables = 0..arena.first_chunk() * CHUNK_BYTES;
+        if is_limited {
+            arena.base = arena.map_exactly(tables.clone()).or_else(|_| {
+                arena.base = std::ptr::without_provenance_mut(random_address()?);
+                arena.map_exactly(tables.clone())
+            })?;
+            *arena.accessible.get_mut() = tables.end;
+        } else {
+            arena.base = arena.map(0..bytes, ProtFlags::empty())?;
+            arena.chunks = None;
+            arena.make_accessible(tables)?;
+        }
         Ok(arena)
     }
 
+    /// Maps `range` of the file at its place after `base` if that is free, and else anywhere.
+    fn map(&self, range: Range<usize>, access: ProtFlags) -> io::Result<*mut u8> {
+        let (hint, bytes) = (self.base.wrapping_add(range.start).cast(), range.len());
+        let flags = MapFlags::SHARED | MapFlags::NORESERVE;
+        // SAFETY: without `MAP_FIXED` the kernel replaces no mapping, and the advice changes no data.
+        unsafe {
+            let start = mm::mmap(hint, bytes, access, flags, &self.file, range.start as u64)?;
+            // A core dump would fill in every hole.
+            let _ = mm::madvise(start, bytes, Advice::LinuxDontDump);
+            Ok(start.cast())
+        }
+    }
+
+    fn map_exactly(&self, range: Range<usize>) -> io::Result<*mut u8> {
+        let start = self.map(range.clone(), ProtFlags::READ | ProtFlags::WRITE)?;
+        if start == self.base.wrapping_add(range.start) {
+            return Ok(start);
+        }
+        // SAFETY: the mapping is new, and nothing points into it.
+        unsafe { mm::munmap(start.cast(), range.len())? };
+        Err(io::Error::other("another mapping is in the way"))
+    }
+
     #[cold]
-    fn expose(&self, end: usize) -> io::Result<()> {
-        let access = MprotectFlags::READ | MprotectFlags::WRITE;
-        let start = self.exposed.load(Relaxed).min(end);
-        // SAFETY: inside the mapping, and no access is taken away.
-        unsafe { mm::mprotect(self.base.add(start).cast(), end - start, access)? };
-        self.exposed.fetch_max(end, Release);
+    fn make_accessible(&self, range: Range<usize>) -> io::Result<()> {
+        let Some(chunks) = &self.chunks else {
+            let end = range.end.next_multiple_of(CHUNK_BYTES);
+            let start = self.accessible.load(Relaxed).min(end);
+            let access = MprotectFlags::READ | MprotectFlags::WRITE;
+            assert!(end <= self.bytes);
+            // SAFETY: the range lies in the reserved mapping, and no access is taken away.
+            unsafe { mm::mprotect(self.base.add(start).cast(), end - start, access)? };
+            self.accessible.fetch_max(end, Release);
+            return Ok(());
+        };
+        let wanted = range.start / CHUNK_BYTES..range.end.div_ceil(CHUNK_BYTES);
+        let is_mapped = &mut lock(chunks).is_mapped;
+        is_mapped.resize(is_mapped.len().max(wanted.end), false);
+        for chunk in wanted {
+            if !is_mapped[chunk] {
+                self.map_exactly(chunk * CHUNK_BYTES..(chunk + 1) * CHUNK_BYTES)?;
+                is_mapped[chunk] = true;
+            }
+        }
         Ok(())
     }
 
-    /// Makes all of the node's allocations so far accessible to this process.
+    /// Makes a live allocation of this node accessible to this process.
+    ///
+    /// A team checks [`mappable_bytes`](Self::mappable_bytes) before it allocates, so this fails
+    /// only in a data server that is not a member, or if another thread has taken the room since.
     #[inline]
-    pub(crate) fn catch_up(&self) {
-        let end = self.header().high_water.load(Relaxed);
-        if end > self.exposed.load(Acquire) {
-            self.expose(end).expect("moving a boundary needs no memory");
+    pub(crate) fn map_segment(&self, &Segment { offset, bytes, .. }: &Segment) {
+        if offset + bytes > self.accessible.load(Acquire) {
+            self.unmap_unused();
+            if let Err(cause) = self.make_accessible(offset..offset + bytes) {
+                panic!("cannot map {bytes} bytes of this node's windows: {cause}; see `ulimit -v`");
+            }
+        }
+    }
+
+    /// Whether the job runs under `ulimit -v`. It is the same on all ranks.
+    pub(crate) fn is_limited(&self) -> bool {
+        self.chunks.is_some()
+    }
+
+    /// How many bytes of new allocations, by all ranks of the node, this process is sure to map.
+    pub(super) fn mappable_bytes(&self) -> usize {
+        self.unmap_unused();
+        // Each rank's part is rounded up to whole chunks.
+        let left = limits::address_space_left().filter(|_| self.is_limited());
+        left.map_or(usize::MAX, |left| {
+            left.saturating_sub(self.ranks * CHUNK_BYTES)
+        })
+    }
+
+    /// Under `ulimit -v`, gives the addresses of free chunks back to the program.
+    #[inline]
+    pub(crate) fn unmap_unused(&self) {
+        if let Some(chunks) = &self.chunks {
+            let (mut chunks, returns) = (lock(chunks), self.header().returns.load(Acquire));
+            if std::mem::replace(&mut chunks.returns, returns) != returns {
+                let in_use = self.chunks_in_use();
+                self.unmap_chunks(&mut chunks, &|chunk| !in_use[chunk].load(Relaxed));
+            }
+        }
+    }
+
+    fn unmap_chunks(&self, chunks: &mut MappedChunks, is_unused: &dyn Fn(usize) -> bool) {
+        for (chunk, is_mapped) in chunks.is_mapped.iter_mut().enumerate() {
+            if *is_mapped && is_unused(chunk) {
+                let start = self.base.wrapping_add(chunk * CHUNK_BYTES).cast();
+                // SAFETY: this process has mapped the chunk, and no live allocation lies in it. If
+                // one is made meanwhile, `map_segment` waits for the lock on `chunks`.
+                *is_mapped = unsafe { mm::munmap(start, CHUNK_BYTES) }.is_err();
+            }
         }
     }
 
@@ -188,87 +264,93 @@ impl Arena {
         self.bytes
     }
 
-    pub(super) fn file(&self) -> &OwnedFd {
-        &self.file
+    pub(super) fn duplicate_file(&self) -> io::Result<OwnedFd> {
+        prepare_descriptors();
+        self.file.try_clone()
     }
 
-    /// `count` shared values at `offset`, and the offset after them.
-    fn region<T>(&self, offset: usize, count: usize) -> (&[T], usize) {
-        let start = offset.next_multiple_of(align_of::<T>());
-        let end = start + count * size_of::<T>();
-        assert!(end <= self.bytes);
-        // SAFETY: aligned and mapped; each `T` used here is made of atomics and valid when zeroed.
-        (
-            unsafe { std::slice::from_raw_parts(self.base.add(start).cast(), count) },
-            end,
-        )
+    /// The offsets of the rank blocks, the slots, and the map of the chunks in use.
+    #[inline]
+    fn table_offsets(&self) -> [usize; 3] {
+        let blocks = size_of::<ArenaHeader>().next_multiple_of(align_of::<RankBlock>());
+        let slots = blocks + self.ranks * size_of::<RankBlock>();
+        [blocks, slots, slots + self.slot_count * size_of::<Slot>()]
     }
 
-    fn header(&self) -> &Header {
-        &self.region(0, 1).0[0]
+    /// The first chunk after the tables.
+    fn first_chunk(&self) -> usize {
+        (self.table_offsets()[2] + self.bytes / CHUNK_BYTES).div_ceil(CHUNK_BYTES)
     }
 
-    fn blocks(&self) -> (&[RankBlock], usize) {
-        self.region(size_of::<Header>(), self.ranks)
+    #[inline]
+    fn shared_values<T>(&self, offset: usize, count: usize) -> &[T] {
+        debug_assert!(offset.is_multiple_of(align_of::<T>()));
+        debug_assert!(offset + count * size_of::<T>() <= self.accessible.load(Relaxed));
+        // SAFETY: the tables are accessible for the life of the arena, and each `T` in them is made
+        // of atomics and valid when zeroed.
+        unsafe { std::slice::from_raw_parts(self.base.add(offset).cast(), count) }
     }
 
-    fn slots(&self) -> (&[Slot], usize) {
-        self.region(self.blocks().1, (self.bytes / 4096).min(MAX_SLOTS))
+    fn header(&self) -> &ArenaHeader {
+        &self.shared_values(0, 1)[0]
     }
 
-    fn chunks_in_use(&self) -> (&[AtomicBool], usize) {
-        self.region(self.slots().1, self.bytes / CHUNK_BYTES)
+    fn blocks(&self) -> &[RankBlock] {
+        self.shared_values(self.table_offsets()[0], self.ranks)
+    }
+
+    fn chunks_in_use(&self) -> &[AtomicBool] {
+        self.shared_values(self.table_offsets()[2], self.bytes / CHUNK_BYTES)
     }
 
     /// The block of the node's `local_index`th rank.
     pub(crate) fn block(&self, local_index: usize) -> &RankBlock {
-        &self.blocks().0[local_index]
+        &self.blocks()[local_index]
     }
 
-    /// The memory of what has been entered in it so far is accessible.
     pub(crate) fn table(&self) -> Table<'_> {
-        self.catch_up();
         Table {
-            slots: self.slots().0,
+            arena: self,
+            slots: self.shared_values(self.table_offsets()[1], self.slot_count),
             used: &self.header().slots_used,
-            blocks: self.blocks().0,
+            blocks: self.blocks(),
         }
     }
 
-    /// Takes the first run of free chunks that holds `bytes`.
+    /// Takes the first run of free chunks that holds `bytes`, and makes it accessible.
     pub(super) fn take_chunks(&self, bytes: usize) -> Option<Range<usize>> {
-        let (in_use, data) = self.chunks_in_use();
-        let wanted = bytes.div_ceil(CHUNK_BYTES);
+        let (in_use, wanted) = (self.chunks_in_use(), bytes.div_ceil(CHUNK_BYTES));
         self.header().chunk_lock.lock();
         let mut run = 0;
-        let last = (data.div_ceil(CHUNK_BYTES)..in_use.len()).find(|&chunk| {
-            run = if in_use[chunk].load(Relaxed) {
-                0
-            } else {
-                run + 1
-            };
+        let last = (self.first_chunk()..in_use.len()).find(|&chunk| {
+            run = usize::from(!in_use[chunk].load(Relaxed)) * (run + 1);
             run == wanted
         });
-        let taken = last.map(|last| last + 1 - wanted..last + 1);
-        taken
-            .clone()
-            .into_iter()
-            .flatten()
-            .for_each(|chunk| in_use[chunk].store(true, Relaxed));
+        let taken = last.map_or(0..0, |last| last + 1 - wanted..last + 1);
+        (taken.clone()).for_each(|chunk| in_use[chunk].store(true, Relaxed));
         self.header().chunk_lock.unlock();
-        let taken = taken.map(|chunks| chunks.start * CHUNK_BYTES..chunks.end * CHUNK_BYTES)?;
-        self.header().high_water.fetch_max(taken.end, Relaxed);
-        self.catch_up();
+        let taken = last.map(|_| taken.start * CHUNK_BYTES..taken.end * CHUNK_BYTES)?;
+        self.unmap_unused();
+        if self.make_accessible(taken.clone()).is_err() {
+            self.return_chunks(taken);
+            return None;
+        }
         Some(taken)
     }
 
     pub(super) fn return_chunks(&self, range: Range<usize>) {
-        let chunks = &self.chunks_in_use().0[range.start / CHUNK_BYTES..range.end / CHUNK_BYTES];
+        let chunks = &self.chunks_in_use()[range.start / CHUNK_BYTES..range.end / CHUNK_BYTES];
         self.header().chunk_lock.lock();
-        chunks
-            .iter()
-            .for_each(|in_use| in_use.store(false, Relaxed));
+        (chunks.iter()).for_each(|in_use| in_use.store(false, Relaxed));
         self.header().chunk_lock.unlock();
+        self.header().returns.fetch_add(1, Release);
+        self.unmap_unused();
+    }
+
+    /// Clears a `range` of this rank's chunks that is in no allocation.
+    pub(super) fn zero(&self, range: Range<usize>) {
+        // SAFETY: a rank's own chunks are accessible, and nobody else knows of this range.
+        unsafe { self.base.add(range.start).write_bytes(0, range.len()) };
     }
 
     /// Backs `range` with pages now, near the calling core, so that touching it cannot fail.
@@ -286,7 +368,7 @@ impl Arena {
                 )
             };
             rustix::io::retry_on_intr(allocate)?;
-            // SAFETY: inside the mapping, and no data changes. It only saves a fault for each page.
+            // SAFETY: this advice changes no data. It only saves a fault for each page.
             let _ = unsafe {
                 mm::madvise(
                     self.base.add(start).cast(),
@@ -308,7 +390,12 @@ impl Arena {
 
 impl Drop for Arena {
     fn drop(&mut self) {
-        // SAFETY: whatever points into the mapping keeps the arena alive.
-        let _ = unsafe { mm::munmap(self.base.cast(), self.bytes) };
+        let mut mapped = self.bytes;
+        if let Some(chunks) = &self.chunks {
+            self.unmap_chunks(&mut lock(chunks), &|_| true);
+            mapped = self.accessible.load(Relaxed);
+        }
+        // SAFETY: the range is this arena's mapping, and whatever points into it keeps the arena alive.
+        let _ = unsafe { mm::munmap(self.base.cast(), mapped) };
     }
 }

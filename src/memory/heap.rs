@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::arena::CHUNK_BYTES;
-use super::{Arena, Segment, headroom};
+use super::{Arena, Segment, limits};
 
 /// Freed memory that keeps its pages for the next allocation, at most.
 const CACHE_BYTES: usize = 8 << 20;
@@ -33,13 +33,13 @@ pub(crate) enum Shortage {
     Pages,
 }
 
-struct Reading {
+struct MemoryReading {
     taken: Instant,
     available: usize,
     committed_since: usize,
 }
 
-struct Block {
+struct LivePages {
     pages: Range<usize>,
     committed: bool,
 }
@@ -49,13 +49,13 @@ pub(crate) struct Heap {
     owner: usize,
     /// This rank commits at most one in this many of the available bytes between two readings.
     share: usize,
-    live: HashMap<u32, Block>,
+    live: HashMap<u32, LivePages>,
     spare_slots: Vec<u32>,
     /// Start to end of the unused ranges in this rank's chunks. They have no pages.
     holes: BTreeMap<usize, usize>,
     /// Oldest first.
     cache: Vec<Range<usize>>,
-    reading: Option<Reading>,
+    reading: Option<MemoryReading>,
 }
 
 impl Heap {
@@ -73,15 +73,20 @@ impl Heap {
         }
     }
 
-    /// The memory that the node can still commit, measured afresh unless `wanted` is far below it.
+    /// The bytes that the node's ranks can still allocate together, as far as this one can tell.
     pub(crate) fn available(&mut self, wanted: usize) -> usize {
+        self.arena.mappable_bytes().min(self.free_memory(wanted))
+    }
+
+    /// The memory that the node can still commit, measured afresh unless `wanted` is far below it.
+    fn free_memory(&mut self, wanted: usize) -> usize {
         let reading = self.reading.take().filter(|reading| {
             reading.committed_since.saturating_add(wanted) < reading.available / self.share
                 && reading.taken.elapsed() < READING_LIFE
         });
-        let measure = || Reading {
+        let measure = || MemoryReading {
             taken: Instant::now(),
-            available: headroom::available(),
+            available: limits::available_memory(),
             committed_since: 0,
         };
         self.reading
@@ -114,7 +119,7 @@ impl Heap {
                 .publish(slot, self.owner, pages.start..pages.start + bytes, holders);
         self.live.insert(
             slot,
-            Block {
+            LivePages {
                 pages,
                 committed: contents != Contents::LazyZero,
             },
@@ -139,8 +144,7 @@ impl Heap {
         {
             let pages = self.cache.remove(at);
             if contents == Contents::Zero {
-                // SAFETY: the pages are in the arena, and nobody else knows of them.
-                unsafe { self.arena.base().add(pages.start).write_bytes(0, bytes) };
+                self.arena.zero(pages.start..pages.start + bytes);
             }
             return Ok(pages);
         }
@@ -156,7 +160,7 @@ impl Heap {
     /// programs may be taking the same memory, and the kernel kills rather than refuses.
     fn commit(&mut self, mut pages: Range<usize>) -> bool {
         while !pages.is_empty() {
-            let available = self.available(pages.len());
+            let available = self.free_memory(pages.len());
             let part = (available / self.share + 1).next_multiple_of(CHUNK_BYTES / 4);
             let part = pages.start..pages.end.min(pages.start + part);
             if pages.len() > available || self.arena.commit(part.clone()).is_err() {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use bytemuck::{Pod, Zeroable};
 
-use super::RankBlock;
+use super::{Arena, RankBlock};
 
 /// Names an allocation in its node's table. A slot's generation changes when it is reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
@@ -62,6 +62,7 @@ pub(super) struct Slot {
 }
 
 pub(crate) struct Table<'a> {
+    pub(super) arena: &'a Arena,
     pub(super) slots: &'a [Slot],
     pub(super) used: &'a AtomicU32,
     pub(super) blocks: &'a [RankBlock],
@@ -99,8 +100,12 @@ impl<'a> Table<'a> {
         self.slots[slot as usize].generation.fetch_add(1, AcqRel);
     }
 
-    /// The live allocation that `key` names, and its owner.
+    /// The live allocation that `key` names, and its owner. Its memory is accessible afterwards.
     pub(crate) fn find(&self, key: Key) -> Option<(Segment, &'a RankBlock)> {
+        (self.entry(key)).inspect(|(segment, _)| self.arena.map_segment(segment))
+    }
+
+    fn entry(&self, key: Key) -> Option<(Segment, &'a RankBlock)> {
         let entry = self.slots[..self.used.load(Relaxed) as usize].get(key.slot as usize)?;
         let live = || key.generation % 2 == 1 && entry.generation.load(Acquire) == key.generation;
         live().then_some(())?;
@@ -116,7 +121,7 @@ impl<'a> Table<'a> {
     /// Takes one holder off an allocation, and says whether that was the last. Its owner frees it
     /// at its next allocation or barrier.
     pub(crate) fn release(&self, key: Key) -> Option<bool> {
-        let (_, owner) = self.find(key)?;
+        let (_, owner) = self.entry(key)?;
         let entry = &self.slots[key.slot as usize];
         let last = entry
             .holders

@@ -8,7 +8,7 @@ use super::server::{Directory, Server};
 use super::stats::Counters;
 use super::{FenceScope, Mode, Router, Transfer};
 use crate::boot::{Boot, Control, FailureDetector, Topology, say};
-use crate::memory::{Arena, Heap, RankBlock, Segment, Waiter, adopt, lock};
+use crate::memory::{Arena, Heap, RankBlock, Segment, Waiter, lock, share_globals};
 use crate::observe::Observer;
 use crate::{Error, Options, Result};
 
@@ -47,7 +47,8 @@ impl Runtime {
         let local_index = topology.local_index(topology.rank);
         let mut heap = Heap::new(arena.clone(), local_index, topology.machine_ranks);
         // SAFETY: `raw::start_adopting`'s caller vouches for its threads, and ours start later.
-        let mut adopted = boot.agree(unsafe { adopt(&arena, &mut heap, &options.adopted) })?;
+        let mut adopted =
+            boot.agree(unsafe { share_globals(&arena, &mut heap, &options.adopted) })?;
         let control = Control::start(&boot, &topology, &options)?;
         let observer = Observer::start(&boot, &control, &topology, &options)?;
         let waiter = |chores| {
@@ -156,6 +157,7 @@ impl Runtime {
     /// Frees this rank's allocations that every holder has let go of.
     #[inline]
     pub(crate) fn reclaim(&self) -> Result<()> {
+        self.arena.unmap_unused();
         if !self.block().has_released() {
             return Ok(());
         }

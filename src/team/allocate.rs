@@ -241,7 +241,7 @@ impl Team {
             .max_by_key(|(_, request)| request.bytes())
             .expect("a node has members");
         Err(Error::OutOfMemory(format!(
-            "{} was asked for {wanted} bytes, {} of them by rank {}, but its free memory and cgroup limit allow {available}",
+            "{} was asked for {wanted} bytes, {} of them by rank {}, but its free memory, cgroup limit and `ulimit -v` allow {available}",
             self.runtime().topology.name_node(node as usize),
             largest.bytes(),
             member.world_rank,
@@ -283,7 +283,13 @@ impl Team {
 
     pub(crate) fn free_untyped(&self, allocation: Allocation) -> Result<()> {
         self.meet_over("free", &allocation)?;
-        allocation.free_own()
+        allocation.free_own()?;
+        // Under `ulimit -v`, the program may need the addresses of its neighbours' parts at once.
+        if self.runtime().arena.is_limited() {
+            self.meet("end of free")?;
+            self.runtime().arena.unmap_unused();
+        }
+        Ok(())
     }
 
     /// Collective. Lends `body` this rank's own elements of a window of this team.

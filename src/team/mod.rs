@@ -82,7 +82,7 @@ impl Team {
         // Another member may need a held-back write before it can join.
         self.router.flush()?;
         let mut engine = lock(&self.engine);
-        let outcome = run(&mut engine)?;
+        let outcome = crate::boot::as_collective(|| run(&mut engine))?;
         engine.leave().map(|()| outcome)
     }
 

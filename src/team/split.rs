@@ -72,7 +72,7 @@ impl Team {
     pub(crate) fn assemble(
         parent: &Context,
         world_ranks: &[usize],
-        all_gather: impl FnOnce(&[u8], &mut [u8]),
+        all_gather: impl FnOnce(&[u8], &mut [u8]) -> Result<()>,
     ) -> Result<Team> {
         // Another member may need a held-back write before it can join.
         parent.router.flush()?;
@@ -86,7 +86,7 @@ impl Team {
         all_gather(
             bytemuck::bytes_of(&mine),
             bytemuck::cast_slice_mut(&mut all),
-        );
+        )?;
         mine.check(&all, &context)?;
         Ok(Team::new(Outcome::join(&context, all)))
     }

@@ -8,11 +8,11 @@ use farspan::{Error, Result, Team};
 
 use crate::check::{self, Check};
 use crate::pressure::fill_until_refused;
+use crate::sharing::{NOBODY, ring};
 use crate::support::Job;
 
 /// The cgroup's limit.
 const MEMORY: usize = 256 << 20;
-const NOBODY: u32 = 65534;
 
 pub fn checks() -> Vec<Check> {
     vec![
@@ -22,7 +22,19 @@ pub fn checks() -> Vec<Check> {
         })
         .judged_by(in_a_cgroup),
         Check::new("cgroup::rival_teams", 3, &["shm"], rival_teams).judged_by(in_a_cgroup),
-        Check::new("equal_host_names", 2, &["hosts"], equal_names).with("FARSPAN_RDMA", "off"),
+        Check::new("namespaces::user", 3, &["shm", "mixed"], || {
+            in_namespaces(r#"exec unshare --map-root-user "$0""#)
+        }),
+        Check::new("namespaces::all_but_network", 3, &["shm", "mixed"], || {
+            in_namespaces(r#"exec unshare --user --pid --mount-proc --ipc --uts --kill-child "$0""#)
+        }),
+        Check::new(
+            "namespaces::death",
+            3,
+            &["shm"],
+            unseen_death_in_a_namespace,
+        )
+        .judged_by(|job| job.run().assert_failed(&["rank 1 has died"])),
         Check::new("another_user", 2, &["shm"], || check::run(another_user)),
     ]
 }
@@ -95,16 +107,21 @@ fn rival_teams() {
     });
 }
 
-/// Like two containers of one name on one network, which do not see each other's processes.
-fn equal_names() {
-    check::launch_through(r#"exec unshare --pid --mount-proc --kill-child "$0""#);
+/// Like rootless containers on the host's network. The ranks must still share their nodes.
+fn in_namespaces(script: &str) {
+    check::launch_through(script);
+    check::run(ring);
+}
+
+/// The script hides the death from the launcher, and the namespace hides the pid from the ranks.
+fn unseen_death_in_a_namespace() {
+    check::launch_through(r#"unshare --pid --mount-proc --kill-child "$0"; exec sleep 60"#);
     check::run(|world| {
-        let (word, peer) = (world.allocate::<u64>(1)?, 1 - world.rank());
-        assert!(word.as_ptr(peer).is_none());
-        world.put_value(word.at(peer, 0)?, 7)?;
         world.barrier()?;
-        assert_eq!(world.get_value(word.at(world.rank(), 0)?)?, 7);
-        Ok(())
+        if world.rank() == 1 {
+            std::process::exit(3);
+        }
+        world.barrier()
     });
 }
 

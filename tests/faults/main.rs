@@ -12,6 +12,7 @@ mod hosts;
 mod launcher;
 mod links;
 mod pressure;
+mod sharing;
 #[path = "../support/mod.rs"]
 mod support;
 mod threads;
@@ -28,6 +29,7 @@ const GROUPS: &[Group] = &[
     ("launcher", launcher::checks),
     ("links", links::checks),
     ("pressure", pressure::checks),
+    ("sharing", sharing::checks),
     ("threads", threads::checks),
     ("confined", confined::checks),
     ("hosts", hosts::checks),
@@ -41,7 +43,7 @@ fn main() -> std::process::ExitCode {
     let foreign_launcher = var("FARSPAN_TEST_LAUNCHER").is_ok_and(|words| !words.is_empty());
     let default = match foreign_launcher {
         true => "deaths",
-        false => "deaths,launcher,links,pressure,threads",
+        false => "deaths,launcher,links,pressure,sharing,threads",
     };
     let names = var("FARSPAN_TEST_FAULTS").unwrap_or(default.to_owned());
     assert!(

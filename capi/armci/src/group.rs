@@ -253,7 +253,8 @@ unsafe fn create(size: c_int, members: *mut c_int, parent: &Group) -> Result<Gro
         .map(|&rank| rank as usize)
         .collect();
     let team = raw::assemble(library.team(), &ranks, |mine, all| {
-        comm.all_gather(mine, all)
+        comm.all_gather(mine, all);
+        Ok(())
     })?;
     Group::joined(team, comm)
 }

@@ -65,8 +65,7 @@ impl Library {
             // This way also notices the launcher of another MPI.
             Job::start(options)?
         } else {
-            // SAFETY: the program passes a live communicator.
-            unsafe { Job::start_on(options, parent.0)? }
+            Job::start_on(options, farspan::raw::mpi::Comm(parent.0))?
         };
         let team = job.world();
         if team.size() != parent.size() {

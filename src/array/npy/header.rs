@@ -122,6 +122,7 @@ impl Header {
         if !fs::metadata(path)?.is_file() {
             return Err(bad("it is not a regular file".to_owned()));
         }
+        crate::boot::prepare_descriptors();
         let file = File::open(path)?;
         let (found, data_start) = parse(&file)?;
         let kind = |plain: &TypeStr| (plain.type_char(), plain.size_field());

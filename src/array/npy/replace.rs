@@ -7,6 +7,8 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use crate::boot::prepare_descriptors;
+
 pub(super) struct Replacement {
     target: PathBuf,
     draft: PathBuf,
@@ -41,6 +43,7 @@ impl Replacement {
     pub(super) fn create(&self, header: &[u8]) -> io::Result<()> {
         // The data of a private file must not show in its draft.
         let mode = if self.target.exists() { 0o600 } else { 0o666 };
+        prepare_descriptors();
         let mut options = File::options();
         let mut file = (options.write(true).create_new(true).mode(mode)).open(&self.draft)?;
         self.owns_draft.set(true);
@@ -48,6 +51,7 @@ impl Replacement {
     }
 
     pub(super) fn open(&self) -> io::Result<File> {
+        prepare_descriptors();
         let opened = File::options().write(true).open(&self.draft);
         opened.map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => io::Error::new(

@@ -100,7 +100,7 @@ impl Control {
             let thread = thread::Builder::new().name("farspan-control".to_owned());
             io::Result::Ok((waker, thread.spawn(run)?))
         };
-        let needed = observed || spans_nodes || topology.ward.is_some();
+        let needed = observed || spans_nodes || !topology.watched.is_empty();
         let spawned = needed.then(spawn).transpose();
         let spawned = spawned.map_err(Error::starting("starting the control thread"));
         let control = spawned.map(|spawned| {

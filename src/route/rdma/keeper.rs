@@ -140,6 +140,7 @@ impl Desk {
     }
 
     fn accept(&mut self) -> io::Result<()> {
+        crate::boot::prepare_descriptors();
         let socket = match self.listener.accept() {
             Ok((socket, _)) => socket,
             Err(cause) if matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
@@ -198,7 +199,6 @@ impl Desk {
                 REGISTER => {
                     let found = self.arena.table().find(question.key);
                     let segment = found.ok_or(Errno::INVAL)?.0;
-                    self.arena.catch_up();
                     let start = self.arena.base().wrapping_add(segment.offset);
                     // SAFETY: an owner revokes its allocation before it frees it.
                     let region = unsafe {

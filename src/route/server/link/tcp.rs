@@ -107,6 +107,7 @@ struct TcpListener {
 impl Listener for TcpListener {
     fn accept(&mut self) -> io::Result<Option<Box<dyn Pipe>>> {
         let scarce = [libc::EMFILE, libc::ENFILE, libc::ENOBUFS, libc::ENOMEM].map(Some);
+        crate::boot::prepare_descriptors();
         match self.socket.accept() {
             Ok((socket, _)) => Ok(TcpPipe::boxed(socket, self.patience).ok()),
             Err(error) if scarce.contains(&error.raw_os_error()) => Err(error),

@@ -21,25 +21,25 @@ use crate::{Error, Result};
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// A range that is mapped from an arena's file. It stays so after its job.
-struct Adopted {
+struct SharedRange {
     pages: Range<usize>,
     file: File,
     offset: u64,
 }
 
-static ADOPTED: Mutex<Vec<Adopted>> = Mutex::new(Vec::new());
+static SHARED_RANGES: Mutex<Vec<SharedRange>> = Mutex::new(Vec::new());
 
 /// Moves each of `ranges`, which are whole pages, into an allocation that is never freed.
 ///
 /// # Safety
 /// The ranges are readable and writable for the rest of the process, and no other thread writes
 /// them during the call.
-pub(crate) unsafe fn adopt(
+pub(crate) unsafe fn share_globals(
     arena: &Arena,
     heap: &mut Heap,
     ranges: &[Range<usize>],
 ) -> Result<Vec<Segment>> {
-    let adopt_one = |pages: &Range<usize>| {
+    let share_one = |pages: &Range<usize>| {
         keep_forks_private();
         let bytes = pages.len();
         let no_room = |_| {
@@ -53,7 +53,7 @@ pub(crate) unsafe fn adopt(
             .allocate(bytes, Contents::LazyZero, u32::MAX)
             .map_err(no_room)?;
         let failed = || Error::starting::<io::Error>("sharing the program's globals");
-        let file = File::from(arena.file().try_clone().map_err(failed())?);
+        let file = File::from(arena.duplicate_file().map_err(failed())?);
         let (start, offset) = (
             with_exposed_provenance_mut::<u8>(pages.start),
             segment.offset as u64,
@@ -65,16 +65,16 @@ pub(crate) unsafe fn adopt(
             mm::mmap(start.cast(), bytes, READ_WRITE, flags, &file, offset)
                 .map_err(|cause| failed()(cause.into()))?;
         }
-        let mut adopted = lock(&ADOPTED);
-        adopted.retain(|earlier| earlier.pages != *pages);
-        adopted.push(Adopted {
+        let mut shared = lock(&SHARED_RANGES);
+        shared.retain(|earlier| earlier.pages != *pages);
+        shared.push(SharedRange {
             pages: pages.clone(),
             file,
             offset,
         });
         Ok(segment)
     };
-    ranges.iter().map(adopt_one).collect()
+    ranges.iter().map(share_one).collect()
 }
 
 /// Skips zeros, so that a huge array which the program has not touched takes no pages. It is not
@@ -84,7 +84,7 @@ pub(crate) unsafe fn adopt(
 /// Both are aligned to 8 and valid for `bytes`, a multiple of 8.
 unsafe fn copy_onto_zeros(from: *const u8, to: *mut u8, bytes: usize) {
     for word in 0..bytes / 8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the word lies within `bytes`, for which both pointers are valid and aligned.
         unsafe {
             let value = from.cast::<u64>().add(word).read_volatile();
             if value != 0 {
@@ -94,21 +94,21 @@ unsafe fn copy_onto_zeros(from: *const u8, to: *mut u8, bytes: usize) {
     }
 }
 
-/// Private copies of the adopted ranges, made just before a fork: afterwards the parent would be
+/// Private copies of the shared ranges, made just before a fork: afterwards the parent would be
 /// changing what the child copies.
-struct Fork {
-    adopted: MutexGuard<'static, Vec<Adopted>>,
+struct ForkCopies {
+    shared: MutexGuard<'static, Vec<SharedRange>>,
     copies: Vec<(Range<usize>, io::Result<*mut u8>)>,
 }
 
 thread_local! {
     /// It has no destructor, so that exit handlers, which run after those, can still fork.
-    static FORK: ManuallyDrop<Cell<Option<Fork>>> = const { ManuallyDrop::new(Cell::new(None)) };
+    static FORK: ManuallyDrop<Cell<Option<ForkCopies>>> = const { ManuallyDrop::new(Cell::new(None)) };
 }
 
-/// Makes every forked child get a private copy of the adopted ranges.
+/// Makes every forked child get a private copy of the shared ranges.
 ///
-/// Adopting does this too. But fork handlers that were registered earlier would act on the
+/// `share_globals` does this too. But fork handlers that were registered earlier would act on the
 /// parent's memory, so a library calls it when it is loaded.
 pub fn keep_forks_private() {
     static REGISTERED: Once = Once::new();
@@ -118,7 +118,7 @@ pub fn keep_forks_private() {
     });
 }
 
-impl Adopted {
+impl SharedRange {
     fn private_copy(&self) -> io::Result<*mut u8> {
         let (bytes, flags) = (self.pages.len(), MapFlags::PRIVATE | MapFlags::NORESERVE);
         // SAFETY: a new mapping.
@@ -140,10 +140,10 @@ impl Adopted {
 }
 
 extern "C" fn before_fork() {
-    let adopted = lock(&ADOPTED);
-    let copy = |range: &Adopted| (range.pages.clone(), range.private_copy());
-    let copies = adopted.iter().map(copy).collect();
-    FORK.with(|fork| fork.set(Some(Fork { adopted, copies })));
+    let shared = lock(&SHARED_RANGES);
+    let copy = |range: &SharedRange| (range.pages.clone(), range.private_copy());
+    let copies = shared.iter().map(copy).collect();
+    FORK.with(|fork| fork.set(Some(ForkCopies { shared, copies })));
 }
 
 extern "C" fn in_parent() {
@@ -179,9 +179,9 @@ extern "C" fn in_child() {
             say(&format!(
                 "farspan: cannot give a forked child its own globals: {cause}"
             ));
-            // SAFETY: ending the process has no precondition.
+            // SAFETY: `_exit` has no precondition.
             unsafe { libc::_exit(1) };
         }
     }
-    fork.adopted.clear();
+    fork.shared.clear();
 }

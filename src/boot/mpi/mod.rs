@@ -1,0 +1,213 @@
+//! Starting a job through MPI, and the life of an MPI that the library has initialized itself.
+
+mod calls;
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
+use std::time::Duration;
+
+#[allow(unused_imports, reason = "for the MPI transport")]
+pub(crate) use calls::check;
+pub(super) use calls::is_initialized;
+pub use calls::{Comm, before_finalize, end_job, finalize, is_undefined};
+use mpi::{Threading, ffi};
+
+use super::{Boot, IN_COLLECTIVE, environment, lock, prepare_descriptors, say, watchdog};
+use crate::{Error, Result};
+
+static JOBS_RUNNING: AtomicUsize = AtomicUsize::new(0);
+/// The process in which the library has initialized MPI. A forked child must leave MPI alone.
+static OWNER: AtomicU32 = AtomicU32::new(0);
+
+/// Starts MPI unless the program has, and says whether it did. MPI starts only once in a process,
+/// so it then outlives every job, and is finalized at the exit.
+pub fn initialize() -> Result<bool> {
+    static INITIALIZING: Mutex<()> = Mutex::new(());
+    let _only_thread = lock(&INITIALIZING);
+    if is_initialized() {
+        return Ok(false);
+    }
+    prepare_descriptors();
+    let start = || calls::start(finalize_at_exit);
+    watchdog::start_or_end(*calls::TIMEOUT, None, "call MPI_Init", &|| {}, start)?;
+    OWNER.store(std::process::id(), Ordering::Release);
+    Ok(true)
+}
+
+extern "C" fn finalize_at_exit() {
+    // An exit in the middle of a job has to look like a failure to the launcher.
+    if JOBS_RUNNING.load(Ordering::Acquire) == 0
+        && OWNER.load(Ordering::Acquire) == std::process::id()
+        && calls::is_running()
+    {
+        // No time-out applies, since the other ranks may compute for long after the last job.
+        let finish = || vote(true).and_then(|_| finalize());
+        if let Err(error) = watchdog::run(None, None, &String::new, &|| {}, finish) {
+            say(&format!("farspan: at exit: {error}"));
+            end_job(1);
+        }
+    }
+}
+
+/// Lets ranks that start another job learn that a rank has exited instead.
+///
+/// That rank would wait in `MPI_Finalize`, where its launcher sees nothing wrong, and the others
+/// would wait for it for ever. So after the first job all ranks vote before they do either.
+enum ExitVote {
+    /// The program owns MPI, or there has been no job yet.
+    Unused,
+    Open(Comm),
+    Exited(usize),
+}
+
+static EXIT_VOTE: Mutex<ExitVote> = Mutex::new(ExitVote::Unused);
+
+/// Collective while the vote is open. Returns a rank that has exited or is exiting.
+fn vote(exiting: bool) -> Result<Option<usize>> {
+    let mut vote = lock(&EXIT_VOTE);
+    if let ExitVote::Open(comm) = *vote {
+        let rank = comm.minimum(if exiting {
+            comm.rank()? as i32
+        } else {
+            i32::MAX
+        })?;
+        if rank != i32::MAX {
+            *vote = ExitVote::Exited(rank as usize);
+        }
+    }
+    Ok(match *vote {
+        ExitVote::Exited(rank) => Some(rank),
+        _ => None,
+    })
+}
+
+/// A private duplicate of the job's communicator.
+pub struct Mpi {
+    comm: Comm,
+    rank: usize,
+    size: usize,
+    thread_level: Threading,
+    left: AtomicBool,
+}
+
+impl Mpi {
+    /// Joins `MPI_COMM_WORLD`, initializing MPI unless the program has.
+    pub(super) fn world(timeout: Option<Duration>) -> Result<Self> {
+        timed(timeout, || {
+            let (initializes, comm) = (initialize()?, running_world()?);
+            if let Some(rank) = vote(false)? {
+                return Err(Error::Start(format!(
+                    "rank {rank} has exited instead of joining this job"
+                )));
+            }
+            let world = Self::duplicate(comm, timeout)?;
+            if !<dyn Boot>::gather(&world, u8::from(initializes))?.contains(&0) {
+                *lock(&EXIT_VOTE) = ExitVote::Open(comm.duplicate()?);
+            }
+            Ok(world)
+        })
+    }
+
+    /// Collective over `parent`.
+    pub(crate) fn duplicate(parent: Comm, timeout: Option<Duration>) -> Result<Self> {
+        // The size of `parent` would prove nothing: the program may have chosen a small one.
+        if running_world()?.size()? == 1 {
+            environment::check_launched_alone()?;
+        }
+        if parent.is_intercommunicator()? {
+            return Err(Error::Start(
+                "a job cannot run on an intercommunicator".to_owned(),
+            ));
+        }
+        prepare_descriptors();
+        let comm = timed(timeout, || parent.duplicate())?;
+        JOBS_RUNNING.fetch_add(1, Ordering::AcqRel);
+        Ok(Self {
+            comm,
+            rank: comm.rank()?,
+            size: comm.size()?,
+            thread_level: calls::thread_level()?,
+            left: AtomicBool::new(false),
+        })
+    }
+
+    /// The communicator, if any thread may use it at any time.
+    pub(crate) fn shared_communicator(&self) -> Option<ffi::MPI_Comm> {
+        (self.thread_level == Threading::Multiple).then_some(self.comm.0)
+    }
+
+    fn is_usable(&self) -> bool {
+        !self.left.load(Ordering::Acquire) && calls::is_running()
+    }
+
+    /// Calls into MPI if the thread level lets this thread do so without the program's knowledge.
+    fn progress_if_allowed(&self) -> Result<()> {
+        static SERIALIZER: Mutex<()> = Mutex::new(());
+        match self.thread_level {
+            Threading::Multiple => self.comm.progress(),
+            // Another thread may be inside MPI during a get or a lock. But collectives count as MPI
+            // calls, as they do in ARMCI-MPI, so the program keeps them apart from its own.
+            Threading::Serialized if IN_COLLECTIVE.get() => {
+                (SERIALIZER.try_lock()).map_or(Ok(()), |_only_thread| self.comm.progress())
+            }
+            Threading::Single | Threading::Funneled if calls::is_main_thread()? => {
+                self.comm.progress()
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn abort_on_error(&self, outcome: Result<()>) {
+        if let Err(error) = outcome {
+            <dyn Boot>::abort(self, &error.to_string());
+        }
+    }
+}
+
+fn running_world() -> Result<Comm> {
+    Comm::world().map_err(|error| Error::Start(error.to_string()))
+}
+
+fn timed<R>(timeout: Option<Duration>, call: impl FnOnce() -> R) -> R {
+    let rank = Comm::world().and_then(Comm::rank).ok();
+    watchdog::start_or_end(timeout, rank, "start the job", &|| calls::abort(1), call)
+}
+
+impl Boot for Mpi {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn all_gather(&self, mine: &[u8], all: &mut [u8]) -> Result<()> {
+        if !self.is_usable() {
+            return Err(Error::invalid("MPI was finalized before the job had ended"));
+        }
+        self.comm.all_gather(mine, all)
+    }
+
+    fn abort_job(&self, status: i32) {
+        calls::abort(status);
+    }
+
+    fn leave(&self) {
+        if self.is_usable() {
+            self.left.store(true, Ordering::Release);
+            self.abort_on_error(self.comm.free());
+        }
+        JOBS_RUNNING.fetch_sub(1, Ordering::AcqRel);
+    }
+
+    fn progress(&self) {
+        if self.is_usable() {
+            self.abort_on_error(self.progress_if_allowed());
+        }
+    }
+
+    fn mpi(&self) -> Option<&Mpi> {
+        Some(self)
+    }
+}
