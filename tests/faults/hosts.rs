@@ -38,15 +38,15 @@ pub fn checks() -> Vec<Check> {
 /// More than the sockets hold.
 const LEN: usize = 32 << 20;
 
-fn on_two_hosts(mut job: Job) -> Job {
+pub fn on_two_hosts(mut job: Job) -> Job {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/two-hosts-run");
     check::wrap(&mut job, &[script]);
     job
 }
 
-/// The two hosts have one name, and must be two nodes nonetheless.
-fn run(main: impl FnOnce(&Team) -> Result<()>) {
-    check::launch_through(r#"exec ip netns exec "host$(($1 + 1))" "$0""#);
+/// Ranks alternate between the two hosts, which have one name and must be two nodes nonetheless.
+pub fn run(main: impl FnOnce(&Team) -> Result<()>) {
+    check::launch_through(r#"exec ip netns exec "host$(($1 % 2 + 1))" "$0""#);
     check::run(main);
 }
 
@@ -60,12 +60,22 @@ fn names_the_peer(job: Job) {
     fails_in_time(job, &["rank 0: the connection to node 1 (rank 1) failed"]);
 }
 
+/// Runs `ip` in the private namespaces, and returns what it prints.
+pub fn ip(words: &str) -> String {
+    let name = std::fs::read_to_string("/proc/sys/kernel/hostname").expect("the host name");
+    assert_eq!(name, "launcher\n", "not under two-hosts-run");
+    let output = Command::new("ip").args(words.split(' ')).output();
+    let output = output.expect("iproute2");
+    assert!(output.status.success(), "ip {words}: {output:?}");
+    String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
 /// Each host sends its packets for the other to a hardware address that nobody has.
-fn drop_packets() {
+pub fn drop_packets() {
     for (host, peer) in [("host1", "198.51.100.2"), ("host2", "198.51.100.1")] {
-        let words = format!("-n {host} neighbour replace {peer} lladdr 02:00:00:00:00:01 dev eth0");
-        let status = Command::new("ip").args(words.split(' ')).status();
-        assert!(status.expect("iproute2").success());
+        ip(&format!(
+            "-n {host} neighbour replace {peer} lladdr 02:00:00:00:00:01 dev eth0"
+        ));
     }
     println!("silent 1");
 }

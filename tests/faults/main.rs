@@ -11,6 +11,7 @@ mod heavy;
 mod hosts;
 mod launcher;
 mod links;
+mod networks;
 mod pressure;
 mod sharing;
 #[path = "../support/mod.rs"]
@@ -33,6 +34,7 @@ const GROUPS: &[Group] = &[
     ("threads", threads::checks),
     ("confined", confined::checks),
     ("hosts", hosts::checks),
+    ("networks", networks::checks),
     ("heavy", heavy::checks),
 ];
 
