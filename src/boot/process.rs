@@ -21,10 +21,14 @@ pub(super) fn exit(status: i32, abort_job: impl FnOnce()) -> ! {
         std::thread::sleep(GRACE);
         exit_now();
     });
-    // SAFETY: a null stream means every open one.
-    unsafe { libc::fflush(std::ptr::null_mut()) };
+    flush_c_streams();
     abort_job();
     exit_now()
+}
+
+pub(crate) fn flush_c_streams() {
+    // SAFETY: a null stream means every open one.
+    unsafe { libc::fflush(std::ptr::null_mut()) };
 }
 
 /// Starts a child that inherits `descriptors`, and that is killed when the calling thread ends.

@@ -17,7 +17,7 @@ use bytemuck::{Pod, Zeroable};
 pub(crate) use hang::{CallName, TeamName};
 pub(crate) use trace::{Activity, Timeline, Traffic};
 
-use crate::boot::{Boot, Control, Topology, say};
+use crate::boot::{Boot, Control, Topology, flush_c_streams, prepare_descriptors, say};
 use crate::memory::{Key, Onlooker, Segment, lock};
 use crate::{Error, Options, Result};
 use hang::ActiveCall;
@@ -292,8 +292,7 @@ impl Observer {
                 }
             ));
         }
-        // SAFETY: a null stream means every open one.
-        unsafe { libc::fflush(std::ptr::null_mut()) };
+        flush_c_streams();
         // The first rank to exit ends the others, whose output must be out by then.
         boot.gather(0_u8)?;
         boot.exit(1)
@@ -320,7 +319,7 @@ impl Onlooker for Observer {
 fn create_trace_file(path: &std::path::Path, topology: &Topology) -> Result<PathBuf> {
     let doing = format!("creating the trace file {} (FARSPAN_TRACE)", path.display());
     if topology.rank == 0 {
-        crate::boot::prepare_descriptors();
+        prepare_descriptors();
         std::fs::File::create(path).map_err(Error::starting(&doing))?;
     }
     std::path::absolute(path).map_err(Error::starting(&doing))

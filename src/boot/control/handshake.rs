@@ -12,11 +12,10 @@ use std::time::Instant;
 
 use bytemuck::{Pod, Zeroable, bytes_of};
 use hmac_sha256::HMAC;
-use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::Service;
 use super::connection::Connection;
-use crate::boot::Secret;
+use crate::boot::{Secret, random};
 
 type Nonce = [u8; 16];
 type Proof = [u8; 32];
@@ -69,17 +68,11 @@ fn not_of_the_job() -> io::Error {
     io::Error::other("what answers there is not of this job")
 }
 
-fn nonce() -> io::Result<Nonce> {
-    let mut nonce = Nonce::default();
-    getrandom(&mut nonce, GetRandomFlags::empty())?;
-    Ok(nonce)
-}
-
 /// The caller's side of step 1.
 pub(super) fn greet(to: &mut Connection, hello: Hello, secret: &Secret) -> io::Result<Transcript> {
     let transcript = Transcript {
         hello,
-        callers_nonce: nonce()?,
+        callers_nonce: random()?,
         listeners_nonce: Nonce::default(),
     };
     transcript.send(1, secret, to)?;
@@ -127,7 +120,7 @@ impl Unproven {
             if first.transcript.hello.target as usize != rank {
                 return Err(io::Error::other("it was meant for another rank"));
             }
-            first.transcript.listeners_nonce = nonce()?;
+            first.transcript.listeners_nonce = random()?;
             first.transcript.send(2, secret, &mut self.connection)?;
             self.transcript = Some(first.transcript);
         }
@@ -139,5 +132,84 @@ impl Unproven {
             return Ok(Some(transcript.hello));
         }
         Ok(None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    const SECRET: Secret = [7; 32];
+    const HELLO: Hello = Hello {
+        origin: 1,
+        target: 2,
+        service: Service::named("test"),
+    };
+
+    /// Both ends block, so each step below has its whole message.
+    fn connected() -> (Connection, Unproven) {
+        let (listener, poll) = (
+            TcpListener::bind("127.0.0.1:0").unwrap(),
+            mio::Poll::new().unwrap(),
+        );
+        let caller = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let [caller, connection] = [caller, listener.accept().unwrap().0].map(|stream| {
+            let connection = Connection::new(stream, poll.registry(), mio::Token(0)).unwrap();
+            connection.stream().set_nonblocking(false).unwrap();
+            connection
+        });
+        let (since, transcript) = (Instant::now(), None);
+        (
+            caller,
+            Unproven {
+                connection,
+                since,
+                transcript,
+            },
+        )
+    }
+
+    /// Whether a listener of `rank` with `secret` accepts what `caller` does.
+    fn accepts(rank: usize, secret: Secret, caller: impl FnOnce(&mut Connection)) -> bool {
+        let (mut connection, mut listener) = connected();
+        let listening = std::thread::spawn(move || listener.advance(rank, &secret).is_ok());
+        caller(&mut connection);
+        listening.join().unwrap()
+    }
+
+    #[test]
+    fn another_job_or_rank_gives_no_reply() {
+        for (rank, secret) in [(2, [8; 32]), (3, SECRET)] {
+            assert!(!accepts(rank, secret, |caller| {
+                greet(caller, HELLO, &SECRET).unwrap();
+                assert!(caller.receive(1).is_err());
+            }));
+        }
+    }
+
+    #[test]
+    fn a_recorded_handshake_does_not_work_twice() {
+        let mut recording = None;
+        assert!(accepts(2, SECRET, |caller| {
+            let first = greet(caller, HELLO, &SECRET).unwrap();
+            let mut whole = first;
+            assert!(check_listener(caller, &mut whole, &SECRET).unwrap());
+            prove(caller, &whole, &SECRET).unwrap();
+            assert!(is_accepted(caller).unwrap());
+            recording = Some((first, whole));
+        }));
+        let (first, whole) = recording.unwrap();
+        assert!(!accepts(2, SECRET, |caller| {
+            first.send(1, &SECRET, caller).unwrap();
+            prove(caller, &whole, &SECRET).unwrap();
+        }));
+
+        // Nor does the listener's recorded reply convince the next caller.
+        let (mut caller, mut impostor) = connected();
+        let mut next = greet(&mut caller, HELLO, &SECRET).unwrap();
+        whole.send(2, &SECRET, &mut impostor.connection).unwrap();
+        assert!(check_listener(&mut caller, &mut next, &SECRET).is_err());
     }
 }
