@@ -218,15 +218,21 @@ impl<'a, T: Integer> Watch<'a, T> {
 
     #[inline]
     pub(crate) fn wait_for(&self, index: usize) -> Result<T> {
-        let (value, mut seen) = (self.value(index), T::default());
         let what = || {
+            let (word, value) = (self.load(index), self.value(index));
             format!(
-                "a local word, now {:?}, to be {:?} {value:?}",
-                self.load(index),
+                "a local word, now {word:?}, to be {:?} {value:?}",
                 self.compare
             )
         };
-        self.context.wait_for_signal(&what, || {
+        self.wait_described(index, &what)
+    }
+
+    /// `what` completes the sentence "waiting for ...".
+    #[inline]
+    pub(crate) fn wait_described(&self, index: usize, what: &dyn Fn() -> String) -> Result<T> {
+        let (value, mut seen) = (self.value(index), T::default());
+        self.context.wait_for_signal(what, || {
             seen = self.load(index);
             self.compare.holds(seen, value)
         })?;

@@ -203,7 +203,8 @@ pub(crate) fn random<T: Pod>() -> rustix::io::Result<T> {
 }
 
 /// Locks a mutex. A panic ends the job, so poisoning has nothing to add.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+#[inline]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

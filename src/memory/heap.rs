@@ -1,12 +1,12 @@
 //! One rank's allocations in the arena.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::arena::CHUNK_BYTES;
-use super::{Arena, Segment, limits};
+use super::{Arena, FreeList, Segment, limits};
 
 /// Freed memory that keeps its pages for the next allocation, at most.
 const CACHE_BYTES: usize = 8 << 20;
@@ -51,8 +51,8 @@ pub(crate) struct Heap {
     share: usize,
     live: HashMap<u32, LivePages>,
     spare_slots: Vec<u32>,
-    /// Start to end of the unused ranges in this rank's chunks. They have no pages.
-    holes: BTreeMap<usize, usize>,
+    /// The unused ranges in this rank's chunks. They have no pages.
+    holes: FreeList,
     /// Oldest first.
     cache: Vec<Range<usize>>,
     reading: Option<MemoryReading>,
@@ -175,17 +175,11 @@ impl Heap {
     }
 
     fn take_hole(&mut self, bytes: usize) -> Option<Range<usize>> {
-        let fitting = self
-            .holes
-            .iter()
-            .map(|(&start, &end)| start..end)
-            .find(|hole| hole.len() >= bytes);
-        let hole = fitting.or_else(|| self.arena.take_chunks(bytes))?;
-        self.holes.remove(&hole.start);
-        if hole.len() > bytes {
-            self.holes.insert(hole.start + bytes, hole.end);
-        }
-        Some(hole.start..hole.start + bytes)
+        let start = self.holes.take(bytes, 1).or_else(|| {
+            self.holes.give(self.arena.take_chunks(bytes)?);
+            self.holes.take(bytes, 1)
+        })?;
+        Some(start..start + bytes)
     }
 
     /// The slots of this rank's allocations that all their holders have released.
@@ -228,23 +222,11 @@ impl Heap {
             .reading
             .take()
             .filter(|reading| pages.len() < reading.available / 64);
-        let before = self
-            .holes
-            .range(..pages.start)
-            .next_back()
-            .filter(|hole| *hole.1 == pages.start);
-        let start = before.map_or(pages.start, |hole| *hole.0);
-        self.holes.remove(&start);
-        let end = self.holes.remove(&pages.end).unwrap_or(pages.end);
-
-        let chunks = start.next_multiple_of(CHUNK_BYTES)..end / CHUNK_BYTES * CHUNK_BYTES;
-        let kept = if chunks.is_empty() {
-            [(start, end), (0, 0)]
-        } else {
-            self.arena.return_chunks(chunks.clone());
-            [(start, chunks.start), (chunks.end, end)]
-        };
-        self.holes
-            .extend(kept.into_iter().filter(|(start, end)| start < end));
+        let hole = self.holes.give(pages);
+        let chunks = hole.start.next_multiple_of(CHUNK_BYTES)..hole.end / CHUNK_BYTES * CHUNK_BYTES;
+        if !chunks.is_empty() {
+            self.holes.cut(hole, chunks.clone());
+            self.arena.return_chunks(chunks);
+        }
     }
 }

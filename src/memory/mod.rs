@@ -3,6 +3,7 @@
 mod arena;
 mod atomic;
 mod doorbell;
+mod free_list;
 mod globals;
 mod heap;
 mod limits;
@@ -15,6 +16,7 @@ mod wait;
 pub(crate) use arena::{Arena, RankBlock};
 pub(crate) use atomic::deliver;
 pub use atomic::{AtomicKind, AtomicOp};
+pub use free_list::FreeList;
 pub use globals::keep_forks_private;
 pub(crate) use globals::share_globals;
 pub use heap::Contents;

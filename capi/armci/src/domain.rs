@@ -5,7 +5,7 @@ use std::ffi::c_int;
 
 use farspan::{Result, Team};
 
-use crate::argument;
+use crate::argument::{self, Pointer};
 use crate::library::Library;
 
 /// The ranks that a collective involves.
@@ -123,11 +123,12 @@ exports! { "p":
     };
 
     fn armci_msg_bintree(
-        scope: c_int, root: *mut c_int, up: *mut c_int, left: *mut c_int, right: *mut c_int,
+        scope: c_int, root: Pointer<c_int>, up: Pointer<c_int>, left: Pointer<c_int>,
+        right: Pointer<c_int>,
     ) = {
         let ranks = Library::get()?.nodes.tree(Scope::new(scope)?);
         for (place, rank) in [root, up, left, right].into_iter().zip(ranks) {
-            *argument::output("a result", place)? = rank;
+            place.write("a result", rank)?;
         }
         Ok(())
     };

@@ -11,19 +11,26 @@ use crate::library::Library;
 
 /// Exports each function under its own name, and under that name after `$prefix` for profilers.
 ///
-/// Its expression gives a `Result`, and may use `?` and the caller's pointers. An error or a
-/// panic ends the job.
+/// Its expression gives a `Result`, and may use `?`. An error or a panic ends the job. With
+/// `unsafe` before the prefix, the expressions may follow the arguments' raw pointers.
 macro_rules! exports {
+    (unsafe $prefix:literal: $(
+        fn $name:ident($($parameters:tt)*) $(-> $answer:ty)? = $body:expr;
+    )*) => {
+        exports! { $prefix: $(
+            fn $name($($parameters)*) $(-> $answer)? = {
+                // SAFETY: each pointer is null, or has the extent and lifetime that the header asks for.
+                unsafe { $body }
+            };
+        )* }
+    };
     ($prefix:literal: $(
         fn $name:ident($($argument:ident: $type:ty),* $(,)?) $(-> $answer:ty)? = $body:expr;
     )*) => {$(
-        #[allow(clippy::too_many_arguments, clippy::redundant_closure_call, unused_unsafe)]
+        #[allow(clippy::too_many_arguments, clippy::redundant_closure_call)]
         const _: () = {
             unsafe extern "C" fn call($($argument: $type),*) $(-> $answer)? {
-                let attempt = move || -> farspan::Result<_> {
-                    // SAFETY: the C caller keeps the contract in the header.
-                    unsafe { $body }
-                };
+                let attempt = move || -> farspan::Result<_> { $body };
                 let error = match std::panic::catch_unwind(std::panic::AssertUnwindSafe(attempt)) {
                     Ok(Ok(value)) => return $crate::export::Answer::answer(value),
                     Ok(Err(error)) => Some(error),
@@ -39,30 +46,17 @@ macro_rules! exports {
 
             #[unsafe(export_name = stringify!($name))]
             unsafe extern "C" fn public($($argument: $type),*) $(-> $answer)? {
-                // SAFETY: the same contract.
+                // SAFETY: `call` has the contract of this function, which is the header's.
                 unsafe { call($($argument),*) }
             }
 
             #[unsafe(export_name = concat!($prefix, stringify!($name)))]
             unsafe extern "C" fn profiled($($argument: $type),*) $(-> $answer)? {
-                // SAFETY: the same contract.
+                // SAFETY: `call` has the contract of this function, which is the header's.
                 unsafe { call($($argument),*) }
             }
         };
     )*};
-}
-
-/// An [`Error::Invalid`] with a formatted message, made out of the caller's way.
-macro_rules! invalid {
-    ($($format:tt)*) => {
-        $crate::export::rarely(move || farspan::Error::Invalid(format!($($format)*)))
-    };
-}
-
-#[cold]
-#[inline(never)]
-pub fn rarely<T>(run: impl FnOnce() -> T) -> T {
-    run()
 }
 
 /// What C gets for a success.

@@ -2,17 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
-use farspan::{Result, Team, raw};
+use farspan::raw::{self, lock};
+use farspan::{Result, Team};
 
-use crate::argument;
+use crate::argument::{self, Pointer};
 use crate::comm::{self, Comm};
 use crate::domain::{Nodes, Scope};
-use crate::library::{Library, lock};
+
+/// A pointer to an `ARMCI_Group`.
+pub type GroupHandle = Pointer<Description>;
 
 /// `ARMCI_Group`. Programs copy it freely, so it only names its group.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Description {
     comm: Comm,
@@ -20,11 +24,15 @@ pub struct Description {
     /// 0 once freed.
     serial: usize,
     unused_table: usize,
-    rank: c_int,
-    size: c_int,
+    pub rank: c_int,
+    pub size: c_int,
 }
 
 impl Description {
+    pub fn is_freed(&self) -> bool {
+        self.serial == 0
+    }
+
     fn none() -> Self {
         Self {
             comm: Comm::null(),
@@ -73,7 +81,7 @@ impl Group {
     }
 
     /// Collective over `all`, whose ranks are those of `comm`.
-    pub fn joined(all: Team, comm: Comm) -> Result<Self> {
+    fn joined(all: Team, comm: Comm) -> Result<Self> {
         // A call on a scope involves only that scope, so it is too late to split then.
         let nodes = Nodes::of(&all)?;
         let is_master = nodes.neighbours()[0] as usize == all.rank();
@@ -143,7 +151,7 @@ impl Group {
         self.allocations.fetch_add(1, Relaxed) + 1
     }
 
-    fn describe(&self) -> Description {
+    pub fn describe(&self) -> Description {
         let mut description = Description::none();
         description.serial = self.serial;
         if let Some(Membership { comm, all, .. }) = &self.membership {
@@ -167,161 +175,105 @@ fn world_ranks(team: &Team) -> Result<Vec<c_int>> {
 }
 
 pub struct Groups {
+    pub world: Arc<Group>,
+    /// Makes communicators. Programs never see it, so their messages cannot get in the way.
+    pub factory: Comm,
     /// By serial number.
-    live: BTreeMap<usize, Arc<Group>>,
-    default: Arc<Group>,
+    live: Mutex<BTreeMap<usize, Arc<Group>>>,
+    pub default: Mutex<Arc<Group>>,
 }
 
 impl Groups {
-    pub fn new(world: &Arc<Group>) -> Self {
-        Self {
-            live: [(world.serial, world.clone())].into(),
-            default: world.clone(),
-        }
+    /// Collective over `world`, whose ranks are those of `parent`.
+    pub fn new(world: &Team, parent: Comm) -> Result<Self> {
+        let world = Arc::new(Group::joined(world.clone(), parent.duplicate())?);
+        Ok(Self {
+            factory: parent.duplicate(),
+            live: Mutex::new([(world.serial, world.clone())].into()),
+            default: Mutex::new(world.clone()),
+            world,
+        })
     }
 
-    pub fn free_all(&mut self) {
-        std::mem::take(&mut self.live)
-            .values()
-            .for_each(|group| group.free_comm());
-    }
-}
-
-/// A pointer to an `ARMCI_Group`.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub struct GroupHandle(*mut Description);
-
-impl std::fmt::Debug for GroupHandle {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.0.fmt(formatter)
-    }
-}
-
-impl GroupHandle {
-    unsafe fn read<'a>(self) -> Result<&'a Description> {
-        // SAFETY: the caller's promise.
-        Ok(&unsafe { argument::array("the group", self.0, 1)? }[0])
-    }
-
-    pub unsafe fn find(self) -> Result<Arc<Group>> {
-        // SAFETY: the caller's promise.
-        let serial = unsafe { self.read()? }.serial;
-        let group = lock(&Library::get()?.groups).live.get(&serial).cloned();
+    pub fn find(&self, handle: GroupHandle) -> Result<Arc<Group>> {
+        let serial = handle.read("the group")?.serial;
+        let group = lock(&self.live).get(&serial).cloned();
         group.ok_or_else(|| invalid!("the group was freed, or never created"))
     }
 
-    unsafe fn write(self, description: Description) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { *argument::output("the group", self.0)? = description };
+    fn register(&self, group: Group, handle: GroupHandle) -> Result<()> {
+        handle.write("the group", group.describe())?;
+        lock(&self.live).insert(group.serial, Arc::new(group));
         Ok(())
     }
 
-    unsafe fn adopt(self, group: Group) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.write(group.describe())? };
-        lock(&Library::get()?.groups)
-            .live
-            .insert(group.serial, Arc::new(group));
-        Ok(())
+    /// Collective over the listed members of `parent`. The others may call it too, as they must
+    /// with ARMCI-MPI, or not, as ComEx allows.
+    pub fn create(&self, parent: &Group, members: &[c_int], handle: GroupHandle) -> Result<()> {
+        let world = self.world.team()?;
+        let world_ranks = members.iter().map(|&member| parent.world_rank(member));
+        let listed = Group::new(world_ranks.collect::<Result<_>>()?, None);
+        let member = |place: u32| members[place as usize];
+        let mut pairs = listed
+            .by_world_rank
+            .windows(2)
+            .map(|pair| (member(pair[0]), member(pair[1])));
+        if let Some((twice, _)) = pairs.find(|(first, second)| first == second) {
+            return Err(invalid!("rank {twice} is listed twice"));
+        }
+        if listed.member(world.rank()).is_none() {
+            return self.register(listed, handle);
+        }
+        let comm = self.factory.include(&listed.world_ranks);
+        let ranks: Vec<usize> = listed
+            .world_ranks
+            .iter()
+            .map(|&rank| rank as usize)
+            .collect();
+        let team = raw::assemble(world, &ranks, |mine, all| {
+            comm.all_gather(mine, all);
+            Ok(())
+        })?;
+        self.register(Group::joined(team, comm)?, handle)
     }
-}
 
-/// Collective over the listed members of `parent`. The others may call it too, as they must with
-/// ARMCI-MPI, or not, as ComEx allows.
-unsafe fn create(size: c_int, members: *mut c_int, parent: &Group) -> Result<Group> {
-    let library = Library::get()?;
-    // SAFETY: the caller's promise.
-    let members = unsafe { argument::array("members", members, argument::size("size", size)?)? };
-    let world_ranks = members.iter().map(|&member| parent.world_rank(member));
-    let listed = Group::new(world_ranks.collect::<Result<_>>()?, None);
-    let member = |place: u32| members[place as usize];
-    let mut pairs = listed
-        .by_world_rank
-        .windows(2)
-        .map(|pair| (member(pair[0]), member(pair[1])));
-    if let Some((twice, _)) = pairs.find(|(first, second)| first == second) {
-        return Err(invalid!("rank {twice} is listed twice"));
+    /// Collective over `parent`.
+    pub fn split(
+        &self,
+        parent: GroupHandle,
+        colour: c_int,
+        key: c_int,
+        handle: GroupHandle,
+    ) -> Result<()> {
+        let joins = !comm::is_undefined(colour);
+        let colour = joins.then(|| argument::size("color", colour)).transpose()?;
+        let Some(team) = self.find(parent)?.team()?.split(colour, key.into())? else {
+            return self.register(Group::new(Box::default(), None), handle);
+        };
+        let comm = self.factory.include(&world_ranks(&team)?);
+        self.register(Group::joined(team, comm)?, handle)
     }
-    if listed.member(library.team().rank()).is_none() {
-        return Ok(listed);
+
+    /// Collective over the members.
+    pub fn free(&self, handle: GroupHandle) -> Result<()> {
+        let group = self.find(handle)?;
+        if group.serial == self.world.serial {
+            return Err(invalid!("the world group cannot be freed"));
+        }
+        lock(&self.live).remove(&group.serial);
+        let mut default = lock(&self.default);
+        if default.serial == group.serial {
+            *default = self.world.clone();
+        }
+        drop(default);
+        group.free_comm();
+        handle.write("the group", Description::none())
     }
-    let comm = library.factory.include(&listed.world_ranks);
-    let ranks: Vec<usize> = listed
-        .world_ranks
-        .iter()
-        .map(|&rank| rank as usize)
-        .collect();
-    let team = raw::assemble(library.team(), &ranks, |mine, all| {
-        comm.all_gather(mine, all);
-        Ok(())
-    })?;
-    Group::joined(team, comm)
-}
 
-/// Collective over `parent`.
-fn split(parent: &Group, colour: c_int, key: c_int) -> Result<Group> {
-    let joins = !comm::is_undefined(colour);
-    let colour = joins.then(|| argument::size("color", colour)).transpose()?;
-    let Some(team) = parent.team()?.split(colour, key.into())? else {
-        return Ok(Group::new(Box::default(), None));
-    };
-    let comm = Library::get()?.factory.include(&world_ranks(&team)?);
-    Group::joined(team, comm)
-}
-
-unsafe fn free(handle: GroupHandle) -> Result<()> {
-    // SAFETY: the caller's promise.
-    if unsafe { handle.read()? }.serial == 0 {
-        return Ok(());
+    /// Collective. Frees every communicator.
+    pub fn free_all(&self) {
+        let live = std::mem::take(&mut *lock(&self.live));
+        live.values().for_each(|group| group.free_comm());
+        self.factory.free();
     }
-    // SAFETY: the caller's promise.
-    let (library, group) = (Library::get()?, unsafe { handle.find()? });
-    if group.serial == library.world.serial {
-        return Err(invalid!("the world group cannot be freed"));
-    }
-    let mut groups = lock(&library.groups);
-    groups.live.remove(&group.serial);
-    if groups.default.serial == group.serial {
-        groups.default = library.world.clone();
-    }
-    drop(groups);
-    group.free_comm();
-    // SAFETY: the caller's promise.
-    unsafe { handle.write(Description::none()) }
-}
-
-fn default_group() -> Result<Arc<Group>> {
-    Ok(lock(&Library::get()?.groups).default.clone())
-}
-
-exports! { "P":
-    fn ARMCI_Group_create(size: c_int, members: *mut c_int, group: GroupHandle)
-        = group.adopt(create(size, members, &*default_group()?)?);
-    fn ARMCI_Group_create_child(
-        size: c_int, members: *mut c_int, group: GroupHandle, parent: GroupHandle,
-    ) = group.adopt(create(size, members, &*parent.find()?)?);
-    fn ARMCIX_Group_split(parent: GroupHandle, color: c_int, key: c_int, group: GroupHandle) -> c_int
-        = group.adopt(split(&*parent.find()?, color, key)?);
-    fn ARMCIX_Group_dup(parent: GroupHandle, group: GroupHandle) -> c_int
-        = group.adopt(split(&*parent.find()?, 0, 0)?);
-    fn ARMCI_Group_free(group: GroupHandle) = free(group);
-
-    fn ARMCI_Group_rank(group: GroupHandle, rank: *mut c_int) -> c_int = {
-        let own = group.read()?.rank;
-        *argument::output("rank", rank)? = own;
-        Ok(c_int::from(own < 0))
-    };
-    fn ARMCI_Group_size(group: GroupHandle, size: *mut c_int) = {
-        *argument::output("size", size)? = group.read()?.size;
-        Ok(())
-    };
-    fn ARMCI_Absolute_id(group: GroupHandle, rank: c_int) -> c_int = group.find()?.world_rank(rank);
-
-    fn ARMCI_Group_set_default(group: GroupHandle) = {
-        lock(&Library::get()?.groups).default = group.find()?;
-        Ok(())
-    };
-    fn ARMCI_Group_get_default(group: GroupHandle) = group.write(default_group()?.describe());
-    fn ARMCI_Group_get_world(group: GroupHandle) = group.write(Library::get()?.world.describe());
 }

@@ -1,30 +1,29 @@
 //! `libarmci`: the ARMCI interface for C, binary compatible with ARMCI-MPI 0.3.1.
 //!
-//! The headers in `include/` describe each call. This crate only turns their arguments into
-//! farspan's, and farspan's errors into a message and the end of the job. Without the feature
-//! `mpi` it is empty.
+//! The headers in `include/` describe each call. Without the feature `mpi` this crate is empty.
 //!
-//! An `unsafe fn` without a safety section takes the C caller's pointers, which are null or what
-//! the header says.
+//! `entries/` has the exported functions. They turn C's pointers into slices and validated
+//! transfers, find the `Library`, and call the other modules, which are its parts and do not know
+//! of it. An error becomes a message and the end of the job.
 
 #![cfg_attr(not(feature = "mpi"), allow(missing_docs))]
 #![cfg(feature = "mpi")]
 
 #[macro_use]
+mod argument;
+#[macro_use]
 mod export;
 
-mod argument;
 mod collective;
 mod comm;
 mod domain;
+mod entries;
 mod group;
 mod handle;
-mod index;
 mod library;
 mod memory;
 mod message;
 mod mutex;
+mod notify;
 mod strided;
-mod synchronize;
-mod transfer;
 mod vector;

@@ -1,270 +1,169 @@
-//! The vector forms.
+//! Turning the descriptors of a vector call into few transfers, and starting those in list order.
 
+use std::borrow::Cow;
 use std::ffi::c_int;
-use std::ops::Range;
+use std::ops::RangeInclusive;
 
-use farspan::raw::{self, Action, Mode, Places, Shape, Ticket, Transfer, Vector};
-use farspan::{Error, Result};
+use farspan::raw::{self, Action, Mode, Places, Ticket, Transfer, Vector};
+use farspan::{Context, Error, Result};
 
-use crate::argument;
-use crate::handle::{Blocking, Completion, Handle};
-use crate::library::Library;
-use crate::memory::Part;
-use crate::transfer::{Address, local_first, update};
+use crate::memory::{Memory, Part};
 
-/// `armci_giov_t`.
-#[repr(C)]
-struct Descriptor {
-    sources: *mut usize,
-    destinations: *mut usize,
-    bytes: c_int,
-    count: c_int,
-}
-
-/// Segments of one length, of which there is at least one.
+/// The segments of one descriptor, by their addresses. There are none if `bytes` is 0.
 #[derive(Clone, Copy)]
-struct Segments<'a> {
+pub struct Segments<'a> {
+    pub bytes: usize,
+    pub local: &'a [usize],
+    pub remote: &'a [usize],
+}
+
+/// Consecutive segments of one length in one allocation. They make one transfer, which applies
+/// them in order.
+pub struct Run<'a> {
     bytes: usize,
-    local: &'a [usize],
-    remote: &'a [usize],
-}
-
-impl Descriptor {
-    unsafe fn segments(&self, action: Action) -> Result<Option<Segments<'_>>> {
-        let bytes = argument::size("bytes", self.bytes)?;
-        let count = argument::size("ptr_array_len", self.count)?;
-        if bytes == 0 || count == 0 {
-            return Ok(None);
-        }
-        // SAFETY: the caller's promise.
-        let (local, remote) = unsafe {
-            let sources = argument::array("src_ptr_array", self.sources, count)?;
-            local_first(
-                action,
-                sources,
-                argument::array("dst_ptr_array", self.destinations, count)?,
-            )
-        };
-        // Only a null address sets the top bit, and this loop becomes vector instructions.
-        if local
-            .iter()
-            .fold(0, |bits, address| bits | address.wrapping_sub(1))
-            > isize::MAX as usize
-        {
-            return Err(invalid!("a local address is null"));
-        }
-        Ok(Some(Segments {
-            bytes,
-            local,
-            remote,
-        }))
-    }
-}
-
-/// Segments that are taken to lie in one allocation.
-struct Run<'a> {
-    segments: Segments<'a>,
-    part: Part<'a>,
+    /// Not empty.
+    pub local: Cow<'a, [usize]>,
+    remote: Cow<'a, [usize]>,
+    pub part: Part<'a>,
+    /// The descriptors that they come from.
+    descriptors: RangeInclusive<usize>,
 }
 
 impl<'a> Run<'a> {
-    /// All of `segments`, in the allocation of the first.
-    fn new(library: &'a Library, segments: Segments<'a>, target: c_int) -> Result<Self> {
-        let part = library.memory.part(segments.remote[0] as Address, target)?;
-        Ok(Self { segments, part })
-    }
-
-    /// Keeps the leading segments that do start in that allocation, and returns the rest.
-    fn cut(&mut self) -> Option<Segments<'a>> {
-        let (
-            Segments {
-                bytes,
-                local,
-                remote,
-            },
+    /// `segments`, which are not none, in the allocation of the first.
+    #[inline]
+    pub fn new(segments: Segments<'a>, part: Part<'a>, descriptor: usize) -> Self {
+        Self {
+            bytes: segments.bytes,
+            local: segments.local.into(),
+            remote: segments.remote.into(),
             part,
-        ) = (self.segments, self.part);
-        let is_outside = |address: &usize| address.wrapping_sub(part.start) >= part.target.bytes();
-        let at = remote.iter().position(is_outside)?;
-        (self.segments.local, self.segments.remote) = (&local[..at], &remote[..at]);
-        Some(Segments {
-            bytes,
-            local: &local[at..],
-            remote: &remote[at..],
-        })
+            descriptors: descriptor..=descriptor,
+        }
     }
 
-    /// # Safety
-    /// The local segments are valid until the transfer is complete.
-    unsafe fn with_transfer<R>(
-        &self,
-        action: Action,
-        run: impl FnOnce(Transfer<'_, 'static>) -> Result<R>,
-    ) -> Result<R> {
-        let Segments {
-            bytes,
-            local,
-            remote,
-        } = self.segments;
+    /// Its shape, relative to its first local segment and to the start of its part.
+    #[inline]
+    pub fn vector(&self, action: Action) -> Result<Vector<'_>> {
         let places = |indices, origin| Places::Listed {
             indices,
             origin,
             unit: 1,
         };
-        // The swap for a get is its own inverse.
-        let (src, dst) = local_first(
-            action,
-            places(local, local[0]),
-            places(remote, self.part.start),
-        );
-        let shape = Shape::Vector(&Vector::new(bytes, local.len(), src, dst)?);
-        let (remote, local) = (self.part.target.at(0), local[0] as Address);
-        // SAFETY: the local side of the shape is the local segments.
-        run(unsafe { Transfer::from_raw(action, remote, local, shape, None) }?)
+        let local = places(&self.local, self.local[0]);
+        let remote = places(&self.remote, self.part.start);
+        let (src, dst) = match action {
+            Action::Get => (remote, local),
+            _ => (local, remote),
+        };
+        Ok(Vector::new(self.bytes, self.local.len(), src, dst)?)
     }
 
-    /// Spans the addresses that it overwrites. Accumulates add up in any order.
-    fn overwritten(&self, action: Action) -> Option<Range<usize>> {
-        let starts = match action {
-            Action::Put => self.segments.remote,
-            Action::Get => self.segments.local,
-            Action::Accumulate(_) => return None,
+    /// Says which part of the list `error` is about.
+    #[cold]
+    pub fn explain(&self, error: Error) -> Error {
+        let (count, bytes) = (self.local.len(), self.bytes);
+        let from = match self.descriptors.clone().into_inner() {
+            (first, last) if first == last => format!("descriptor {first}"),
+            (first, last) => format!("descriptor {first} to descriptor {last}"),
         };
-        Some(*starts.iter().min()?..starts.iter().max()? + self.segments.bytes)
+        invalid!("{error} ({from}: {count} segments of {bytes} bytes)")
+    }
+
+    /// The starts of the segments that it overwrites. Accumulates add up in any order.
+    fn overwritten(&self, action: Action) -> &[usize] {
+        match action {
+            Action::Put => &self.remote,
+            Action::Get => &self.local,
+            Action::Accumulate(_) => &[],
+        }
     }
 }
 
-/// Cuts the descriptors into runs, and checks all of them.
-unsafe fn checked_runs<'a>(
-    library: &'a Library,
-    action: Action,
-    descriptors: &'a [Descriptor],
+/// Joins and cuts a list of descriptors into runs, keeping its order.
+pub fn runs<'a>(
+    memory: &'a Memory,
+    list: impl Iterator<Item = Result<Segments<'a>>>,
     target: c_int,
 ) -> Result<Vec<Run<'a>>> {
-    let mut runs = Vec::new();
-    for (number, descriptor) in descriptors.iter().enumerate() {
-        let mut add = || -> Result<()> {
-            // SAFETY: the caller's promise.
-            let mut rest = unsafe { descriptor.segments(action)? };
-            while let Some(segments) = rest {
-                let mut run = Run::new(library, segments, target)?;
-                rest = run.cut();
-                // SAFETY: the transfer is only checked.
-                unsafe { run.with_transfer(action, |_| Ok(())) }?;
-                runs.push(run);
+    let mut runs: Vec<Run> = Vec::new();
+    for (number, segments) in list.enumerate() {
+        let explain = |error| invalid!("{error} (descriptor {number})");
+        let mut rest = segments.map_err(explain)?;
+        while let Some(&first) = rest.remote.first() {
+            let last = runs.last_mut().filter(|last| last.part.contains(first));
+            let part = match &last {
+                Some(last) => last.part,
+                None => memory.part(first, target).map_err(explain)?,
+            };
+            let is_inside = |address: &&usize| part.contains(**address);
+            let count = rest.remote.iter().take_while(is_inside).count();
+            let mut leading = rest;
+            (leading.local, rest.local) = rest.local.split_at(count);
+            (leading.remote, rest.remote) = rest.remote.split_at(count);
+            match last.filter(|last| last.bytes == leading.bytes) {
+                Some(last) => {
+                    last.local.to_mut().extend(leading.local);
+                    last.remote.to_mut().extend(leading.remote);
+                    last.descriptors = *last.descriptors.start()..=number;
+                }
+                None => runs.push(Run::new(leading, part, number)),
             }
-            Ok(())
-        };
-        let Descriptor { bytes, count, .. } = *descriptor;
-        add().map_err(|error| {
-            invalid!("{error} (descriptor {number}: {count} segments of {bytes} bytes)")
-        })?;
+        }
     }
     Ok(runs)
 }
 
-/// Starts `runs` so that, where they overlap, the last one wins.
-unsafe fn start_runs(
-    library: &Library,
+/// For each run, how many of the first runs must be complete before it starts, because it may
+/// overwrite what they write.
+fn prerequisites(action: Action, runs: &[Run]) -> Vec<usize> {
+    let mut segments = Vec::new();
+    for (number, run) in runs.iter().enumerate() {
+        segments.extend(run.overwritten(action).iter().map(|&start| (start, number)));
+    }
+    segments.sort_unstable_by_key(|&(start, _)| start);
+    let mut needed = vec![0; runs.len()];
+    let mut rest = &mut segments[..];
+    while let Some(&(mut end, _)) = rest.first() {
+        // A cluster is a chain of segments that overlap. Its runs take turns.
+        let mut count = 0;
+        while let Some(&(start, run)) = rest.get(count).filter(|next| count == 0 || next.0 < end) {
+            end = end.max(start.saturating_add(runs[run].bytes));
+            count += 1;
+        }
+        let cluster;
+        (cluster, rest) = rest.split_at_mut(count);
+        cluster.sort_unstable_by_key(|&(_, run)| run);
+        for pair in cluster.windows(2).filter(|pair| pair[0].1 != pair[1].1) {
+            needed[pair[1].1] = needed[pair[1].1].max(pair[0].1 + 1);
+        }
+    }
+    needed
+}
+
+/// Starts the transfer of each run so that, where they overlap, the last one wins. Operations that
+/// have not been waited for are unordered, so it waits there, and nowhere else.
+pub fn start(
+    context: &Context,
     action: Action,
     runs: &[Run],
+    transfers: Vec<Transfer<'_, 'static>>,
     mode: Mode,
 ) -> Result<Ticket> {
-    let (mut started, mut unfinished) = (Ticket::DONE, None::<Range<usize>>);
-    let mode = if mode == Mode::Blocking {
-        Mode::Aggregate
-    } else {
-        mode
+    let mode = match mode {
+        Mode::Blocking if runs.len() > 1 => Mode::Aggregate,
+        mode => mode,
     };
-    for run in runs {
-        unfinished = match (unfinished, run.overwritten(action)) {
-            (Some(old), Some(new)) if old.end <= new.start || new.end <= old.start => {
-                Some(old.start.min(new.start)..old.end.max(new.end))
-            }
-            (Some(_), new) => raw::wait(library.team(), started).map(|()| new)?,
-            (None, new) => new,
-        };
-        // SAFETY: ARMCI requires the program to keep its buffers until the transfer is complete.
-        started = started.and(unsafe {
-            run.with_transfer(action, |transfer| {
-                raw::submit(library.team(), transfer, mode)
-            })
-        }?);
+    // Within a node every transfer is complete at once, and `needed` is never worked out.
+    let (mut started, mut complete, mut needed) = (Ticket::DONE, 0, None);
+    for (number, transfer) in transfers.into_iter().enumerate() {
+        if started != Ticket::DONE
+            && needed.get_or_insert_with(|| prerequisites(action, runs))[number] > complete
+        {
+            raw::wait(context, started)?;
+            (started, complete) = (Ticket::DONE, number);
+        }
+        started = started.and(raw::submit(context, transfer, mode)?);
     }
     Ok(started)
-}
-
-unsafe fn start(
-    action: Action,
-    descriptors: &[Descriptor],
-    target: c_int,
-    mode: Mode,
-) -> Result<Ticket> {
-    let library = Library::get()?;
-    library.rank(target)?;
-    // SAFETY: the caller's promise.
-    unsafe {
-        // Mostly one descriptor addresses one allocation. If not, this is refused and does nothing.
-        if let [only] = descriptors
-            && let Ok(Some(segments)) = only.segments(action)
-            && let Ok(run) = Run::new(library, segments, target)
-        {
-            match run.with_transfer(action, |transfer| {
-                raw::submit(library.team(), transfer, mode)
-            }) {
-                Err(Error::OutOfBounds { .. } | Error::Misaligned { .. }) => {}
-                outcome => return outcome,
-            }
-        }
-        start_runs(
-            library,
-            action,
-            &checked_runs(library, action, descriptors, target)?,
-            mode,
-        )
-    }
-}
-
-type List = *mut Descriptor;
-
-unsafe fn transfer(
-    action: Action,
-    list: List,
-    count: c_int,
-    target: c_int,
-    completion: impl Completion,
-) -> Result<()> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let descriptors = argument::array("descriptors", list, argument::size("count", count)?)?;
-        completion.follow(
-            Library::get()?,
-            start(action, descriptors, target, completion.mode())?,
-        )
-    }
-}
-
-exports! { "P":
-    fn ARMCI_PutV(descriptors: List, count: c_int, target: c_int) -> c_int
-        = transfer(Action::Put, descriptors, count, target, Blocking);
-    fn ARMCI_GetV(descriptors: List, count: c_int, target: c_int) -> c_int
-        = transfer(Action::Get, descriptors, count, target, Blocking);
-    fn ARMCI_AccV(
-        datatype: c_int, scale: Address, descriptors: List, count: c_int, target: c_int,
-    ) -> c_int = {
-        let update = update(datatype, scale)?;
-        transfer(Action::Accumulate(&update), descriptors, count, target, Blocking)
-    };
-
-    fn ARMCI_NbPutV(descriptors: List, count: c_int, target: c_int, handle: Handle) -> c_int
-        = transfer(Action::Put, descriptors, count, target, handle);
-    fn ARMCI_NbGetV(descriptors: List, count: c_int, target: c_int, handle: Handle) -> c_int
-        = transfer(Action::Get, descriptors, count, target, handle);
-    fn ARMCI_NbAccV(
-        datatype: c_int, scale: Address, descriptors: List, count: c_int, target: c_int,
-        handle: Handle,
-    ) -> c_int = {
-        let update = update(datatype, scale)?;
-        transfer(Action::Accumulate(&update), descriptors, count, target, handle)
-    };
 }

@@ -4,27 +4,47 @@ use std::collections::HashMap;
 use std::ffi::c_int;
 use std::sync::Mutex;
 
-use farspan::raw::MeetingPlace;
+use farspan::raw::{MeetingPlace, lock};
 use farspan::{Result, Team};
 
-use crate::call::Call;
-use crate::library::Library;
-use crate::lock;
-use crate::teams::{TeamEntry, TeamHandle};
+use crate::teams::{TeamHandle, Teams};
 
 pub struct ActiveSets {
+    pes: usize,
     meeting_place: MeetingPlace,
     /// By start, stride and size.
-    teams: Mutex<HashMap<[usize; 3], Box<TeamEntry>>>,
+    known: Mutex<HashMap<[usize; 3], TeamHandle>>,
 }
 
 impl ActiveSets {
     /// Collective.
     pub fn new(world: &Team) -> Result<Self> {
         Ok(Self {
+            pes: world.size(),
             meeting_place: MeetingPlace::new(world)?,
-            teams: Mutex::default(),
+            known: Mutex::default(),
         })
+    }
+
+    /// Collective over the set, the first time.
+    pub fn team(&self, teams: &Teams, [start, log_stride, size]: [c_int; 3]) -> Result<TeamHandle> {
+        let pes = self.pes;
+        let Some(set @ [first, stride, members]) = select(start, log_stride, size, pes) else {
+            return Err(invalid!(
+                "PE_start {start}, logPE_stride {log_stride} and PE_size {size} do not select PEs \
+                 of a job of {pes}"
+            ));
+        };
+        if members == pes {
+            return Ok(TeamHandle::WORLD);
+        }
+        if let Some(&team) = lock(&self.known).get(&set) {
+            return Ok(team);
+        }
+        let members: Vec<usize> = (first..).step_by(stride).take(members).collect();
+        let team = teams.insert(self.meeting_place.team(&members)?, 0);
+        lock(&self.known).insert(set, team);
+        Ok(team)
     }
 }
 
@@ -37,31 +57,4 @@ fn select(start: c_int, log_stride: c_int, size: c_int, pes: usize) -> Option<[u
         1_u32.checked_shl(log_stride as u32)? as usize
     };
     (start + size.checked_sub(1)? * stride < pes).then_some([start, stride, size])
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn farspan_shmem_active_set(
-    call: &Call,
-    start: c_int,
-    log_stride: c_int,
-    size: c_int,
-) -> TeamHandle {
-    let library = Library::get(call);
-    let (sets, pes) = (&library.active_sets, library.world().size());
-    let Some(set @ [first, stride, members]) = select(start, log_stride, size, pes) else {
-        call.fail(format_args!(
-            "PE_start {start}, logPE_stride {log_stride} and PE_size {size} do not select PEs of a job of {pes}"
-        ));
-    };
-    if members == pes {
-        return TeamHandle::WORLD;
-    }
-    if let Some(entry) = lock(&sets.teams).get(&set) {
-        return TeamHandle::of(entry);
-    }
-    let members: Vec<usize> = (first..).step_by(stride).take(members).collect();
-    let entry = Box::new(TeamEntry::new(
-        call.check(sets.meeting_place.team(&members)),
-    ));
-    TeamHandle::of(lock(&sets.teams).entry(set).or_insert(entry))
 }

@@ -1,14 +1,12 @@
-//! Which routine the program called, and ending the job in its name.
+//! Which routine the program called.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::CStr;
 use std::fmt::Display;
 
 use farspan::raw::{AtomicKind, ElementType};
-use farspan::{Context, Op, Result};
+use farspan::{Op, Result};
 
-use crate::library::Library;
-
-/// A constant of each entry point. It is `struct call` in entries.c.in.
+/// A constant of each routine. It is `struct call` in entries.c.in.
 #[repr(C)]
 pub struct Call {
     bytes: u8,
@@ -19,19 +17,6 @@ pub struct Call {
 }
 
 impl Call {
-    /// What ends a program that has not called `shmem_finalize`.
-    pub const AT_EXIT: Self = {
-        let mut name = [0; 48];
-        name.split_at_mut(4).0.copy_from_slice(b"exit");
-        Self {
-            bytes: 0,
-            element: 0,
-            op: Op::Sum,
-            atomic: AtomicKind::Fetch,
-            name,
-        }
-    };
-
     /// The size of one element.
     #[inline(always)]
     pub fn bytes(&self) -> usize {
@@ -45,52 +30,15 @@ impl Call {
 
     /// The size of `count` elements.
     #[inline(always)]
-    pub fn size_of(&self, count: usize) -> usize {
+    pub fn size_of(&self, count: usize) -> Result<usize> {
         match count.checked_mul(self.bytes()) {
-            Some(bytes) if bytes <= isize::MAX as usize => bytes,
-            _ => self.too_many(count),
+            Some(bytes) if bytes <= isize::MAX as usize => Ok(bytes),
+            _ => Err(invalid!(
+                "no memory holds {count} elements of {} bytes ({} as a signed number)",
+                self.bytes,
+                count as isize
+            )),
         }
-    }
-
-    #[cold]
-    fn too_many(&self, count: usize) -> ! {
-        self.fail(format_args!(
-            "no memory holds {count} elements of {} bytes ({} as a signed number)",
-            self.bytes, count as isize
-        ))
-    }
-
-    /// The world's number for `pe` of the team of `context`.
-    #[inline(always)]
-    pub fn world_pe(&self, context: &Context, pe: c_int) -> usize {
-        match context.world_rank(pe as usize) {
-            Ok(pe) => pe,
-            Err(_) => self.no_such_pe(context, pe),
-        }
-    }
-
-    #[cold]
-    pub fn no_such_pe(&self, context: &Context, pe: c_int) -> ! {
-        self.fail(format_args!(
-            "there is no PE {pe} in a team of {}",
-            context.size()
-        ))
-    }
-
-    #[inline(always)]
-    pub fn check<T>(&self, outcome: Result<T>) -> T {
-        outcome.unwrap_or_else(|error| self.fail(error))
-    }
-
-    /// Prints the routine's name and `cause`, and ends the job.
-    #[cold]
-    #[inline(never)]
-    pub fn fail(&self, cause: impl Display) -> ! {
-        if let Some(library) = Library::running() {
-            library.world().abort(&format!("{self}: {cause}"));
-        }
-        self.report(cause);
-        std::process::exit(1)
     }
 
     /// Prints the routine's name and `cause` in one write, which other PEs cannot cut in two.

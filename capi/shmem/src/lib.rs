@@ -1,53 +1,25 @@
 //! The inside of libshmem: OpenSHMEM on farspan.
 //!
-//! The library's entry points are C, generated from the tables in `c/`. Each calls one of the
-//! untyped functions here, with a `Call` that says which routine it is and for which type.
-//!
-//! The safety contract of all of them is the OpenSHMEM specification's for their routines: local
-//! buffers are valid for their lengths, and handles are live.
+//! The library's routines are C, generated from the tables in `c/`. Each calls one of the untyped
+//! functions in `entries/`, with a `Call` that says which routine it is and for which type. Those
+//! turn C's pointers into slices and validated transfers, find the `Library`, and call the other
+//! modules, which are its parts and do not know of it. An error ends the job with a message.
+
+/// A [`farspan::Error::Invalid`] with a formatted message, which is made off the caller's fast path.
+macro_rules! invalid {
+    ($($format:tt)*) => {
+        farspan::raw::cold(move || farspan::Error::Invalid(format!($($format)*)))
+    };
+}
 
 mod active_sets;
-mod atomics;
 mod call;
-mod collectives;
 mod contexts;
+mod entries;
 mod environment;
 mod executable;
+mod handles;
 mod heap;
 mod library;
-mod locks;
-mod pool;
 mod symmetric;
 mod teams;
-mod transfers;
-mod watch;
-
-/// Locks a mutex. A panic ends the process, so poisoning has nothing to add.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex
-        .lock()
-        .unwrap_or_else(std::sync::PoisonError::into_inner)
-}
-
-/// A C array, which may be null if it is empty.
-///
-/// # Safety
-/// As for [`std::slice::from_raw_parts`] otherwise.
-unsafe fn array<'a, T>(first: *const T, len: usize) -> &'a [T] {
-    if len == 0 {
-        &[]
-    } else {
-        // SAFETY: the caller's promise.
-        unsafe { std::slice::from_raw_parts(first, len) }
-    }
-}
-
-/// As [`array()`], for writing.
-unsafe fn array_mut<'a, T>(first: *mut T, len: usize) -> &'a mut [T] {
-    if len == 0 {
-        &mut []
-    } else {
-        // SAFETY: the caller's promise.
-        unsafe { std::slice::from_raw_parts_mut(first, len) }
-    }
-}

@@ -1,30 +1,29 @@
-//! The free space of the pools that small objects share.
-//!
-//! It deals in positions, not addresses, so that every PE makes the same choices.
+//! A best-fit free list, for a rank's pages and for the small objects of a symmetric heap.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+/// Free ranges, or gaps, merged where they touch. Equal calls give equal answers on every rank.
 #[derive(Default)]
-pub struct FreeSpace {
+pub struct FreeList {
     /// Start to end.
     by_start: BTreeMap<usize, usize>,
     /// Length and start.
     by_length: BTreeSet<(usize, usize)>,
 }
 
-impl FreeSpace {
-    /// Takes `bytes` from the shortest gap that is sure to hold them at `alignment`, given that
-    /// every gap is aligned to `granule`.
-    pub fn take(&mut self, bytes: usize, alignment: usize, granule: usize) -> Option<usize> {
-        let &(length, gap) = self
-            .by_length
-            .range((bytes + alignment - granule, 0)..)
-            .next()?;
-        self.remove(gap..gap + length);
+impl FreeList {
+    /// Takes `bytes` at a multiple of `alignment` from a gap that is as short as possible.
+    pub fn take(&mut self, bytes: usize, alignment: usize) -> Option<usize> {
+        let fits = |&&(length, gap): &&(usize, usize)| {
+            gap.next_multiple_of(alignment) - gap <= length - bytes
+        };
+        // Searching all the gaps that are a little too short would make aligned requests slow.
+        let shortest = self.by_length.range((bytes, 0)..).next().filter(fits);
+        let ample = || self.by_length.range((bytes + alignment, 0)..).next();
+        let &(length, gap) = shortest.or_else(ample)?;
         let start = gap.next_multiple_of(alignment);
-        self.insert(gap..start);
-        self.insert(start + bytes..gap + length);
+        self.cut(gap..gap + length, start..start + bytes);
         Some(start)
     }
 
@@ -44,8 +43,14 @@ impl FreeSpace {
         range
     }
 
-    /// Forgets a whole gap.
-    pub fn remove(&mut self, gap: Range<usize>) {
+    /// Takes `part` out of `gap`, which [`give`](Self::give) has just returned.
+    pub fn cut(&mut self, gap: Range<usize>, part: Range<usize>) {
+        self.remove(gap.clone());
+        self.insert(gap.start..part.start);
+        self.insert(part.end..gap.end);
+    }
+
+    fn remove(&mut self, gap: Range<usize>) {
         self.by_start.remove(&gap.start);
         self.by_length.remove(&(gap.len(), gap.start));
     }

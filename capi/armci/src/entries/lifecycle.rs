@@ -1,0 +1,55 @@
+//! Starting and ending the library.
+
+use std::ffi::{c_char, c_int};
+use std::sync::Once;
+
+use farspan::Result;
+
+use crate::argument::Text;
+use crate::comm::{self, Comm};
+use crate::export::abort;
+use crate::library::{Library, start_mpi};
+
+fn initialize(parent: Option<Comm>) -> Result<()> {
+    static HOOK: Once = Once::new();
+    Library::initialize(parent)?;
+    HOOK.call_once(|| comm::before_finalize(finalize_with_mpi));
+    Ok(())
+}
+
+/// A program that leaves out `ARMCI_Finalize` must go on serving the others until all are done.
+fn finalize_with_mpi() {
+    if let Err(error) = Library::finalize(usize::MAX) {
+        abort(&format!("MPI_Finalize: {error}"), 1);
+    }
+}
+
+fn give_up(message: String, code: c_int) -> Result<()> {
+    abort(&message, code)
+}
+
+type Arguments = *mut *mut *mut c_char;
+
+exports! { "P":
+    fn ARMCI_Init() -> c_int = initialize(None);
+    fn ARMCI_Init_args(_argc: *mut c_int, _argv: Arguments) -> c_int = initialize(None);
+    fn ARMCI_Init_thread(_level: c_int) -> c_int = initialize(None);
+    fn ARMCI_Init_thread_comm(_level: c_int, comm: Comm) -> c_int = initialize(Some(comm));
+    // Global Arrays goes on only if this is not zero.
+    fn ARMCI_Init_mpi_comm(comm: Comm) -> c_int = initialize(Some(comm)).map(|()| 1);
+    fn ARMCI_Initialized() -> c_int = Ok(c_int::from(Library::get().is_ok()));
+    fn ARMCI_Finalize() -> c_int = Library::finalize(1);
+    // The system takes back everything that a job holds, however it ends.
+    fn ARMCI_Cleanup() = Ok(());
+    fn ARMCI_Error(message: Text, code: c_int)
+        = give_up(format!("ARMCI_Error: {} (code {code})", message.read().unwrap_or_default()), code);
+}
+
+exports! { "p":
+    fn armci_msg_init(_argc: *mut c_int, _argv: Arguments) = {
+        start_mpi();
+        Ok(())
+    };
+    fn armci_msg_finalize() = Library::finalize(usize::MAX).map(|()| comm::finalize());
+    fn armci_msg_abort(code: c_int) = give_up(format!("armci_msg_abort({code})"), code);
+}

@@ -1,0 +1,89 @@
+//! Starting and ending the library, and the queries about it.
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+use std::sync::Once;
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+
+use farspan::{Result, raw};
+
+use crate::call::Call;
+use crate::environment;
+use crate::library::Library;
+use crate::teams::TeamHandle;
+
+/// Programs print these after `shmem_finalize` too.
+static MY_PE: AtomicI32 = AtomicI32::new(-1);
+static N_PES: AtomicI32 = AtomicI32::new(-1);
+
+fn known(number: &AtomicI32) -> Result<c_int> {
+    match number.load(Relaxed) {
+        -1 => Err(invalid!("called before shmem_init")),
+        number => Ok(number),
+    }
+}
+
+fn initialize(call: &Call) -> Result<()> {
+    static FIRST: Once = Once::new();
+    let was_running = Library::running().is_some();
+    Library::initialize()?;
+    let library = Library::get()?;
+    let world = library.world();
+    MY_PE.store(world.rank() as c_int, Relaxed);
+    N_PES.store(world.size() as c_int, Relaxed);
+    FIRST.call_once(|| {
+        super::farspan_shmem_first_start();
+        if world.rank() == 0 {
+            environment::print_information();
+        }
+    });
+    if !was_running {
+        let (pes, node) = (world.size(), world.node_of(world.rank())?);
+        library.debug(call, format_args!("one of {pes}, on node {node}"));
+    }
+    Ok(())
+}
+
+fn exit(status: c_int) -> Result<()> {
+    match Library::running() {
+        Some(library) => raw::exit(library.world(), status),
+        None => std::process::exit(status),
+    }
+}
+
+fn pointer(library: &Library, address: *mut u8, pe: usize) -> Option<*mut u8> {
+    match library.memory.find(address.addr()) {
+        // The caller's globals are mapped twice, and it should get the address that it knows.
+        Some(_) if pe == library.world().rank() => Some(address),
+        Some(location) => location.pointer_on(pe),
+        None => (library.memory.is_constant(address.addr(), 1)).then_some(address),
+    }
+}
+
+entries! {
+    fn loaded(call) = {
+        raw::keep_forks_private();
+        Ok(())
+    };
+    fn start(call) = initialize(call);
+    fn try_start(call) -> c_int
+        = Ok(c_int::from(initialize(call).map_err(|error| call.report(error)).is_err()));
+    fn is_running(call) -> c_int = Ok(c_int::from(Library::running().is_some()));
+    fn finalize(call) = Library::finalize(1);
+    fn finalize_all(call) = Library::finalize(usize::MAX);
+    fn global_exit(call, status: c_int) = exit(status);
+
+    fn my_pe(call) -> c_int = known(&MY_PE);
+    fn n_pes(call) -> c_int = known(&N_PES);
+    fn pe_accessible(call, pe: c_int) -> c_int = Ok(c_int::from((0..known(&N_PES)?).contains(&pe)));
+    fn addr_accessible(call, address: usize, pe: c_int) -> c_int = {
+        let memory = &Library::get()?.memory;
+        let is_symmetric = memory.find(address).is_some() || memory.is_constant(address, 1);
+        Ok(c_int::from(is_symmetric && (0..known(&N_PES)?).contains(&pe)))
+    };
+    fn team_ptr(call, team: TeamHandle, address: *mut u8, pe: c_int) -> *mut u8 = {
+        let library = Library::get()?;
+        let pe = library.teams.get(team)?.and_then(|entry| entry.team.world_rank(pe as usize).ok());
+        Ok(pe.and_then(|pe| pointer(library, address, pe)).unwrap_or(null_mut()))
+    };
+}

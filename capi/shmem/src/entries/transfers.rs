@@ -1,0 +1,283 @@
+//! Puts, gets, accumulates and atomics, and ordering and completing them.
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+use std::sync::atomic::{Ordering, fence};
+
+use farspan::raw::{
+    self, Action, AtomicOp, ElementType, Level, Mode, Plan, Rmw, Shape, SignalOp, Ticket, Transfer,
+    Update,
+};
+use farspan::{Complex32, Complex64, Error, Result, Signal, bf16, f16};
+
+use super::array;
+use crate::call::Call;
+use crate::contexts::ContextHandle;
+use crate::library::Library;
+use crate::symmetric::not_symmetric;
+use crate::teams::world_pe;
+
+/// The most levels of an N-level transfer.
+const MAX_LEVELS: usize = 8;
+
+/// The arguments that all transfers have.
+#[derive(Clone, Copy)]
+struct Ends {
+    context: ContextHandle,
+    dest: *mut u8,
+    source: *const u8,
+    pe: c_int,
+}
+
+impl Ends {
+    /// # Safety
+    /// The local side of `shape` is valid until the call returns, if it blocks, and else until the
+    /// next quiet.
+    #[inline(always)]
+    unsafe fn submit(
+        self,
+        action: Action,
+        shape: Shape,
+        signal: Option<(usize, Signal)>,
+        mode: Mode,
+    ) -> Result<()> {
+        let library = Library::get()?;
+        let context = &library.contexts.get(self.context)?.context;
+        let pe = world_pe(context, self.pe)?;
+        let is_get = matches!(action, Action::Get);
+        let (local, remote) = match signal {
+            _ if is_get => (self.dest, self.source.addr()),
+            // An empty payload may have any address, and its signal still goes.
+            Some((word, _)) if shape.bytes() == 0 => (null_mut(), word),
+            _ => (self.source.cast_mut(), self.dest.addr()),
+        };
+        let Some(location) = library.memory.find(remote) else {
+            return match signal {
+                None if shape.bytes() == 0 => Ok(()),
+                // SAFETY: `local` is the destination of a get, which is valid for the shape.
+                _ if is_get => unsafe { get_constant(library, remote, local, shape) },
+                _ => Err(not_symmetric(remote)),
+            };
+        };
+        let signal = match signal {
+            Some((word, signal)) => Some(SignalOp {
+                word: library.memory.locate(word)?.on(pe)?,
+                op: signal.into(),
+            }),
+            None => None,
+        };
+        let refused = |error| refused(shape.bytes(), remote, self.pe, error);
+        // SAFETY: the local side is valid for as long as `mode` lets the transfer last.
+        let transfer =
+            unsafe { Transfer::from_raw(action, location.on(pe)?, local, shape, signal) };
+        raw::submit(context, transfer.map_err(refused)?, mode).map(drop)
+    }
+}
+
+#[cold]
+fn refused(bytes: usize, address: usize, pe: c_int, error: Error) -> Error {
+    invalid!("{bytes} bytes at {address:#x} on PE {pe}: {error}")
+}
+
+/// Serves a get of a `const` global from this PE's own copy, and refuses any other address.
+///
+/// # Safety
+/// `local` is valid as the destination of `shape`.
+#[cold]
+unsafe fn get_constant(library: &Library, from: usize, local: *mut u8, shape: Shape) -> Result<()> {
+    let plan = match shape {
+        Shape::Strided(plan) => plan,
+        _ => &Plan::contiguous(shape.bytes()),
+    };
+    let reach = plan.src_reach();
+    if !(library.memory).is_constant(from.wrapping_sub(reach.below), reach.below + reach.above) {
+        return Err(not_symmetric(from));
+    }
+    // SAFETY: the source lies in a mapped segment of the executable, and `local` fits the plan.
+    unsafe { raw::copy(plan, std::ptr::with_exposed_provenance(from), local) };
+    Ok(())
+}
+
+/// `counts[0]` contiguous elements, repeated `counts[n + 1]` times at the `n`th strides.
+#[inline(always)]
+fn plan(call: &Call, counts: &[usize], dest: &[isize], source: &[isize]) -> Result<Plan> {
+    // A stride that saturates is refused with the plan, unless its level does not repeat.
+    let in_bytes = |stride: isize| stride.saturating_mul(call.bytes() as isize);
+    let levels = (1..counts.len()).map(|level| Level {
+        count: counts[level],
+        src_stride: in_bytes(source[level - 1]),
+        dst_stride: in_bytes(dest[level - 1]),
+    });
+    Ok(Plan::new(call.size_of(counts[0])?, levels)?)
+}
+
+/// # Safety
+/// Unless they are null, `counts` has `levels + 1` entries and the strides have `levels`.
+unsafe fn plan_of_levels(
+    call: &Call,
+    counts: *const usize,
+    [dest, source]: [*const isize; 2],
+    levels: c_int,
+) -> Result<Plan> {
+    let levels @ ..=MAX_LEVELS = levels as usize else {
+        return Err(invalid!(
+            "levels is {levels}, but must be from 0 to {MAX_LEVELS}"
+        ));
+    };
+    // SAFETY: these are the lengths of the arrays.
+    unsafe {
+        let dest = array("dest_strides", dest, levels)?;
+        let source = array("source_strides", source, levels)?;
+        plan(call, array("counts", counts, levels + 1)?, dest, source)
+    }
+}
+
+#[inline(always)]
+fn signal(value: u64, op: c_int) -> Result<Signal> {
+    match op {
+        0 => Ok(Signal::Set(value)),
+        1 => Ok(Signal::Add(value)),
+        _ => Err(invalid!(
+            "sig_op is {op}, not SHMEM_SIGNAL_SET or SHMEM_SIGNAL_ADD"
+        )),
+    }
+}
+
+macro_rules! transfers {
+    ($($action:ident, $mode:ident: $contiguous:ident $strided:ident $($signalled:ident)?;)*) => {
+        entries! { unsafe: $(
+            fn $contiguous(
+                call, context: ContextHandle, dest: *mut u8, source: *const u8, count: usize, pe: c_int,
+            ) = {
+                let shape = Shape::Contiguous(call.size_of(count)?);
+                Ends { context, dest, source, pe }.submit(Action::$action, shape, None, Mode::$mode)
+            };
+            fn $strided(
+                call, context: ContextHandle, dest: *mut u8, dest_strides: *const isize,
+                source: *const u8, source_strides: *const isize, counts: *const usize, levels: c_int,
+                pe: c_int,
+            ) = {
+                let plan = plan_of_levels(call, counts, [dest_strides, source_strides], levels)?;
+                Ends { context, dest, source, pe }.submit(Action::$action, Shape::of(&plan), None, Mode::$mode)
+            };
+            $(fn $signalled(
+                call, context: ContextHandle, dest: *mut u8, source: *const u8, count: usize,
+                word: usize, value: u64, op: c_int, pe: c_int,
+            ) = {
+                let (shape, signal) = (Shape::Contiguous(call.size_of(count)?), signal(value, op)?);
+                Ends { context, dest, source, pe }.submit(Action::Put, shape, Some((word, signal)), Mode::$mode)
+            };)?
+        )* }
+    };
+}
+
+transfers! {
+    Put, Blocking: put put_strided put_signal;
+    Put, NonBlocking: put_nbi put_strided_nbi put_signal_nbi;
+    Get, Blocking: get get_strided;
+    Get, NonBlocking: get_nbi get_strided_nbi;
+}
+
+macro_rules! blocks {
+    ($($action:ident: $name:ident;)*) => {
+        entries! { unsafe: $(
+            fn $name(
+                call, context: ContextHandle, dest: *mut u8, source: *const u8,
+                dest_stride: isize, source_stride: isize, block: usize, blocks: usize, pe: c_int,
+            ) = {
+                let plan = plan(call, &[block, blocks], &[dest_stride], &[source_stride])?;
+                Ends { context, dest, source, pe }.submit(Action::$action, Shape::of(&plan), None, Mode::Blocking)
+            };
+        )* }
+    };
+}
+
+blocks! {
+    Put: ibput;
+    Get: ibget;
+}
+
+/// Operands and results are the numbers that have their bits.
+///
+/// # Safety
+/// `previous` is null, or valid for one element until the call returns, if it blocks, and else
+/// until the next quiet.
+#[inline(always)]
+unsafe fn atomic(
+    call: &Call,
+    (context, word, pe): (ContextHandle, usize, c_int),
+    [operand, expected]: [u64; 2],
+    previous: *mut u8,
+    mode: Mode,
+) -> Result<()> {
+    let library = Library::get()?;
+    let context = &library.contexts.get(context)?.context;
+    let world_pe = world_pe(context, pe)?;
+    let place = library.memory.locate(word)?.on(world_pe)?;
+    let op = AtomicOp {
+        kind: call.atomic,
+        wide: call.bytes() == 8,
+        operand,
+        expected,
+    };
+    // SAFETY: `previous` is null, or as wide as the word and valid for as long as the atomic lasts.
+    let rmw = unsafe { Rmw::from_raw(place, op, previous) };
+    let rmw = rmw.map_err(|error| refused(call.bytes(), word, pe, error))?;
+    raw::atomic(context, rmw, mode).map(drop)
+}
+
+entries! { unsafe:
+    fn accumulate(
+        call, context: ContextHandle, dest: *mut u8, dest_strides: *const isize, source: *const u8,
+        source_strides: *const isize, scale: *const u8, counts: *const usize, levels: c_int, pe: c_int,
+    ) = {
+        let update = match call.element() {
+            Some(ElementType::I32) => Update::add::<i32>(*scale.cast()),
+            Some(ElementType::I64) => Update::add::<i64>(*scale.cast()),
+            Some(ElementType::F16) => Update::add::<f16>(*scale.cast()),
+            Some(ElementType::Bf16) => Update::add::<bf16>(*scale.cast()),
+            Some(ElementType::F32) => Update::add::<f32>(*scale.cast()),
+            Some(ElementType::F64) => Update::add::<f64>(*scale.cast()),
+            Some(ElementType::C32) => Update::add::<Complex32>(*scale.cast()),
+            Some(ElementType::C64) => Update::add::<Complex64>(*scale.cast()),
+            other => unreachable!("{other:?} has no accumulate"),
+        };
+        let plan = plan_of_levels(call, counts, [dest_strides, source_strides], levels)?;
+        let ends = Ends { context, dest, source, pe };
+        ends.submit(Action::Accumulate(&update), Shape::of(&plan), None, Mode::Blocking)
+    };
+
+    fn atomic(call, context: ContextHandle, word: usize, operand: u64, pe: c_int)
+        = atomic(call, (context, word, pe), [operand, 0], null_mut(), Mode::Blocking);
+    fn fetch_atomic(
+        call, context: ContextHandle, word: usize, operand: u64, expected: u64, pe: c_int,
+    ) -> u64 = {
+        let mut previous = [0; 8];
+        atomic(call, (context, word, pe), [operand, expected], previous.as_mut_ptr(), Mode::Blocking)?;
+        Ok(match call.bytes() {
+            8 => u64::from_ne_bytes(previous),
+            _ => bytemuck::pod_read_unaligned::<u32>(&previous[..4]).into(),
+        })
+    };
+    fn fetch_atomic_nbi(
+        call, context: ContextHandle, word: usize, operand: u64, expected: u64, pe: c_int, fetch: *mut u8,
+    ) = atomic(call, (context, word, pe), [operand, expected], fetch, Mode::NonBlocking);
+
+    fn pe_quiet(call, context: ContextHandle, pes: *const c_int, count: usize)
+        = Library::get()?.contexts.if_valid(context, |entry| {
+            array("target_pes", pes, count)?.iter().try_for_each(|&pe| {
+                world_pe(&entry.context, pe)?;
+                entry.context.fence(pe as usize)
+            })
+        });
+}
+
+entries! {
+    // Operations that have been waited for take effect before later ones, so this needs no round trip.
+    fn fence(call, context: ContextHandle) = Library::get()?.contexts.if_valid(context, |entry| {
+        fence(Ordering::AcqRel);
+        raw::wait(&entry.context, Ticket::ALL)
+    });
+    fn quiet(call, context: ContextHandle)
+        = Library::get()?.contexts.if_valid(context, |entry| entry.context.fence_all());
+}

@@ -1,0 +1,45 @@
+//! The untyped layer under this project's own C libraries and command.
+//!
+//! It is not part of the stable API: those crates pin this crate's exact version. It deals in
+//! bytes and addresses, and in things that outlive a call, where the typed API uses borrows.
+//!
+//! | File | What it gives |
+//! |---|---|
+//! | `jobs.rs` | Jobs that start and end in separate calls, and a library's one instance |
+//! | `windows.rs`, `address_map.rs` | Windows of bytes, and finding one by an address in it |
+//! | `operations.rs` | Starting an operation, and waiting for its ticket or for a word |
+//! | `owning.rs` | Requests that own their buffers, and guards that own their mutexes |
+//! | `host.rs` | What the command asks about this machine |
+
+mod address_map;
+mod host;
+mod jobs;
+mod operations;
+mod owning;
+mod windows;
+
+pub use address_map::{AddressMap, HINT_BYTES, Mapping};
+pub use farspan_accumulate::{ElementType, Reduction, Update};
+pub use farspan_strided::{Level, Places, Plan, Vector, copy, pack, unpack};
+pub use host::*;
+pub use jobs::*;
+pub use operations::*;
+pub use owning::*;
+pub use windows::*;
+
+pub use crate::access::{Allocation, WordLock};
+#[cfg(feature = "mpi")]
+pub use crate::boot::mpi;
+pub use crate::boot::{Boot, lock};
+pub use crate::job::Job;
+pub use crate::memory::{AtomicKind, AtomicOp, Contents, FreeList, keep_forks_private};
+pub use crate::route::{Action, Mode, Place, Rmw, Shape, SignalOp, Target, Ticket, Transfer};
+pub use crate::team::MeetingPlace;
+pub use crate::team::untyped::{Operand, all_reduce, prefix_sum};
+
+/// Calls `run` out of line, so that building an error does not weigh on the caller's fast path.
+#[cold]
+#[inline(never)]
+pub fn cold<T>(run: impl FnOnce() -> T) -> T {
+    run()
+}
