@@ -1,28 +1,26 @@
-//! Untyped memory that a team allocated together, and letting go of it without a collective.
+//! Untyped memory that a team allocated together, and releasing it without a collective.
 
+use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
 
-use super::Context;
+use super::{BytesMut, Context};
 use crate::Result;
 use crate::memory::Segment;
 use crate::route::Target;
 
 /// Bytes on every member of a team. A [`Window`](crate::Window) is its typed form.
 pub struct Allocation {
-    arena: *mut u8,
+    /// The address at which this process has mapped the arena.
+    arena: usize,
     /// By member; empty once freed.
     segments: Box<[Segment]>,
     /// The default context of the team.
     pub(crate) context: Context,
 }
 
-// SAFETY: the pointer is only used for transfers, which any thread may make.
-unsafe impl Send for Allocation {}
-// SAFETY: as above.
-unsafe impl Sync for Allocation {}
-
 impl Allocation {
-    /// Every member holds the first segment; the others have one holder, the first one's last.
+    /// The reference count that this rank's part starts with. Every member releases rank 0's part
+    /// when it drops the allocation, and the last to do so releases all the others.
     pub(crate) fn holders(context: &Context) -> u32 {
         if context.rank() == 0 {
             context.size() as u32
@@ -39,7 +37,7 @@ impl Allocation {
             }
         }
         Self {
-            arena: context.runtime().arena.base(),
+            arena: context.runtime().arena.base().expose_provenance(),
             segments,
             context: context.clone(),
         }
@@ -50,7 +48,7 @@ impl Allocation {
     pub fn target(&self, rank: usize) -> Result<Target<'_>> {
         let member = self.context.group.member(rank)?;
         Ok(Target {
-            arena: self.arena,
+            arena: with_exposed_provenance_mut(self.arena),
             segment: &self.segments[rank],
             member,
         })
@@ -61,7 +59,7 @@ impl Allocation {
     pub fn own(&self) -> Target<'_> {
         let rank = self.context.rank();
         Target {
-            arena: self.arena,
+            arena: with_exposed_provenance_mut(self.arena),
             segment: &self.segments[rank],
             member: &self.context.group.members[rank],
         }
@@ -70,7 +68,12 @@ impl Allocation {
     /// The first byte of the caller's own part. It is aligned to a page.
     #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
-        self.arena.wrapping_add(self.own().segment.offset)
+        self.own_bytes().as_ptr()
+    }
+
+    #[inline(always)]
+    pub(crate) fn own_bytes(&self) -> BytesMut<'_> {
+        BytesMut::of(self.own()).expect("a rank is on its own node")
     }
 
     /// The members of its team.
@@ -95,7 +98,7 @@ impl Allocation {
         self.context.runtime().free(slot)
     }
 
-    fn let_go(&self) -> Result<()> {
+    fn release(&self) -> Result<()> {
         let (runtime, router) = (self.context.runtime(), &self.context.router);
         runtime.check_running()?;
         // Nothing of this rank's may still be on its way when the memory is reused.
@@ -111,7 +114,7 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         if !self.segments.is_empty() && !std::thread::panicking() {
             // On an error the memory stays until the job ends, and the next fence reports it.
-            let _ = self.let_go();
+            let _ = self.release();
         }
     }
 }

@@ -18,26 +18,26 @@ pub struct Context {
     pub(crate) router: Arc<Router>,
     /// Gives rank numbers their meaning.
     pub(crate) group: Arc<Group>,
-    _lease: Option<Arc<Lease>>,
+    _completer: Option<Arc<CompleteOnDrop>>,
 }
 
-/// Completes a stream when the program lets go of it. The stream itself may live a little longer,
-/// in the hands of a thread that is fencing all streams.
-struct Lease(Arc<Router>);
+/// Completes a context's operations when the program drops its last clone. The router itself may
+/// live a little longer, in the hands of a thread that is fencing all contexts.
+struct CompleteOnDrop(Arc<Router>);
 
-impl Drop for Lease {
+impl Drop for CompleteOnDrop {
     fn drop(&mut self) {
         self.0.complete();
     }
 }
 
 impl Context {
-    /// A team's view of a stream that others use too.
+    /// A team's default context. All teams share its router.
     pub(crate) fn shared(router: Arc<Router>, group: Arc<Group>) -> Self {
         Self {
             router,
             group,
-            _lease: None,
+            _completer: None,
         }
     }
 
@@ -51,7 +51,7 @@ impl Context {
     pub fn new_context(&self) -> Self {
         let router = Router::new(self.runtime());
         Self {
-            _lease: Some(Arc::new(Lease(router.clone()))),
+            _completer: Some(Arc::new(CompleteOnDrop(router.clone()))),
             router,
             group: self.group.clone(),
         }

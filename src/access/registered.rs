@@ -66,7 +66,7 @@ impl<T> Deref for Buffer<T> {
 
 impl<T> DerefMut for Buffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as above.
+        // SAFETY: the memory is this buffer's alone, which is borrowed mutably.
         unsafe { &mut *self.elements() }
     }
 }

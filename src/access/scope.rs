@@ -5,8 +5,8 @@ use std::mem::MaybeUninit;
 
 use farspan_accumulate::{Element, Integer, Update};
 
-use super::buffer::Lend;
-use super::transfer::{signal_op, with_transfer};
+use super::buffer::{Lend, with_transfer};
+use super::transfer::signal_op;
 use super::{Atomic, Context, Destination, Remote, Source, Word};
 use crate::memory::{Awaited, Poll, Wakeup};
 use crate::route::{Action, Mode, Rmw, SignalOp, Ticket, Transfer};
@@ -240,14 +240,17 @@ impl<'env> Scope<'env> {
         if handles.is_empty() {
             return Ok(None);
         }
-        let mut race = Race { handles, winner: 0 };
+        let mut any = AnyPending {
+            handles,
+            first_done: 0,
+        };
         let what = || "any of several transfers".to_owned();
         self.context
             .runtime()
             .waiter
-            .wait(Wakeup::Silent, &what, &mut race)?;
-        let winner = race.winner;
-        Ok(Some((winner, handles.remove(winner).wait()?)))
+            .wait(Wakeup::Silent, &what, &mut any)?;
+        let first_done = any.first_done;
+        Ok(Some((first_done, handles.remove(first_done).wait()?)))
     }
 
     /// Waits for the context's operations on `rank`, as if for each of their handles.
@@ -264,16 +267,16 @@ impl<'env> Scope<'env> {
     }
 }
 
-struct Race<'a, 'scope, B> {
+struct AnyPending<'a, 'scope, B> {
     handles: &'a [Pending<'scope, B>],
-    winner: usize,
+    first_done: usize,
 }
 
-impl<B> Awaited for Race<'_, '_, B> {
+impl<B> Awaited for AnyPending<'_, '_, B> {
     fn poll(&mut self) -> Result<Poll> {
         for (index, handle) in self.handles.iter().enumerate() {
             if handle.test()? {
-                self.winner = index;
+                self.first_done = index;
                 return Ok(Poll::Ready);
             }
         }

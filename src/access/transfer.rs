@@ -1,87 +1,11 @@
-//! Blocking put, get and accumulate, and the step from typed sides to a transfer.
+//! Blocking put, get and accumulate.
 
 use farspan_accumulate::{Element, Integer, Update};
-use farspan_strided::{Places, Plan, Vector};
 
-use super::buffer::Local;
-use super::selection::Checked;
+use super::buffer::with_transfer;
 use super::{Context, Destination, Remote, Source};
-use crate::route::{Action, Mode, Shape, SignalOp, Transfer};
-use crate::{Error, Result, Route, Signal};
-
-/// Checks and normalizes the two sides, and hands the transfer to `run`.
-#[inline(always)]
-pub(super) fn with_transfer<'local, T: Element, R>(
-    action: Action,
-    remote: Remote<T>,
-    local: Local<'local, T>,
-    signal: Option<SignalOp>,
-    run: impl FnOnce(Transfer<'_, 'local>) -> Result<R>,
-) -> Result<R> {
-    let selected = local.selection.check(local.len, Error::Layout)?;
-    if selected.len() != remote.len() {
-        return Err(Error::LengthMismatch {
-            local: selected.len(),
-            remote: remote.len(),
-        });
-    }
-    let (src, dst) = if matches!(action, Action::Get) {
-        (remote.elements, selected)
-    } else {
-        (selected, remote.elements)
-    };
-    let (plan, vector);
-    let shape = match (src, dst) {
-        (Checked::Run { len, .. }, Checked::Run { .. }) => Shape::Contiguous(len * size_of::<T>()),
-        (Checked::Listed(_), _) | (_, Checked::Listed(_)) => {
-            vector = list::<T>(src, dst)?;
-            Shape::Vector(&vector)
-        }
-        _ => {
-            plan = match (src, dst) {
-                (Checked::Strided(src), Checked::Strided(dst)) => {
-                    Plan::between(src, dst, size_of::<T>())?
-                }
-                (Checked::Strided(src), _) => Plan::gathering(src, size_of::<T>())?,
-                (_, Checked::Strided(dst)) => Plan::scattering(dst, size_of::<T>())?,
-                _ => unreachable!("one side is strided"),
-            };
-            Shape::of(&plan)
-        }
-    };
-    assert!(local.is_writable || !matches!(action, Action::Get));
-    let base = local.start.wrapping_add(selected.base()).cast();
-    // SAFETY: the shape's local side is the selection, which was checked against the memory that
-    // `local` borrows. For a get that borrow is mutable.
-    run(unsafe { Transfer::from_raw(action, remote.base(), base, shape, signal) }?)
-}
-
-fn list<'a, T>(src: Checked<'a>, dst: Checked<'a>) -> Result<Vector<'a>> {
-    let (blocks, src, dst) = match (src, dst) {
-        (Checked::Listed(src), Checked::Run { .. }) => (src, src.places::<T>(), Places::Packed),
-        (Checked::Run { .. }, Checked::Listed(dst)) => (dst, Places::Packed, dst.places::<T>()),
-        (Checked::Listed(src), Checked::Listed(dst)) if src.len == dst.len => {
-            (src, src.places::<T>(), dst.places::<T>())
-        }
-        (Checked::Listed(src), Checked::Listed(dst)) => {
-            return Err(Error::invalid(format!(
-                "the source has blocks of {} elements, but the destination of {}",
-                src.len, dst.len
-            )));
-        }
-        _ => {
-            return Err(Error::invalid(
-                "an address list goes with a range or a list, not a layout",
-            ));
-        }
-    };
-    Ok(Vector::new(
-        blocks.len.saturating_mul(size_of::<T>()),
-        blocks.starts.len(),
-        src,
-        dst,
-    )?)
-}
+use crate::route::{Action, Mode, Shape, SignalOp};
+use crate::{Result, Route, Signal};
 
 #[inline(always)]
 pub(super) fn signal_op(word: Remote<u64>, signal: Signal) -> Result<Option<SignalOp>> {
@@ -204,11 +128,7 @@ impl Context {
             Operation::Get => Action::Get,
             Operation::Accumulate => Action::Accumulate(&update),
         };
-        // Any source can be asked about as the destination of a get, since nothing is submitted.
-        let local = Local {
-            is_writable: true,
-            ..local.lend()
-        };
+        let local = local.lend().for_explaining();
         with_transfer(action, remote, local, None, |transfer| {
             let counts = match transfer.shape() {
                 Shape::Contiguous(_) => Vec::new(),

@@ -1,14 +1,12 @@
 //! Waiting for, and testing, words in this rank's own memory.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::Acquire};
-
 use std::time::Instant;
 
 use farspan_accumulate::Integer;
 
 use super::selection::Checked;
-use super::{Context, Selection, Window};
+use super::{Bytes, Context, Selection, Window};
 use crate::memory::Wakeup;
 use crate::observe::Activity;
 use crate::{Error, Result};
@@ -46,7 +44,7 @@ impl Compare {
 #[derive(Clone, Copy, Debug)]
 pub struct Watch<'a, T> {
     context: &'a Context,
-    words: *const [T],
+    words: Bytes<'a>,
     compare: Compare,
     value: T,
     values: Option<&'a [T]>,
@@ -69,16 +67,10 @@ impl Context {
                 "watched words are an index or a range, not a layout or list",
             ));
         };
-        let first = window.allocation.as_ptr().cast::<T>().wrapping_add(start);
-        // SAFETY: the words are within the window, which is borrowed.
-        Ok(unsafe {
-            Watch::new(
-                self,
-                std::ptr::slice_from_raw_parts(first, len),
-                compare,
-                value,
-            )
-        })
+        let words = window
+            .own_bytes()
+            .at(start * size_of::<T>(), len * size_of::<T>());
+        Ok(Watch::new(self, words.into(), compare, value))
     }
 
     /// Waits until this rank's word at `index` satisfies `word compare value`, and returns what it
@@ -130,15 +122,8 @@ impl Context {
 }
 
 impl<'a, T: Integer> Watch<'a, T> {
-    /// # Safety
-    /// `words` are aligned and readable for `'a`.
     #[inline]
-    pub(crate) unsafe fn new(
-        context: &'a Context,
-        words: *const [T],
-        compare: Compare,
-        value: T,
-    ) -> Self {
+    pub(crate) fn new(context: &'a Context, words: Bytes<'a>, compare: Compare, value: T) -> Self {
         Self {
             context,
             words,
@@ -149,8 +134,13 @@ impl<'a, T: Integer> Watch<'a, T> {
         }
     }
 
+    #[inline]
+    fn len(&self) -> usize {
+        self.words.len() / size_of::<T>()
+    }
+
     fn one_each<U>(&self, list: &'a [U]) -> Result<Option<&'a [U]>> {
-        let (local, remote) = (list.len(), self.words.len());
+        let (local, remote) = (list.len(), self.len());
         if local == remote {
             Ok(Some(list))
         } else {
@@ -179,22 +169,12 @@ impl<'a, T: Integer> Watch<'a, T> {
     }
 
     fn watched(&self) -> impl Iterator<Item = usize> {
-        (0..self.words.len()).filter(|&index| self.is_watched(index))
+        (0..self.len()).filter(|&index| self.is_watched(index))
     }
 
     #[inline]
     fn load(&self, index: usize) -> T {
-        assert!(index < self.words.len());
-        let word = self.words.cast::<T>().cast_mut().wrapping_add(index);
-        // SAFETY: the word is aligned and readable, and the atomic has its size.
-        unsafe {
-            match size_of::<T>() {
-                1 => bytemuck::cast(AtomicU8::from_ptr(word.cast()).load(Acquire)),
-                2 => bytemuck::cast(AtomicU16::from_ptr(word.cast()).load(Acquire)),
-                4 => bytemuck::cast(AtomicU32::from_ptr(word.cast()).load(Acquire)),
-                _ => bytemuck::cast(AtomicU64::from_ptr(word.cast()).load(Acquire)),
-            }
-        }
+        self.words.load(index * size_of::<T>())
     }
 
     #[inline]
@@ -205,14 +185,15 @@ impl<'a, T: Integer> Watch<'a, T> {
     fn holds(&self, index: usize) -> bool {
         let holds = self.compare.holds(self.load(index), self.value(index));
         if holds {
-            self.saw(index);
+            self.tell_checker(index);
         }
         holds
     }
 
+    /// Tells the race checker that the caller acts on the word at `index`.
     #[inline]
-    fn saw(&self, index: usize) {
-        let address = self.words.cast::<T>().wrapping_add(index).addr();
+    fn tell_checker(&self, index: usize) {
+        let address = self.words.as_ptr().addr() + index * size_of::<T>();
         self.context.runtime().saw(address, size_of::<T>());
     }
 
@@ -236,7 +217,7 @@ impl<'a, T: Integer> Watch<'a, T> {
             seen = self.load(index);
             self.compare.holds(seen, value)
         })?;
-        self.saw(index);
+        self.tell_checker(index);
         Ok(seen)
     }
 
@@ -249,8 +230,8 @@ impl<'a, T: Integer> Watch<'a, T> {
                 .wrapping_mul(6_364_136_223_846_793_005)
                 .wrapping_add(1),
         );
-        let start = (STATE.get() >> 32) as usize % self.words.len().max(1);
-        (start..self.words.len())
+        let start = (STATE.get() >> 32) as usize % self.len().max(1);
+        (start..self.len())
             .chain(0..start)
             .find(|&index| self.is_watched(index) && self.holds(index))
     }

@@ -49,15 +49,6 @@ impl<T: Element> Window<T> {
         })
     }
 
-    /// The same memory as elements of another type, as for a signal beside its payload. Bytes that
-    /// do not fill a last element are left out. Local.
-    #[inline(always)]
-    pub fn cast<U: Element>(&self) -> &Window<U> {
-        // SAFETY: every window is just its allocation, whose parts are aligned to pages, and any
-        // bits are a valid element.
-        unsafe { &*std::ptr::from_ref(self).cast() }
-    }
-
     /// The number of elements on `rank`.
     pub fn len_at(&self, rank: usize) -> Result<usize> {
         Ok(self.allocation.target(rank)?.bytes() / size_of::<T>())

@@ -1,10 +1,9 @@
 //! How users say who owns what, and checking it against a shape and a team.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-
 use super::grid::{Axes, Cut, Grid, MAX_AXES};
 use super::invalid;
-use crate::{Op, Result, Team};
+use crate::Result;
+use crate::team::Collective;
 
 /// How an array's elements are dealt to the ranks.
 ///
@@ -13,14 +12,14 @@ use crate::{Op, Result, Team};
 /// for each axis, which is checked when an array is made.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Distribution {
-    kind: Kind,
+    kind: Partition,
     parts: Option<Vec<usize>>,
     ghosts: Option<Vec<usize>>,
     periodic: Option<Vec<bool>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-enum Kind {
+enum Partition {
     #[default]
     Regular,
     Irregular(Vec<Vec<usize>>),
@@ -37,7 +36,7 @@ impl Distribution {
     pub fn irregular(lengths: impl IntoIterator<Item = impl AsRef<[usize]>>) -> Self {
         let lengths = lengths.into_iter().map(|axis| axis.as_ref().to_vec());
         Self {
-            kind: Kind::Irregular(lengths.collect()),
+            kind: Partition::Irregular(lengths.collect()),
             ..Self::default()
         }
     }
@@ -45,7 +44,7 @@ impl Distribution {
     /// Blocks of the shape `block`, dealt to the parts of each axis in turn, as in ScaLAPACK.
     pub fn cyclic(block: impl AsRef<[usize]>) -> Self {
         Self {
-            kind: Kind::Cyclic(block.as_ref().to_vec()),
+            kind: Partition::Cyclic(block.as_ref().to_vec()),
             ..Self::default()
         }
     }
@@ -73,18 +72,17 @@ impl Distribution {
     }
 
     /// Collective. After it, all members come to the same verdict on their arguments.
-    pub(super) fn check_agreed(&self, team: &Team, shape: &[usize]) -> Result<()> {
-        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one((self, shape));
-        let mut extremes = [hash, !hash];
-        team.all_reduce_in_place(Op::Max, &mut extremes)?;
-        if extremes == [hash, !hash] {
-            return Ok(());
-        }
-        Err(invalid(format!(
-            "the ranks differ on an array's shape or distribution: rank {} has {shape:?} and \
-             {self:?}",
-            team.rank()
-        )))
+    pub(super) fn check_agreed(&self, collective: &mut Collective, shape: &[usize]) -> Result<()> {
+        let (mine, rank) = (format!("{shape:?} and {self:?}"), collective.team.rank());
+        let first = collective.first_text(Some(&mine))?;
+        let complaint = first.filter(|first| *first != mine).map(|first| {
+            format!(
+                "the ranks differ on an array's shape or distribution: rank 0 has {first}, but \
+                 rank {rank} has {mine}"
+            )
+        });
+        let complaint = collective.first_text(complaint.as_deref())?;
+        complaint.map_or(Ok(()), |complaint| Err(invalid(complaint)))
     }
 
     pub(super) fn grid(&self, shape: &[usize], ranks: usize, element_bytes: usize) -> Result<Grid> {
@@ -117,7 +115,7 @@ impl Distribution {
             ghosts,
             periodic,
         };
-        if grid.has_ghosts() && matches!(self.kind, Kind::Cyclic(_)) {
+        if grid.has_ghosts() && matches!(self.kind, Partition::Cyclic(_)) {
             return Err(invalid(
                 "ghost cells need regular or irregular blocks, not a cyclic distribution".into(),
             ));
@@ -138,11 +136,11 @@ impl Distribution {
         };
         let axes = 0..shape.len();
         match &self.kind {
-            Kind::Regular => {
+            Partition::Regular => {
                 let parts = parts_or(choose_parts(shape, ranks))?;
                 Ok(axes.map(|at| Cut::even(shape[at], parts[at])).collect())
             }
-            Kind::Cyclic(block) => {
+            Partition::Cyclic(block) => {
                 check_axes("block lengths", block.len(), shape)?;
                 if block.contains(&0) {
                     return Err(invalid(format!("the cyclic block {block:?} is empty")));
@@ -152,7 +150,7 @@ impl Distribution {
                 let cut = |at: usize| Cut::cyclic(shape[at], block[at], parts[at]);
                 Ok(axes.map(cut).collect())
             }
-            Kind::Irregular(lengths) => {
+            Partition::Irregular(lengths) => {
                 check_axes("lists of block lengths", lengths.len(), shape)?;
                 let listed: Axes<usize> = lengths.iter().map(Vec::len).collect();
                 let parts = parts_or(listed.clone())?;

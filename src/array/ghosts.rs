@@ -8,18 +8,18 @@ use std::collections::BTreeMap;
 
 use smallvec::SmallVec;
 
-use super::grid::{Axes, Grid};
-use super::pieces::{Pieces, Span};
+use super::grid::Grid;
+use super::pieces::{AxisSpan, Pieces};
 use super::{Storage, invalid};
-use crate::{Atomic, Compare, Element, Layout, Result, Signal, Strided, Team, Window};
+use crate::team::Collective;
+use crate::{Atomic, Compare, Element, Layout, Part, Result, Signal, Team, Window};
 
 /// Stands in for the round of a rank that will start no more.
 const LEFT: u64 = u64::MAX;
 
 /// Some of this rank's elements, and the ghost cells that mirror them.
 struct Face {
-    from: isize,
-    strides: Axes<isize>,
+    from: Layout,
     to: Layout,
 }
 
@@ -32,16 +32,15 @@ struct Neighbour {
     arrived: usize,
 }
 
-pub(super) struct Exchange {
+pub(super) struct GhostExchange {
     /// For each neighbour, the last round for which it is ready; then for each, its pieces so far.
     signals: Window<u64>,
     neighbours: Vec<Neighbour>,
 }
 
-impl Exchange {
-    /// Collective.
-    pub(super) fn new(team: &Team, grid: &Grid) -> Result<Self> {
-        let mut neighbours = Vec::new();
+impl GhostExchange {
+    pub(super) fn new(collective: &mut Collective, grid: &Grid) -> Result<Self> {
+        let (team, mut neighbours) = (collective.team, Vec::new());
         for (rank, faces) in faces(grid, team.rank())? {
             let theirs = self::faces(grid, rank)?;
             let ready = theirs.range(..team.rank()).count();
@@ -53,12 +52,12 @@ impl Exchange {
             });
         }
         Ok(Self {
-            signals: team.allocate(2 * neighbours.len())?,
+            signals: collective.allocate(2 * neighbours.len())?,
             neighbours,
         })
     }
 
-    fn announce(&self, team: &Team, round: u64) -> Result<()> {
+    fn signal_ready(&self, team: &Team, round: u64) -> Result<()> {
         self.neighbours.iter().try_for_each(|neighbour| {
             let word = self.signals.at(neighbour.rank, neighbour.ready)?;
             team.atomic(word, Atomic::Set(round))
@@ -66,8 +65,8 @@ impl Exchange {
     }
 
     /// Keeps neighbours from waiting for a round that this rank will not start.
-    pub(super) fn announce_leaving(&self, team: &Team) -> Result<()> {
-        self.announce(team, LEFT)
+    pub(super) fn signal_leaving(&self, team: &Team) -> Result<()> {
+        self.signal_ready(team, LEFT)
     }
 
     /// For use between two meetings, while no signal is under way.
@@ -84,8 +83,7 @@ fn faces(grid: &Grid, rank: usize) -> Result<BTreeMap<usize, Vec<Face>>> {
         let is_interior = piece.rank == rank && piece.remote.offset() as isize == piece.offset;
         if !is_interior {
             faces.entry(piece.rank).or_default().push(Face {
-                from: piece.offset,
-                strides: piece.strides.into(),
+                from: Layout::new(piece.offset as usize, piece.remote.shape(), piece.strides)?,
                 to: piece.remote.clone(),
             });
         }
@@ -110,7 +108,7 @@ fn overlaps(grid: &Grid, rank: usize) -> Pieces<'_> {
                 let start = image.max(storage_start);
                 let end = storage_end.min(image + own.axes[axis].len as isize);
                 if start < end {
-                    let span = Span {
+                    let span = AxisSpan {
                         start: (start - storage_start) as usize,
                         step: 1,
                         count: (end - start) as usize,
@@ -143,11 +141,11 @@ impl<T: Element> Storage<T> {
     }
 
     /// Returns the neighbours that have left.
-    fn exchange_faces(&self, exchange: &Exchange, round: u64) -> Result<Vec<usize>> {
+    fn exchange_faces(&self, exchange: &GhostExchange, round: u64) -> Result<Vec<usize>> {
         let (team, signals) = (&self.team, &exchange.signals);
         let count = exchange.neighbours.len();
         let (mut served, mut absent) = (SmallVec::<[_; 32]>::from_elem(false, count), Vec::new());
-        exchange.announce(team, round)?;
+        exchange.signal_ready(team, round)?;
         team.scope(|scope| {
             // Serving neighbours in a fixed order would make one wait for a slow other.
             let ready = team.watch(signals, ..count, Compare::Ge, round)?;
@@ -160,10 +158,7 @@ impl<T: Element> Storage<T> {
                 }
                 let word = signals.at(neighbour.rank, neighbour.arrived)?;
                 for face in &neighbour.faces {
-                    let first = self.base().wrapping_offset(face.from);
-                    // SAFETY: these are owned elements, and only ghost cells change in a round.
-                    let from: Strided<&T> =
-                        unsafe { Strided::from_raw_parts(first, face.to.shape(), &face.strides) }?;
+                    let from = Part::new(self.window.own_bytes(), &face.from);
                     let to = self.window.at(neighbour.rank, &face.to)?;
                     scope.put_signal(to, from, word, Signal::Add(1))?;
                 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::invalid;
-use super::pieces::Span;
+use super::pieces::AxisSpan;
 use crate::Result;
 
 pub(super) const MAX_AXES: usize = 7;
@@ -25,7 +25,7 @@ pub(super) enum Cut {
 }
 
 /// Where an index of an axis lies.
-pub(super) struct Place {
+pub(super) struct AxisPlace {
     pub(super) part: usize,
     /// Its position among the part's indices.
     pub(super) local: usize,
@@ -75,17 +75,17 @@ impl Cut {
     }
 
     #[inline]
-    pub(super) fn place(&self, index: usize) -> Place {
+    pub(super) fn place(&self, index: usize) -> AxisPlace {
         match *self {
             Self::Blocks(ref bounds) => {
                 let part = bounds.partition_point(|&start| start <= index) - 1;
-                Place {
+                AxisPlace {
                     part,
                     local: index - bounds[part],
                     following: bounds[part + 1] - index,
                 }
             }
-            Self::Cyclic { block, parts, .. } => Place {
+            Self::Cyclic { block, parts, .. } => AxisPlace {
                 part: index / block % parts,
                 local: index / block / parts * block + index % block,
                 following: block - index % block,
@@ -135,11 +135,11 @@ impl Indices {
         self,
         local: Range<usize>,
         stride: isize,
-        mut each: impl FnMut(Span),
+        mut each: impl FnMut(AxisSpan),
     ) {
         if self.block <= Self::SHORT_BLOCK && self.block * self.block < local.len() {
             return (0..self.block).for_each(|phase| {
-                each(Span {
+                each(AxisSpan {
                     start: self.at(local.start + phase),
                     step: self.cycle,
                     count: (local.len() - phase).div_ceil(self.block),
@@ -150,7 +150,7 @@ impl Indices {
         }
         let mut offset = 0;
         for run in self.runs(local) {
-            each(Span {
+            each(AxisSpan {
                 start: run.start,
                 step: 1,
                 count: run.len(),
@@ -207,7 +207,7 @@ impl Grid {
         }
         let (mut rank, mut position) = (0, 0);
         for (axis, cut) in self.cuts.iter().enumerate() {
-            let Place { part, local, .. } = cut.place(index[axis]);
+            let AxisPlace { part, local, .. } = cut.place(index[axis]);
             rank = rank * cut.parts() + part;
             position = position * self.padded(axis, part) + local + self.ghosts[axis];
         }

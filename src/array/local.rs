@@ -8,11 +8,12 @@ use ndarray::{
 };
 
 use super::{GlobalArray, Share, Storage, dimension};
-use crate::{Element, Result, Team};
+use crate::team::Call;
+use crate::{Element, Result};
 
 /// This rank's share of an array, while no rank can reach it: see [`GlobalArray::with_local`].
 pub struct Local<'a, T, D> {
-    storage: &'a Storage<T>,
+    pub(super) storage: &'a Storage<T>,
     share: Share,
     /// The ghost updates so far.
     round: u64,
@@ -33,19 +34,19 @@ impl<T: Element, D: Dimension> Local<'_, T, D> {
 
     /// The owned elements, to change.
     pub fn view_mut(&mut self) -> ArrayViewMut<'_, T, D> {
-        // SAFETY: as in `view`; no other rank reads them.
+        // SAFETY: other ranks never read them, and write only during `update_ghosts`.
         unsafe { self.storage.interior(&self.share).deref_into_view_mut() }
     }
 
     /// The owned elements, with the ghost cells on both sides of each axis.
     pub fn padded(&self) -> ArrayView<'_, T, D> {
-        // SAFETY: as in `view`.
+        // SAFETY: other ranks write only during `update_ghosts`, which borrows `self` mutably.
         unsafe { self.storage.padded(&self.share).deref_into_view() }
     }
 
     /// The owned elements and the ghost cells, to change; for instance, to set boundary values.
     pub fn padded_mut(&mut self) -> ArrayViewMut<'_, T, D> {
-        // SAFETY: as in `view_mut`.
+        // SAFETY: other ranks never read them, and write only during `update_ghosts`.
         unsafe { self.storage.padded(&self.share).deref_into_view_mut() }
     }
 
@@ -67,20 +68,11 @@ impl<T, D> std::fmt::Debug for Local<'_, T, D> {
     }
 }
 
-/// Ends the job if it is dropped: a rank that went on could write what others still borrow.
-struct MustMeet<'a>(&'a Team);
-
-impl Drop for MustMeet<'_> {
-    fn drop(&mut self) {
-        self.0.abort("panicked while an array was borrowed");
-    }
-}
-
 impl<T: Element> Storage<T> {
     fn padded<D: Dimension>(&self, own: &Share) -> RawArrayViewMut<T, D> {
         let shape: StrideShape<D> = dimension::<D>(&own.padded()).into_shape_with_order().into();
         // SAFETY: the window has this many elements.
-        unsafe { RawArrayViewMut::from_shape_ptr(shape, self.base()) }
+        unsafe { RawArrayViewMut::from_shape_ptr(shape, self.window.own_bytes().as_ptr().cast()) }
     }
 
     fn interior<D: Dimension>(&self, own: &Share) -> RawArrayViewMut<T, D> {
@@ -93,24 +85,28 @@ impl<T: Element> Storage<T> {
     }
 
     /// Collective. Runs `body` while every member has borrowed the array mutably, and none has an
-    /// operation under way on it.
-    pub(super) fn exclusively<R>(&mut self, body: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
-        self.team.barrier_on(&self.window)?;
-        let guard = MustMeet(&self.team);
-        let outcome = body(self);
-        self.leave()
-            .unwrap_or_else(|error| self.team.abort(&error.to_string()));
-        std::mem::forget(guard);
+    /// operation under way on it. Only methods that take `&mut self` may make that `call`.
+    pub(super) fn exclusively<D, R>(
+        &mut self,
+        call: Call,
+        body: impl FnOnce(&mut Local<T, D>) -> Result<R>,
+    ) -> Result<R> {
+        let (team, exchange) = (&self.team, self.exchange.as_ref());
+        let (outcome, left) = team.exclusively(call, || {
+            let outcome = body(&mut Local {
+                storage: self,
+                share: self.own(),
+                round: 0,
+                dimension: PhantomData,
+            });
+            (
+                outcome,
+                exchange.map_or(Ok(()), |ghosts| ghosts.signal_leaving(team)),
+            )
+        })?;
+        left?;
+        exchange.map_or(Ok(()), |ghosts| ghosts.reset(team))?;
         outcome
-    }
-
-    fn leave(&self) -> Result<()> {
-        let Some(exchange) = &self.exchange else {
-            return self.team.barrier_on(&self.window);
-        };
-        exchange.announce_leaving(&self.team)?;
-        self.team.barrier_on(&self.window)?;
-        exchange.reset(&self.team)
     }
 }
 
@@ -122,14 +118,8 @@ impl<T: Element, D: Dimension> GlobalArray<T, D> {
     /// use other arrays, and call collectives. It sees all earlier operations of all members, and
     /// their later ones see what it wrote. A panic in it ends the job.
     pub fn with_local<R>(&mut self, body: impl FnOnce(&mut Local<T, D>) -> Result<R>) -> Result<R> {
-        self.storage.exclusively(|storage| {
-            body(&mut Local {
-                storage,
-                share: storage.own(),
-                round: 0,
-                dimension: PhantomData,
-            })
-        })
+        let call = self.storage.call("with_local", []);
+        self.storage.exclusively(call, body)
     }
 
     /// This rank's own elements, for programs that keep ranks apart themselves. Not collective.

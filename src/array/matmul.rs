@@ -3,11 +3,11 @@
 
 use std::ops::Range;
 
-use ndarray::{ArrayView2, ArrayViewMut2, Axis, Ix2, s};
+use faer::{MatMut, MatRef};
+use ndarray::{ArrayViewMut2, Ix2};
 
 use super::grid::Indices;
-use super::transfer::{Action, Flight};
-use super::whole::select;
+use super::transfer::{PendingPatch, Selected};
 use super::{GlobalArray, Share, Storage, invalid};
 use crate::{Complex32, Complex64, Element, Result, Scope};
 
@@ -19,11 +19,10 @@ const DEPTH: usize = 512;
 const ROWS_BETWEEN_TESTS: usize = 192;
 
 mod sealed {
-    use ndarray::{ArrayView2, ArrayViewMut2};
-
     pub trait Gemm: Sized + std::ops::MulAssign {
-        /// `c += alpha * a * b`
-        fn gemm(c: ArrayViewMut2<Self>, alpha: Self, a: ArrayView2<Self>, b: ArrayView2<Self>);
+        /// `c += alpha * a * b` in row-major order, for packed `a` and `b` of `terms` columns and
+        /// rows. The rows of `c` are `stride` apart.
+        fn gemm(c: &mut [Self], stride: usize, alpha: Self, factors: [&[Self]; 2], terms: usize);
     }
 }
 
@@ -37,8 +36,13 @@ macro_rules! floats {
         impl sealed::Gemm for $float {
             // Inlining leaves a type's kernels uncompiled unless a program multiplies that type.
             #[inline]
-            fn gemm(c: ArrayViewMut2<Self>, alpha: Self, a: ArrayView2<Self>, b: ArrayView2<Self>) {
-                gemm(c, alpha, a, b);
+            fn gemm(c: &mut [Self], stride: usize, alpha: Self, [a, b]: [&[Self]; 2], terms: usize) {
+                // faer is fastest on columns, so it gets the transposes, and computes `b' * a'`.
+                let (rows, columns) = (a.len() / terms, b.len() / terms);
+                let a = MatRef::from_column_major_slice(a, terms, rows);
+                let b = MatRef::from_column_major_slice(b, columns, terms);
+                let c = MatMut::from_column_major_slice_with_stride_mut(c, columns, rows, stride);
+                faer::linalg::matmul::matmul(c, faer::Accum::Add, b, a, alpha, faer::Par::Seq);
             }
         }
     )*};
@@ -46,36 +50,16 @@ macro_rules! floats {
 
 floats!(f32, f64, Complex32, Complex64);
 
-fn gemm<T: faer::traits::ComplexField>(
-    mut c: ArrayViewMut2<T>,
-    alpha: T,
-    a: ArrayView2<T>,
-    b: ArrayView2<T>,
-) {
-    // faer is fastest on columns, so it gets the transposes, and computes `b' * a'`.
-    let [a, b] = [a.view(), b.view()].map(|view| {
-        let ((rows, columns), strides) = (view.dim(), view.strides());
-        // SAFETY: the same elements, borrowed until this function returns.
-        unsafe {
-            faer::MatRef::from_raw_parts(view.as_ptr(), columns, rows, strides[1], strides[0])
-        }
-    });
-    let ((rows, columns), strides) = (c.dim(), [c.strides()[0], c.strides()[1]]);
-    // SAFETY: as above.
-    let c = unsafe {
-        faer::MatMut::from_raw_parts_mut(c.as_mut_ptr(), columns, rows, strides[1], strides[0])
-    };
-    faer::linalg::matmul::matmul(c, faer::Accum::Add, b, a, alpha, faer::Par::Seq);
-}
+type PendingPanel<'scope, 'env, T> = PendingPatch<'scope, ArrayViewMut2<'env, T>>;
 
 /// `c[rows, columns] += a[rows, terms] * b[terms, columns]`, in local rows and columns.
-struct Step {
+struct PanelProduct {
     rows: Range<usize>,
     columns: Range<usize>,
     terms: Range<usize>,
 }
 
-impl Step {
+impl PanelProduct {
     fn all(own: &Share, terms: usize, rank: usize) -> Vec<Self> {
         fn cut(len: usize, most: usize) -> impl Iterator<Item = Range<usize>> + Clone {
             let starts = (0..len).step_by(most);
@@ -98,50 +82,51 @@ impl Step {
     }
 
     /// Starts to get the two panels.
-    ///
-    /// # Safety
-    /// `panels` are left alone until the scope ends.
-    unsafe fn fetch<'scope, T: Element>(
+    fn fetch<'scope, 'env, T: Element>(
         &self,
-        scope: &'scope Scope<'_>,
+        scope: &'scope Scope<'env>,
         own: &Share,
         [a, b]: [&Storage<T>; 2],
-        [a_panel, b_panel]: &mut [Vec<T>; 2],
-    ) -> Result<[Flight<'scope>; 2]> {
+        [a_panel, b_panel]: &'env mut [Vec<T>; 2],
+    ) -> Result<Vec<PendingPanel<'scope, 'env, T>>> {
         let terms = Indices::range(0..a.grid.shape[1]);
-        let start = |factor: &Storage<T>, axes, tile: [&Range<usize>; 2], panel: &mut Vec<T>| {
-            panel.resize(tile[0].len() * tile[1].len(), T::default());
-            let strides = [tile[1].len() as isize, 1];
-            let pieces = select(&factor.grid, axes, &tile.map(Range::clone), &strides);
-            // SAFETY: the panel holds the tile, and the caller vouches for the borrow.
-            unsafe { factor.start(scope, Action::Get, &pieces, panel.as_mut_ptr()) }
-        };
+        let start =
+            |factor: &Storage<T>, axes, tile: [&Range<usize>; 2], panel: &'env mut Vec<T>| {
+                let shape = tile.map(Range::len);
+                panel.resize(shape[0] * shape[1], T::default());
+                let view =
+                    ArrayViewMut2::from_shape(shape, panel).expect("the panel holds the tile");
+                factor.read(
+                    Some(scope),
+                    Selected::Tile(axes, &tile.map(Range::clone)),
+                    view,
+                )
+            };
         let (a_axes, b_axes) = ([own.axes[0], terms], [terms, own.axes[1]]);
-        Ok([
+        Ok(vec![
             start(a, &a_axes, [&self.rows, &self.terms], a_panel)?,
             start(b, &b_axes, [&self.terms, &self.columns], b_panel)?,
         ])
     }
 
+    /// `c` is the storage of `own`, ghost cells included.
     fn multiply<T: Float>(
         &self,
-        c: &mut ArrayViewMut2<T>,
+        (c, own): (&mut [T], &Share),
         alpha: T,
         [a, b]: &[Vec<T>; 2],
-        next: &[Flight; 2],
+        next: &[PendingPanel<T>],
     ) -> Result<()> {
-        let panel = |shape, values| ArrayView2::from_shape(shape, values).expect("a whole panel");
-        let mut a = panel((self.rows.len(), self.terms.len()), &a[..]);
-        let b = panel((self.terms.len(), self.columns.len()), &b[..]);
-        let mut c = c.slice_mut(s![self.rows.clone(), self.columns.clone()]);
-        while !c.is_empty() {
-            let arrived = next[0].test()? & next[1].test()?;
-            let rows = c
-                .nrows()
+        let (mut rows, mut a, terms) = (self.rows.clone(), &a[..], self.terms.len());
+        while !rows.is_empty() {
+            let mut tests = next.iter().map(PendingPatch::test);
+            let arrived = tests.try_fold(true, |all, this| this.map(|this| this && all))?;
+            let count = rows
+                .len()
                 .min(if arrived { SIDE } else { ROWS_BETWEEN_TESTS });
-            let (c_parts, a_parts) = (c.split_at(Axis(0), rows), a.split_at(Axis(0), rows));
-            T::gemm(c_parts.0, alpha, a_parts.0, b);
-            (c, a) = (c_parts.1, a_parts.1);
+            let c = &mut c[own.position(&[rows.clone(), self.columns.clone()])..];
+            T::gemm(c, own.padded()[1], alpha, [&a[..count * terms], b], terms);
+            (rows.start, a) = (rows.start + count, &a[count * terms..]);
         }
         Ok(())
     }
@@ -168,33 +153,37 @@ impl<T: Float> GlobalArray<T, Ix2> {
         beta: T,
         progress: &mut dyn FnMut(f64),
     ) -> Result<()> {
-        let (left, right, product) = (a.shape(), b.shape(), self.shape());
-        if left[1] != right[0] || product != [left[0], right[1]] {
-            return Err(invalid(format!(
-                "matmul: the shapes {left:?} and {right:?} do not multiply to {product:?}"
-            )));
-        }
         let (team, own) = (self.team().clone(), self.storage.own());
-        let steps = Step::all(&own, left[1], team.rank());
         let factors = [&a.storage, &b.storage];
-        self.with_local(|local| {
+        let call = self.storage.call("matmul", factors);
+        self.storage.exclusively::<Ix2, _>(call, |local| {
+            let (left, right, product) = (a.shape(), b.shape(), &local.storage.grid.shape[..]);
+            if left[1] != right[0] || product != [left[0], right[1]] {
+                return Err(invalid(format!(
+                    "matmul: the shapes {left:?} and {right:?} do not multiply to {product:?}"
+                )));
+            }
+            let steps = PanelProduct::all(&own, left[1], team.rank());
             let mut c = local.view_mut();
             if beta == T::default() {
                 c.fill(beta);
             } else if beta != T::ONE {
                 c.map_inplace(|element| *element *= beta);
             }
+            let c = local
+                .padded_mut()
+                .into_slice()
+                .expect("storage is row-major");
             let (mut present, mut next) = Default::default();
             // Turn `n` fetches for step `n`, and multiplies for the step before it.
             for turn in 0..=steps.len() {
                 team.scope(|scope| {
-                    let flights = match steps.get(turn) {
-                        // SAFETY: `next` is used again only after the scope.
-                        Some(step) => unsafe { step.fetch(scope, &own, factors, &mut next) }?,
+                    let pending = match steps.get(turn) {
+                        Some(step) => step.fetch(scope, &own, factors, &mut next)?,
                         None => Default::default(),
                     };
                     if turn > 0 {
-                        steps[turn - 1].multiply(&mut c, alpha, &present, &flights)?;
+                        steps[turn - 1].multiply((c, &own), alpha, &present, &pending)?;
                         progress(turn as f64 / steps.len() as f64);
                     }
                     Ok(())

@@ -33,7 +33,7 @@ mod whole;
 use std::marker::PhantomData;
 
 pub use distribution::Distribution;
-use ghosts::Exchange;
+use ghosts::GhostExchange;
 use grid::Grid;
 pub use grid::Share;
 pub use local::Local;
@@ -45,6 +45,7 @@ use ndarray::{Dimension, IntoDimension, SliceArg};
 pub use ndarray::{Order, s};
 pub use transfer::PendingPatch;
 
+use crate::team::{Call, Collective};
 use crate::{Element, Error, Result, Team, Window};
 
 /// An array of 1 to 7 dimensions, whose elements are spread over the members of a team.
@@ -67,21 +68,24 @@ struct Storage<T> {
     grid: Grid,
     /// Each rank's share, with its ghost cells, in row-major order.
     window: Window<T>,
-    /// Empty. Calls that only read the array meet on it, so that meeting on `window` proves that
-    /// every member has borrowed the array mutably.
-    readers: Window<T>,
-    exchange: Option<Exchange>,
+    exchange: Option<GhostExchange>,
 }
 
 impl<T: Element> Storage<T> {
-    fn new(team: &Team, shape: &[usize], distribution: &Distribution) -> Result<Self> {
-        distribution.check_agreed(team, shape)?;
+    fn new(
+        collective: &mut Collective,
+        shape: &[usize],
+        distribution: &Distribution,
+    ) -> Result<Self> {
+        let team = collective.team;
+        distribution.check_agreed(collective, shape)?;
         let grid = distribution.grid(shape, team.size(), size_of::<T>())?;
-        let window = team.allocate(grid.share(team.rank()).padded().iter().product())?;
-        let exchange = grid.has_ghosts().then(|| Exchange::new(team, &grid));
+        let window = collective.allocate(grid.share(team.rank()).padded().iter().product())?;
+        let exchange = grid
+            .has_ghosts()
+            .then(|| GhostExchange::new(collective, &grid));
         Ok(Self {
             exchange: exchange.transpose()?,
-            readers: team.allocate(0)?,
             team: team.clone(),
             grid,
             window,
@@ -92,10 +96,10 @@ impl<T: Element> Storage<T> {
         self.grid.share(self.team.rank())
     }
 
-    /// The start of this rank's storage.
-    fn base(&self) -> *mut T {
-        let own = self.window.as_ptr(self.team.rank());
-        own.expect("a rank shares its own memory").cast()
+    /// The identity of the collective method `name` of this array, which also reads `others`.
+    fn call<const N: usize>(&self, name: &str, others: [&Self; N]) -> Call {
+        let others = others.map(|other| &other.window.allocation);
+        Call::on(name, &self.window.allocation, &others)
     }
 }
 
@@ -112,7 +116,9 @@ impl<T: Element, D: Dimension> GlobalArray<T, D> {
         shape: impl IntoDimension<Dim = D>,
         distribution: &Distribution,
     ) -> Result<Self> {
-        Storage::new(team, shape.into_dimension().slice(), distribution).map(Self::wrap)
+        let shape = shape.into_dimension();
+        let call = Call::named("GlobalArray::new").with_element(T::TYPE);
+        Storage::new(&mut team.begin(call)?, shape.slice(), distribution).map(Self::wrap)
     }
 
     fn wrap(storage: Storage<T>) -> Self {

@@ -4,12 +4,12 @@ use ndarray::SliceInfoElem;
 
 use super::grid::{Axes, Grid};
 use super::invalid;
-use super::pieces::{Pieces, Span};
+use super::pieces::{AxisSpan, Pieces};
 use crate::Result;
 
 /// The indices that `slice` selects on `axis`, with a buffer stride of 1.
 #[inline]
-fn span(grid: &Grid, axis: usize, slice: SliceInfoElem) -> Result<Span> {
+fn span(grid: &Grid, axis: usize, slice: SliceInfoElem) -> Result<AxisSpan> {
     let len = grid.shape[axis] as isize;
     let from_start = |index: isize| if index < 0 { index + len } else { index };
     let (start, end, step) = match slice {
@@ -32,7 +32,7 @@ fn span(grid: &Grid, axis: usize, slice: SliceInfoElem) -> Result<Span> {
     }
     let (start, end) = (start as usize, end as usize);
     let count = (end - start).div_ceil(step.unsigned_abs());
-    let forwards = Span {
+    let forwards = AxisSpan {
         start,
         step: step.unsigned_abs(),
         count,
@@ -43,7 +43,7 @@ fn span(grid: &Grid, axis: usize, slice: SliceInfoElem) -> Result<Span> {
         return Ok(forwards);
     }
     // As in ndarray, a negative step starts from the end of the range.
-    Ok(Span {
+    Ok(AxisSpan {
         start: end - 1 - (count - 1) * forwards.step,
         offset: count as isize - 1,
         stride: -1,
@@ -56,7 +56,7 @@ fn span(grid: &Grid, axis: usize, slice: SliceInfoElem) -> Result<Span> {
 fn for_each_entry(
     grid: &Grid,
     patch: &[SliceInfoElem],
-    mut each: impl FnMut(Option<(usize, Span)>, bool),
+    mut each: impl FnMut(Option<(usize, AxisSpan)>, bool),
 ) -> Result<()> {
     let axes = patch.iter().filter(|entry| !entry.is_new_axis()).count();
     if axes != grid.shape.len() {

@@ -3,9 +3,11 @@
 //! Ownership is decided axis by axis. So each axis is cut into runs on its own, and the transfers
 //! are the combinations of one run from each axis.
 
+use std::ops::Range;
+
 use smallvec::SmallVec;
 
-use super::grid::{Cut, Grid, MAX_AXES, for_each_index};
+use super::grid::{Cut, Grid, Indices, MAX_AXES, for_each_index};
 use crate::{Layout, Result};
 
 /// The dimensions of a [`Layout`]. A run that repeats takes two.
@@ -13,7 +15,7 @@ const MAX_LEVELS: usize = 12;
 
 /// Ascending indices of one axis, and their positions in the caller's buffer.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Span {
+pub(super) struct AxisSpan {
     pub(super) start: usize,
     pub(super) step: usize,
     pub(super) count: usize,
@@ -23,7 +25,7 @@ pub(super) struct Span {
 
 /// A repetition: its step along the owner's axis, and its stride in the caller's buffer.
 #[derive(Clone, Copy, Default)]
-struct Level {
+struct Repetition {
     count: usize,
     step: usize,
     stride: isize,
@@ -31,18 +33,18 @@ struct Level {
 
 /// Indices of one axis that one part holds.
 #[derive(Clone, Copy)]
-struct Run {
+struct AxisRun {
     part: usize,
     /// In the part's storage.
     start: usize,
     offset: isize,
-    inner: Level,
+    inner: Repetition,
     /// The same run in later cycles. It has no count if there is none.
-    outer: Level,
+    outer: Repetition,
 }
 
 /// One strided transfer.
-pub(super) struct Piece<'a> {
+pub(super) struct PatchPiece<'a> {
     pub(super) rank: usize,
     /// In the owner's storage.
     pub(super) remote: &'a Layout,
@@ -54,7 +56,7 @@ pub(super) struct Piece<'a> {
 /// A selection, which is built axis by axis, in order.
 pub(super) struct Pieces<'a> {
     pub(super) grid: &'a Grid,
-    runs: SmallVec<[Run; 8]>,
+    runs: SmallVec<[AxisRun; 8]>,
     /// How many of them each axis has.
     counts: [usize; MAX_AXES],
 }
@@ -70,7 +72,7 @@ impl<'a> Pieces<'a> {
     }
 
     /// Adds indices of the array, which must be within it.
-    pub(super) fn add(&mut self, axis: usize, span: Span) {
+    pub(super) fn add(&mut self, axis: usize, span: AxisSpan) {
         let mut done = 0;
         if let Cut::Cyclic { block, parts, .. } = self.grid.cuts[axis]
             && self.grid.cuts.len() - axis <= MAX_LEVELS - MAX_AXES
@@ -78,7 +80,7 @@ impl<'a> Pieces<'a> {
             // After this many steps, the span is at the same place of a later cycle.
             let period = block * parts / gcd(block * parts, span.step);
             if span.count >= 2 * period {
-                let outer = Level {
+                let outer = Repetition {
                     count: span.count / period,
                     step: period * span.step / parts,
                     stride: period as isize * span.stride,
@@ -87,13 +89,28 @@ impl<'a> Pieces<'a> {
                 done = outer.count * period;
             }
         }
-        self.cut(axis, span, done..span.count, Level::default());
+        self.cut(axis, span, done..span.count, Repetition::default());
     }
 
-    fn cut(&mut self, axis: usize, span: Span, mut steps: std::ops::Range<usize>, outer: Level) {
+    /// Adds a `tile` of the given indices of each axis, for a view of its shape.
+    pub(super) fn add_tile(
+        &mut self,
+        axes: &[Indices],
+        tile: &[Range<usize>],
+        view_shape: &[usize],
+        view_strides: &[isize],
+    ) {
+        assert!(tile.iter().map(Range::len).eq(view_shape.iter().copied()));
+        for (axis, indices) in axes.iter().enumerate() {
+            let local = tile[axis].clone();
+            indices.for_each_span(local, view_strides[axis], |span| self.add(axis, span));
+        }
+    }
+
+    fn cut(&mut self, axis: usize, span: AxisSpan, mut steps: Range<usize>, outer: Repetition) {
         while !steps.is_empty() {
             let place = self.grid.cuts[axis].place(span.start + steps.start * span.step);
-            let stored = Span {
+            let stored = AxisSpan {
                 start: place.local + self.grid.ghosts[axis],
                 count: place.following.div_ceil(span.step).min(steps.len()),
                 offset: span.offset + steps.start as isize * span.stride,
@@ -105,18 +122,18 @@ impl<'a> Pieces<'a> {
     }
 
     /// Adds positions in the storage of `part`, which may be ghost cells.
-    pub(super) fn add_stored(&mut self, axis: usize, part: usize, span: Span) {
-        self.push(axis, part, span, Level::default());
+    pub(super) fn add_stored(&mut self, axis: usize, part: usize, span: AxisSpan) {
+        self.push(axis, part, span, Repetition::default());
     }
 
     #[inline]
-    fn push(&mut self, axis: usize, part: usize, span: Span, outer: Level) {
+    fn push(&mut self, axis: usize, part: usize, span: AxisSpan, outer: Repetition) {
         self.counts[axis] += 1;
-        self.runs.push(Run {
+        self.runs.push(AxisRun {
             part,
             start: span.start,
             offset: span.offset,
-            inner: Level {
+            inner: Repetition {
                 count: span.count,
                 // An unused step may be too long to multiply.
                 step: if span.count > 1 { span.step } else { 1 },
@@ -131,7 +148,7 @@ impl<'a> Pieces<'a> {
         counts.iter().all(|&count| count == 1)
     }
 
-    pub(super) fn for_each(&self, each: &mut dyn FnMut(Piece) -> Result<()>) -> Result<()> {
+    pub(super) fn for_each(&self, each: &mut dyn FnMut(PatchPiece) -> Result<()>) -> Result<()> {
         let cuts = &self.grid.cuts;
         for_each_index(&self.counts[..cuts.len()], |choice| {
             let mut shape = [0; MAX_LEVELS];
@@ -156,7 +173,7 @@ impl<'a> Pieces<'a> {
                 inner_ranks *= cuts[axis].parts();
                 inner_elements *= self.grid.padded(axis, run.part);
             }
-            each(Piece {
+            each(PatchPiece {
                 rank,
                 remote: &Layout::new(position, &shape[outermost..], &remote[outermost..])?,
                 offset,

@@ -1,160 +1,130 @@
 //! Get, put and accumulate of patches, blocking or not.
 
+use std::ops::Range;
+
 use ndarray::{ArrayView, ArrayViewMut, Dimension, SliceArg, SliceInfoElem};
 use smallvec::SmallVec;
 
-use super::pieces::{Piece, Pieces};
+use super::grid::Indices;
+use super::pieces::Pieces;
 use super::{GlobalArray, Storage, dimension, patch};
 use crate::{Element, Error, Pending, Result, Scope, Strided};
 
 #[derive(Clone, Copy)]
-pub(super) enum Action<T> {
+enum PatchAction<T> {
     Get,
     Put,
     Accumulate(T),
 }
 
 /// The transfers of one patch.
-#[derive(Debug, Default)]
-pub(super) struct Flight<'scope>(SmallVec<[Pending<'scope, ()>; 4]>);
-
-impl Flight<'_> {
-    pub(super) fn test(&self) -> Result<bool> {
-        // Testing all of them moves all of them along.
-        let test = |all: bool, piece: &Pending<()>| Ok(piece.test()? && all);
-        self.0.iter().try_fold(true, test)
-    }
-
-    pub(super) fn wait(self) -> Result<()> {
-        self.0.into_iter().try_for_each(Pending::wait)
-    }
-}
+type PendingPieces<'scope> = SmallVec<[Pending<'scope, ()>; 4]>;
 
 /// A non-blocking operation on a patch, and the view that it has borrowed. Dropping it is
 /// harmless: the scope completes the operation.
 pub struct PendingPatch<'scope, V> {
-    flight: Flight<'scope>,
+    pending: PendingPieces<'scope>,
     view: V,
 }
 
 impl<V> PendingPatch<'_, V> {
     /// Whether [`wait`](Self::wait) would return at once. It also moves the operation along.
     pub fn test(&self) -> Result<bool> {
-        self.flight.test()
+        // Testing all of them moves all of them along.
+        let test = |all: bool, piece: &Pending<()>| Ok(piece.test()? && all);
+        self.pending.iter().try_fold(true, test)
     }
 
     /// Waits until the view is reusable, which for a get means filled, and hands it back.
     pub fn wait(self) -> Result<V> {
-        self.flight.wait().map(|()| self.view)
+        self.pending.into_iter().try_for_each(Pending::wait)?;
+        Ok(self.view)
     }
 }
 
 /// Leaves out the view, which may be half written.
 impl<V> std::fmt::Debug for PendingPatch<'_, V> {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(formatter, "PendingPatch({} pieces)", self.flight.0.len())
+        write!(formatter, "PendingPatch({} pieces)", self.pending.len())
     }
 }
 
-/// The elements of the buffer at `first` that `piece` moves.
-///
-/// # Safety
-/// As for [`Strided::from_raw_parts`].
-#[inline]
-unsafe fn local_side<T, B: std::ops::Deref<Target = T>>(
-    piece: &Piece,
-    first: *const T,
-) -> Result<Strided<B>> {
-    let first = first.wrapping_offset(piece.offset);
-    // SAFETY: the caller's promise.
-    unsafe { Strided::from_raw_parts(first, piece.remote.shape(), piece.strides) }
+/// The memory of an `ndarray` view: its first element, its shape and its strides.
+type ViewParts<'a, T> = (*const T, &'a [usize], &'a [isize]);
+
+/// The elements of an array that a view is moved to or from.
+#[derive(Clone, Copy)]
+pub(super) enum Selected<'a> {
+    Patch(&'a [SliceInfoElem]),
+    /// Some indices of each axis, and the range of each of these lists that is wanted.
+    Tile(&'a [Indices], &'a [Range<usize>]),
 }
 
 impl<T: Element> Storage<T> {
-    /// # Safety
-    /// The buffer that `pieces` describe starts at `first`, and is borrowed, mutably for a get,
-    /// until the flight has been waited for or the scope ends.
-    pub(super) unsafe fn start<'scope>(
-        &self,
-        scope: &'scope Scope<'_>,
-        action: Action<T>,
-        pieces: &Pieces,
-        first: *const T,
-    ) -> Result<Flight<'scope>> {
-        let mut flight = Flight::default();
-        pieces.for_each(&mut |piece| {
-            let remote = self.window.at(piece.rank, piece.remote)?;
-            // SAFETY: the caller's promise, and pieces do not overlap.
-            flight.0.push(unsafe {
-                match action {
-                    Action::Get => scope
-                        .get::<T, Strided<&mut T>>(remote, local_side(&piece, first)?)?
-                        .without_buffer(),
-                    Action::Put => scope
-                        .put::<T, Strided<&T>>(remote, local_side(&piece, first)?)?
-                        .without_buffer(),
-                    Action::Accumulate(scale) => scope
-                        .accumulate::<T, Strided<&T>>(remote, scale, local_side(&piece, first)?)?
-                        .without_buffer(),
-                }
-            });
-            Ok(())
-        })?;
-        Ok(flight)
-    }
-
-    /// # Safety
-    /// As for `start`, until it returns.
-    pub(super) unsafe fn transfer(
-        &self,
-        action: Action<T>,
-        pieces: &Pieces,
-        first: *const T,
-    ) -> Result<()> {
-        let team = &self.team;
-        if !pieces.is_single() {
-            // SAFETY: the caller's promise; the scope waits.
-            return team
-                .scope(|scope| unsafe { self.start(scope, action, pieces, first) }.map(drop));
-        }
-        // A scope would also wait for whatever the program is prefetching.
-        pieces.for_each(&mut |piece| {
-            let remote = self.window.at(piece.rank, piece.remote)?;
-            // SAFETY: the caller's promise.
-            unsafe {
-                match action {
-                    Action::Get => team.get(remote, local_side::<T, &mut T>(&piece, first)?),
-                    Action::Put => team.put(remote, local_side::<T, &T>(&piece, first)?),
-                    Action::Accumulate(scale) => {
-                        team.accumulate(remote, scale, local_side::<T, &T>(&piece, first)?)
-                    }
-                }
-            }
-        })
-    }
-
-    /// Moves a patch, and waits for it unless there is a `scope`.
+    /// Moves the `selected` elements, and waits for them unless there is a `scope`.
     ///
     /// # Safety
-    /// The view's elements are borrowed as `start` or `transfer` needs.
-    unsafe fn patch<'scope>(
+    /// The view is borrowed, mutably for a get, until the call returns and, with a scope, until the
+    /// pieces have been waited for or the scope ends.
+    unsafe fn transfer<'scope>(
         &self,
         scope: Option<&'scope Scope<'_>>,
-        action: Action<T>,
-        patch: &[SliceInfoElem],
-        (first, shape, strides): (*const T, &[usize], &[isize]),
-    ) -> Result<Flight<'scope>> {
-        let mut pieces = Pieces::new(&self.grid);
-        pieces.add_patch(patch, shape, strides)?;
-        // SAFETY: the caller's promise, and the pieces are within the view.
-        unsafe {
-            match scope {
-                Some(scope) => self.start(scope, action, &pieces, first),
-                None => self
-                    .transfer(action, &pieces, first)
-                    .map(|()| Flight::default()),
-            }
+        action: PatchAction<T>,
+        selected: Selected,
+        (first, shape, strides): ViewParts<T>,
+    ) -> Result<PendingPieces<'scope>> {
+        let (team, mut pieces) = (&self.team, Pieces::new(&self.grid));
+        match selected {
+            Selected::Patch(patch) => pieces.add_patch(patch, shape, strides)?,
+            Selected::Tile(axes, tile) => pieces.add_tile(axes, tile, shape, strides),
         }
+        // The elements of the view that a piece moves, borrowed as the view is.
+        macro_rules! local {
+            ($piece:ident, $reference:ty) => {{
+                let (first, shape) = (first.wrapping_offset($piece.offset), $piece.remote.shape());
+                // SAFETY: the pieces were cut to the view's shape and strides, so they are within
+                // it and do not overlap.
+                unsafe { Strided::<$reference>::from_raw_parts(first, shape, $piece.strides) }?
+            }};
+        }
+        macro_rules! start {
+            ($scope:ident) => {{
+                let mut pending = PendingPieces::default();
+                pieces
+                    .for_each(&mut |piece| {
+                        let remote = self.window.at(piece.rank, piece.remote)?;
+                        pending.push(match action {
+                            PatchAction::Get => {
+                                $scope.get(remote, local!(piece, &mut T))?.without_buffer()
+                            }
+                            PatchAction::Put => {
+                                $scope.put(remote, local!(piece, &T))?.without_buffer()
+                            }
+                            PatchAction::Accumulate(scale) => {
+                                ($scope.accumulate(remote, scale, local!(piece, &T))?)
+                                    .without_buffer()
+                            }
+                        });
+                        Ok(())
+                    })
+                    .map(|()| pending)
+            }};
+        }
+        match scope {
+            Some(scope) => return start!(scope),
+            None if !pieces.is_single() => team.scope(|scope| start!(scope).map(drop))?,
+            None => pieces.for_each(&mut |piece| {
+                let remote = self.window.at(piece.rank, piece.remote)?;
+                match action {
+                    PatchAction::Get => team.get(remote, local!(piece, &mut T)),
+                    PatchAction::Put => team.put(remote, local!(piece, &T)),
+                    PatchAction::Accumulate(scale) => {
+                        team.accumulate(remote, scale, local!(piece, &T))
+                    }
+                }
+            })?,
+        }
+        Ok(PendingPieces::default())
     }
 
     fn write<'scope, 'env, E: Dimension>(
@@ -164,23 +134,24 @@ impl<T: Element> Storage<T> {
         patch: &[SliceInfoElem],
         view: ArrayView<'env, T, E>,
     ) -> Result<PendingPatch<'scope, ArrayView<'env, T, E>>> {
-        let action = scale.map_or(Action::Put, Action::Accumulate);
+        let action = scale.map_or(PatchAction::Put, PatchAction::Accumulate);
         let parts = (view.as_ptr(), view.shape(), view.strides());
         // SAFETY: the view is only read, and is borrowed for the whole scope.
-        let flight = unsafe { self.patch(scope, action, patch, parts) }?;
-        Ok(PendingPatch { flight, view })
+        let pending = unsafe { self.transfer(scope, action, Selected::Patch(patch), parts) }?;
+        Ok(PendingPatch { pending, view })
     }
 
-    fn read<'scope, 'env, E: Dimension>(
+    /// Fills `view`, and waits for that unless there is a `scope`.
+    pub(super) fn read<'scope, 'env, E: Dimension>(
         &self,
         scope: Option<&'scope Scope<'env>>,
-        patch: &[SliceInfoElem],
+        selected: Selected,
         mut view: ArrayViewMut<'env, T, E>,
     ) -> Result<PendingPatch<'scope, ArrayViewMut<'env, T, E>>> {
         let parts = (view.as_mut_ptr().cast_const(), view.shape(), view.strides());
         // SAFETY: the view is borrowed for the whole scope, and only a wait hands it back sooner.
-        let flight = unsafe { self.patch(scope, Action::Get, patch, parts) }?;
-        Ok(PendingPatch { flight, view })
+        let pending = unsafe { self.transfer(scope, PatchAction::Get, selected, parts) }?;
+        Ok(PendingPatch { pending, view })
     }
 }
 
@@ -213,7 +184,9 @@ impl<T: Element, D: Dimension> GlobalArray<T, D> {
         into: impl Into<ArrayViewMut<'a, T, P::OutDim>>,
     ) -> Result<()> {
         let (patch, into) = (patch.as_ref(), into.into());
-        self.storage.read(None, patch, into).map(drop)
+        self.storage
+            .read(None, Selected::Patch(patch), into)
+            .map(drop)
     }
 
     /// Copies a view into `patch`.
@@ -249,7 +222,8 @@ impl<T: Element, D: Dimension> GlobalArray<T, D> {
         patch: P,
         into: impl Into<ArrayViewMut<'env, T, P::OutDim>>,
     ) -> Result<PendingPatch<'scope, ArrayViewMut<'env, T, P::OutDim>>> {
-        self.storage.read(Some(scope), patch.as_ref(), into.into())
+        self.storage
+            .read(Some(scope), Selected::Patch(patch.as_ref()), into.into())
     }
 
     /// Starts a [`put`](Self::put), which completes as the other writes of a [`Scope`] do.

@@ -3,32 +3,15 @@
 
 use std::ops::Range;
 
-use ndarray::Dimension;
+use ndarray::{ArrayViewMut, Dimension, IxDyn};
 
-use super::grid::{Axes, Grid, Indices, for_each_tile, lengths, row_major};
-use super::pieces::Pieces;
-use super::transfer::Action;
+use super::grid::{for_each_tile, lengths};
+use super::transfer::Selected;
 use super::{GlobalArray, Share, Storage, invalid};
 use crate::{Element, Layout, Op, Result};
 
 /// The scratch for a tile stays in the second-level cache.
 const TILE_BYTES: usize = 256 << 10;
-
-/// Selects a `tile` of the given indices of each axis, for a buffer with these `strides`.
-pub(super) fn select<'a>(
-    grid: &'a Grid,
-    axes: &[Indices],
-    tile: &[Range<usize>],
-    strides: &[isize],
-) -> Pieces<'a> {
-    let mut pieces = Pieces::new(grid);
-    for (axis, indices) in axes.iter().enumerate() {
-        indices.for_each_span(tile[axis].clone(), strides[axis], |span| {
-            pieces.add(axis, span);
-        });
-    }
-    pieces
-}
 
 fn check_shape(call: &str, wanted: &[usize], other: &[usize]) -> Result<()> {
     if wanted == other {
@@ -62,39 +45,33 @@ impl<T: Element> Storage<T> {
     fn fetch(&self, share: &Share, tile: &[Range<usize>], into: &mut Vec<T>) -> Result<()> {
         let shape = lengths(tile);
         into.resize(shape.iter().product(), T::default());
-        let pieces = select(&self.grid, &share.axes, tile, &row_major(&shape));
-        // SAFETY: the buffer holds the tile.
-        unsafe { self.transfer(Action::Get, &pieces, into.as_mut_ptr()) }
+        let view = ArrayViewMut::from_shape(&shape[..], into).expect("the buffer holds the tile");
+        self.read(None, Selected::Tile(&share.axes, tile), view)
+            .map(drop)
     }
 
-    fn copy_from(&mut self, call: &str, source: &Self, transposed: bool) -> Result<()> {
-        fn turn<V>(mut axes: Axes<V>, transposed: bool) -> Axes<V> {
+    // Shapes are checked after the members have met, when all are known to name the same arrays.
+    fn copy_from(&mut self, name: &str, source: &Self, transposed: bool) -> Result<()> {
+        self.exclusively::<IxDyn, _>(self.call(name, [source]), |local| {
+            let (mut shape, own) = (local.storage.grid.shape.clone(), local.share());
+            let (mut tile, mut axes, mut view) = (own.whole(), own.axes, local.view_mut());
             if transposed {
+                shape.reverse();
+                tile.reverse();
                 axes.reverse();
+                view = view.reversed_axes();
             }
-            axes
-        }
-        check_shape(
-            call,
-            &turn(self.grid.shape.clone(), transposed),
-            &source.grid.shape,
-        )?;
-        let own = self.own();
-        let first = self.base().wrapping_add(own.position(&own.whole()));
-        let pieces = select(
-            &source.grid,
-            &turn(own.axes.clone(), transposed),
-            &turn(own.whole(), transposed),
-            &turn(own.strides(), transposed),
-        );
-        // SAFETY: the pieces land in this rank's share, which nothing else reaches meanwhile.
-        self.exclusively(|_| unsafe { source.transfer(Action::Get, &pieces, first) })
+            check_shape(name, &shape, &source.grid.shape)?;
+            source
+                .read(None, Selected::Tile(&axes, &tile), view)
+                .map(drop)
+        })
     }
 
     fn add(&mut self, scale: T, other: &Self) -> Result<()> {
-        check_shape("add", &self.grid.shape, &other.grid.shape)?;
-        self.exclusively(|this| {
-            let (own, mut terms) = (this.own(), Vec::new());
+        self.exclusively::<IxDyn, _>(self.call("add", [other]), |local| {
+            let (this, own, mut terms) = (local.storage, local.share(), Vec::new());
+            check_shape("add", &this.grid.shape, &other.grid.shape)?;
             for_each_tile(own.shape(), TILE_BYTES / size_of::<T>(), &mut |tile| {
                 other.fetch(&own, tile, &mut terms)?;
                 let layout = Layout::new(own.position(tile), lengths(tile), own.strides())?;
@@ -105,8 +82,9 @@ impl<T: Element> Storage<T> {
     }
 
     fn dot(&self, other: &Self) -> Result<T> {
+        let mut collective = self.team.begin(self.call("dot", [other]))?;
+        collective.quiesce()?;
         check_shape("dot", &self.grid.shape, &other.grid.shape)?;
-        self.team.barrier_on(&self.readers)?;
         let own = self.own();
         let (mut products, mut factors, mut sums) = (Vec::new(), Vec::new(), Vec::new());
         for_each_tile(own.shape(), TILE_BYTES / size_of::<T>(), &mut |tile| {
@@ -118,9 +96,7 @@ impl<T: Element> Storage<T> {
             sums.push(sum(&mut products));
             Ok(())
         })?;
-        let mut total = [sum(&mut sums)];
-        self.team.all_reduce_in_place(Op::Sum, &mut total)?;
-        Ok(total[0])
+        collective.all_reduce(Op::Sum, sum(&mut sums))
     }
 }
 
@@ -132,7 +108,8 @@ impl<T: Element> Storage<T> {
 impl<T: Element, D: Dimension> GlobalArray<T, D> {
     /// Sets every element to `value`.
     pub fn fill(&mut self, value: T) -> Result<()> {
-        self.with_local(|local| {
+        let call = self.storage.call("fill", []);
+        self.storage.exclusively::<D, _>(call, |local| {
             local.view_mut().fill(value);
             Ok(())
         })
@@ -140,7 +117,8 @@ impl<T: Element, D: Dimension> GlobalArray<T, D> {
 
     /// Multiplies every element by `factor`.
     pub fn scale(&mut self, factor: T) -> Result<()> {
-        self.with_local(|local| {
+        let call = self.storage.call("scale", []);
+        self.storage.exclusively::<D, _>(call, |local| {
             let scale = |element: &mut T| *element = combine(Op::Product, factor, *element);
             local.view_mut().map_inplace(scale);
             Ok(())

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::exchange::{Exchange, Kind};
-use super::fold::{self, Fold};
-use super::graph::{Graph, Side};
+use super::exchange::{RoundKind, Rounds};
+use super::graph::{Graph, Indexing};
+use super::kernels::{self, Fold};
 use super::{Combine, Protocol};
 use crate::{Element, Result};
 
@@ -26,7 +26,7 @@ use crate::{Element, Result};
 /// A call that is refused for its arguments has changed nothing. Any other error closes the
 /// channel, as dropping it does, and a neighbour that still waits for this rank gets an error.
 pub struct Channel<T> {
-    exchange: Exchange,
+    exchange: Rounds,
     block: usize,
     /// The slots of a fetch-and-op, once there has been one.
     requests: Vec<T>,
@@ -35,7 +35,7 @@ pub struct Channel<T> {
 impl<T: Element> Channel<T> {
     pub(super) fn new(graph: &Arc<Graph>, block: usize, protocol: Protocol) -> Result<Self> {
         Ok(Self {
-            exchange: Exchange::new(graph, T::TYPE, block, protocol)?,
+            exchange: Rounds::new(graph, T::TYPE, block, protocol)?,
             block,
             requests: Vec::new(),
         })
@@ -48,7 +48,7 @@ impl<T: Element> Channel<T> {
         roots: &[T],
         leaves: &mut [T],
     ) -> Result<()> {
-        self.run(Kind::Broadcast, combine.into(), roots, leaves)
+        self.run(RoundKind::Broadcast, combine.into(), roots, leaves)
     }
 
     /// Combines each leaf into its root. With [`Combine::Replace`], the last leaf wins.
@@ -58,18 +58,18 @@ impl<T: Element> Channel<T> {
         leaves: &[T],
         roots: &mut [T],
     ) -> Result<()> {
-        self.run(Kind::Reduce, combine.into(), leaves, roots)
+        self.run(RoundKind::Reduce, combine.into(), leaves, roots)
     }
 
     /// Copies each leaf into a slot of its own at its root's owner. The slots are ordered by root,
     /// then by the leaf's rank and index: see [`Forest::degrees`](super::Forest::degrees).
     pub fn gather(&mut self, leaves: &[T], slots: &mut [T]) -> Result<()> {
-        self.run(Kind::Gather, Combine::Replace, leaves, slots)
+        self.run(RoundKind::Gather, Combine::Replace, leaves, slots)
     }
 
     /// Copies each slot into its leaf: the reverse of [`gather`](Self::gather).
     pub fn scatter(&mut self, slots: &[T], leaves: &mut [T]) -> Result<()> {
-        self.run(Kind::Scatter, Combine::Replace, slots, leaves)
+        self.run(RoundKind::Scatter, Combine::Replace, slots, leaves)
     }
 
     /// A [`reduce`](Self::reduce) that also gives each leaf, in `fetched`, what its root was just
@@ -92,7 +92,7 @@ impl<T: Element> Channel<T> {
         combine: impl Into<Combine>,
         roots: &[T],
     ) -> Result<InFlight<'_, T>> {
-        self.begin(Kind::Broadcast, combine.into(), roots)
+        self.begin(RoundKind::Broadcast, combine.into(), roots)
     }
 
     /// Begins a [`reduce`](Self::reduce), whose end takes the roots.
@@ -101,17 +101,17 @@ impl<T: Element> Channel<T> {
         combine: impl Into<Combine>,
         leaves: &[T],
     ) -> Result<InFlight<'_, T>> {
-        self.begin(Kind::Reduce, combine.into(), leaves)
+        self.begin(RoundKind::Reduce, combine.into(), leaves)
     }
 
     /// Begins a [`gather`](Self::gather), whose end takes the slots.
     pub fn begin_gather(&mut self, leaves: &[T]) -> Result<InFlight<'_, T>> {
-        self.begin(Kind::Gather, Combine::Replace, leaves)
+        self.begin(RoundKind::Gather, Combine::Replace, leaves)
     }
 
     /// Begins a [`scatter`](Self::scatter), whose end takes the leaves.
     pub fn begin_scatter(&mut self, slots: &[T]) -> Result<InFlight<'_, T>> {
-        self.begin(Kind::Scatter, Combine::Replace, slots)
+        self.begin(RoundKind::Scatter, Combine::Replace, slots)
     }
 
     /// Begins a [`fetch_and_op`](Self::fetch_and_op).
@@ -121,18 +121,18 @@ impl<T: Element> Channel<T> {
         leaves: &[T],
     ) -> Result<Fetching<'_, T>> {
         let combine = combine.into();
-        let channel = self.begin(Kind::Request, combine, leaves)?.channel;
+        let channel = self.begin(RoundKind::Request, combine, leaves)?.channel;
         Ok(Fetching { channel, combine })
     }
 
-    fn run(&mut self, kind: Kind, combine: Combine, from: &[T], into: &mut [T]) -> Result<()> {
-        let fold = Fold::new::<T>(combine, self.block)?;
-        // SAFETY: the fold and the slices have the channel's type.
-        unsafe { (self.exchange).run(kind, fold, cast_slice(from), cast_slice_mut(into)) }
+    fn run(&mut self, kind: RoundKind, combine: Combine, from: &[T], into: &mut [T]) -> Result<()> {
+        let fold = Fold::new::<T>(combine)?;
+        self.exchange
+            .run(kind, fold, cast_slice(from), cast_slice_mut(into))
     }
 
-    fn begin(&mut self, kind: Kind, combine: Combine, from: &[T]) -> Result<InFlight<'_, T>> {
-        let fold = Fold::new::<T>(combine, self.block)?;
+    fn begin(&mut self, kind: RoundKind, combine: Combine, from: &[T]) -> Result<InFlight<'_, T>> {
+        let fold = Fold::new::<T>(combine)?;
         self.exchange.begin(kind, cast_slice(from))?;
         Ok(InFlight {
             channel: self,
@@ -141,8 +141,11 @@ impl<T: Element> Channel<T> {
     }
 
     fn check_fetch(&self, roots: &[T], fetched: &[T]) -> Result<()> {
-        let check = |side, values| self.exchange.check(Kind::Request, side, cast_slice(values));
-        check(Side::Roots, roots).and_then(|()| check(Side::Leaves, fetched))
+        let check = |side, values| {
+            self.exchange
+                .check(RoundKind::Request, side, cast_slice(values))
+        };
+        check(Indexing::Roots, roots).and_then(|()| check(Indexing::Leaves, fetched))
     }
 }
 
@@ -164,8 +167,9 @@ impl<T: Element> InFlight<'_, T> {
     /// Waits until the neighbours have begun the operation, and combines their values into
     /// `destination`. Operations on different channels may end in any order.
     pub fn end(self, destination: &mut [T]) -> Result<()> {
-        // SAFETY: the fold and the slice have the channel's type.
-        unsafe { (self.channel.exchange).end(self.fold, cast_slice_mut(destination)) }
+        self.channel
+            .exchange
+            .end(self.fold, cast_slice_mut(destination))
     }
 }
 
@@ -190,13 +194,11 @@ impl<T: Element> Fetching<'_, T> {
             requests,
         } = &mut *self.channel;
         requests.resize(exchange.graph.slots * *block, T::default());
-        // SAFETY: the slice has the channel's type.
-        unsafe { exchange.end(Fold::Replace, cast_slice_mut(requests)) }?;
+        exchange.end(Fold::Replace, cast_slice_mut(requests))?;
         let owners = &exchange.graph.slot_order().owners;
-        fold::fetch(self.combine, *block, owners, requests, roots);
+        kernels::fetch(self.combine, *block, owners, requests, roots);
         let (answers, fetched) = (cast_slice(requests), cast_slice_mut(fetched));
-        // SAFETY: the slices have the channel's type.
-        unsafe { exchange.run(Kind::Reply, Fold::Replace, answers, fetched) }
+        exchange.run(RoundKind::Reply, Fold::Replace, answers, fetched)
     }
 }
 

@@ -1,8 +1,7 @@
-//! The signal protocols, on bytes.
+//! The rounds of a channel, on bytes.
 //!
-//! In each round a rank signals every neighbour, with a message or without, and then waits for
-//! every neighbour's signal. The signal for round `n + 1` thus acknowledges round `n`, whose
-//! mailbox round `n + 2` reuses. So sending never waits, and no message is spent on acknowledging.
+//! In each round a rank signals every neighbour's [`Mailbox`], with a message or without, and then
+//! waits for every neighbour's signal. The signal's tag is the [`RoundKind`] of the round.
 //!
 //! The program's slices are only touched during a call. Between calls all data is in the window.
 
@@ -11,20 +10,16 @@ use std::sync::Arc;
 use farspan_accumulate::ElementType;
 
 use super::Protocol;
-use super::fold::Fold;
-use super::graph::{Graph, Side};
+use super::buffers::{self, LinkBuffers, Locality};
+use super::graph::{Graph, Indexing};
+use super::kernels::Fold;
 use super::pattern::Pattern;
-use super::ports::{self, Distance, Port};
-use crate::{Atomic, Compare, Error, Layout, Part, Result, Scope, Signal, Window};
-
-/// A signal is the round above these bits, and its [`Kind`] in them.
-const KIND_BITS: u32 = 8;
-/// Set in a signal once its writer will start no more rounds. It ends any wait.
-const CLOSED: u64 = 1 << 63;
+use crate::access::{Bytes, BytesMut, Mailbox};
+use crate::{Atomic, Error, Layout, Part, Result, Scope, Signal, Window};
 
 /// What a round does.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum RoundKind {
     Broadcast,
     Reduce,
     Gather,
@@ -35,7 +30,7 @@ pub(super) enum Kind {
     Reply,
 }
 
-impl Kind {
+impl RoundKind {
     const NAMES: [&str; 6] = [
         "broadcast",
         "reduce",
@@ -49,79 +44,81 @@ impl Kind {
         Self::NAMES[self as usize]
     }
 
-    pub fn source(self) -> Side {
+    pub fn source(self) -> Indexing {
         match self {
-            Self::Broadcast => Side::Roots,
-            Self::Reduce | Self::Gather | Self::Request => Side::Leaves,
-            Self::Scatter | Self::Reply => Side::Slots,
+            Self::Broadcast => Indexing::Roots,
+            Self::Reduce | Self::Gather | Self::Request => Indexing::Leaves,
+            Self::Scatter | Self::Reply => Indexing::Slots,
         }
     }
 
-    pub fn destination(self) -> Side {
+    pub fn destination(self) -> Indexing {
         match self {
-            Self::Broadcast | Self::Scatter | Self::Reply => Side::Leaves,
-            Self::Reduce => Side::Roots,
-            Self::Gather | Self::Request => Side::Slots,
+            Self::Broadcast | Self::Scatter | Self::Reply => Indexing::Leaves,
+            Self::Reduce => Indexing::Roots,
+            Self::Gather | Self::Request => Indexing::Slots,
         }
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
+enum RoundState {
     Idle,
     /// The round has been sent but not received.
     Sent,
     Closed,
 }
 
-pub(super) struct Exchange {
+pub(super) struct Rounds {
     pub graph: Arc<Graph>,
     window: Window<u8>,
     /// By link.
-    ports: Vec<Port>,
-    any_far: bool,
+    buffers: Vec<LinkBuffers>,
+    any_off_node: bool,
     protocol: Protocol,
     element: ElementType,
     /// The bytes of one root or leaf.
     unit: usize,
     /// Counted from 1.
     round: u64,
-    kind: Kind,
-    state: State,
+    kind: RoundKind,
+    state: RoundState,
 }
 
-impl Exchange {
+impl Rounds {
     pub fn new(
         graph: &Arc<Graph>,
         element: ElementType,
         block: usize,
         protocol: Protocol,
     ) -> Result<Self> {
-        let (window, ports) = ports::open(graph, element, block, protocol)?;
+        let (window, buffers) = buffers::allocate(graph, element, block, protocol)?;
         Ok(Self {
             graph: graph.clone(),
             window,
-            any_far: ports.iter().any(|port| port.distance == Distance::Far),
-            ports,
+            any_off_node: buffers
+                .iter()
+                .any(|link| link.locality == Locality::OffNode),
+            buffers,
             protocol,
             element,
             unit: block.saturating_mul(element.bytes()),
             round: 0,
-            kind: Kind::Broadcast,
-            state: State::Idle,
+            kind: RoundKind::Broadcast,
+            state: RoundState::Idle,
         })
     }
 
     /// Checks that `values` holds every index of `side`.
-    pub fn check(&self, kind: Kind, side: Side, values: &[u8]) -> Result<()> {
+    pub fn check(&self, kind: RoundKind, side: Indexing, values: &[u8]) -> Result<()> {
         let extent = self.graph.extent(side);
         if values.len() >= extent.saturating_mul(self.unit) {
             return Ok(());
         }
         let name = match side {
-            Side::Roots => "roots",
-            Side::Leaves => "leaves",
-            Side::Slots => "slots",
+            Indexing::Roots => "roots",
+            Indexing::Leaves => "leaves",
+            Indexing::Slots => "slots",
         };
         Err(Error::Invalid(format!(
             "{}: the slice of {} elements is too short for {extent} {name} in blocks of {}",
@@ -132,75 +129,57 @@ impl Exchange {
     }
 
     /// Starts a round. `values` is not used after the call.
-    pub fn begin(&mut self, kind: Kind, values: &[u8]) -> Result<()> {
+    pub fn begin(&mut self, kind: RoundKind, values: &[u8]) -> Result<()> {
         self.send(kind, values, true)
     }
 
     /// Finishes the round.
-    ///
-    /// # Safety
-    /// `fold` is for the channel's element type and block, and `values` is aligned for it.
-    pub unsafe fn end(&mut self, fold: Fold, values: &mut [u8]) -> Result<()> {
+    pub fn end(&mut self, fold: Fold, values: &mut [u8]) -> Result<()> {
         self.check(self.kind, self.kind.destination(), values)?;
-        // SAFETY: the caller's promise, and the check.
-        let received = unsafe { self.receive(fold, None, values.as_mut_ptr()) };
-        self.settle(received, State::Idle)
+        let received = self.receive(fold, None, values.into());
+        self.settle(received, RoundState::Idle)
     }
 
     /// A whole round. With both slices at hand, the rank's edges to itself can skip the staging.
-    ///
-    /// # Safety
-    /// As for [`end`](Self::end), and `source` is aligned too.
-    pub unsafe fn run(
+    pub fn run(
         &mut self,
-        kind: Kind,
+        kind: RoundKind,
         fold: Fold,
         source: &[u8],
         values: &mut [u8],
     ) -> Result<()> {
         self.check(kind, kind.destination(), values)?;
         self.send(kind, source, false)?;
-        // SAFETY: the caller's promise; `send` has checked the source.
-        let received = unsafe { self.receive(fold, Some(source), values.as_mut_ptr()) };
-        self.settle(received, State::Idle)
+        let received = self.receive(fold, Some(source.into()), values.into());
+        self.settle(received, RoundState::Idle)
     }
 
     /// Whether every neighbour has begun this round.
     pub fn test(&self) -> Result<bool> {
-        let (team, least) = (&self.graph.team, self.round << KIND_BITS);
-        for port in self.neighbours() {
-            let signal = port.here(self.round).signal;
-            let watch = team.watch(self.window.cast::<u64>(), signal, Compare::Ge, least)?;
-            if !watch.test_all()? {
-                return Ok(false);
-            }
-        }
-        Ok(true)
+        self.graph.team.flush()?;
+        Ok((self.neighbours()).all(|mailbox| mailbox.has_arrived(&self.window, self.round)))
     }
 
     /// Closes the channel if the neighbours are owed the second half of a fetch-and-op.
     pub fn abandon(&mut self) {
-        if self.state == State::Sent && self.kind == Kind::Request {
+        if self.state == RoundState::Sent && self.kind == RoundKind::Request {
             self.close();
         }
     }
 
     /// Tells the neighbours that no more rounds will come, so that they fail rather than hang.
     fn close(&mut self) {
-        if std::mem::replace(&mut self.state, State::Closed) == State::Closed {
+        if std::mem::replace(&mut self.state, RoundState::Closed) == RoundState::Closed {
             return;
         }
-        for port in self.neighbours() {
-            for mailbox in [port.there(0), port.there(1)] {
-                // It may hold an unread signal, so only a bit is set. If that fails, so has the
-                // connection or the job, which is reported elsewhere.
-                let word = self.window.cast::<u64>().at(port.rank, mailbox.signal);
-                let _ = word.and_then(|word| self.graph.team.atomic(word, Atomic::Or(CLOSED)));
-            }
+        for mailbox in self.neighbours() {
+            // If this fails, so has the connection or the job, which is reported elsewhere.
+            let _ = mailbox.close(&self.window);
         }
     }
 
-    fn settle(&mut self, outcome: Result<()>, next: State) -> Result<()> {
+    /// Moves on to the `next` state, or closes the channel after an error.
+    fn settle(&mut self, outcome: Result<()>, next: RoundState) -> Result<()> {
         match outcome {
             Ok(()) => self.state = next,
             Err(_) => self.close(),
@@ -208,228 +187,211 @@ impl Exchange {
         outcome
     }
 
-    fn neighbours(&self) -> impl Iterator<Item = &Port> {
-        let ports = self.ports.iter();
-        ports.filter(|port| port.distance != Distance::Own)
+    fn neighbours(&self) -> impl Iterator<Item = &Mailbox> {
+        let others = self
+            .buffers
+            .iter()
+            .filter(|link| link.locality != Locality::Own);
+        others.map(|link| &link.mailbox)
     }
 
-    fn links(&self, side: Side) -> impl Iterator<Item = (&Port, &Pattern)> {
-        let ports = self.ports.iter().enumerate();
-        ports.map(move |(link, port)| (port, self.graph.pattern(link, side)))
+    fn links(&self, side: Indexing) -> impl Iterator<Item = (&LinkBuffers, &Pattern)> {
+        let links = self.buffers.iter().enumerate();
+        links.map(move |(index, link)| (link, self.graph.pattern(index, side)))
     }
 
-    fn local(&self, offset: usize) -> *mut u8 {
-        let own = self.window.as_ptr(self.graph.team.rank());
-        let own = own.expect("a rank shares its own memory");
-        own.cast::<u8>().wrapping_add(offset)
+    /// The staging buffer of `link`, for the message of `pattern`.
+    fn staging(&self, link: &LinkBuffers, pattern: &Pattern) -> BytesMut<'_> {
+        (self.window.own_bytes()).at(link.staging, pattern.len() * self.unit)
+    }
+
+    fn own_room(&self, link: &LinkBuffers) -> BytesMut<'_> {
+        link.mailbox.own_room(&self.window, self.round)
+    }
+
+    fn peer_room(&self, link: &LinkBuffers) -> BytesMut<'_> {
+        let room = link.mailbox.peer_room(&self.window, self.round);
+        room.expect("the neighbour is on this node")
     }
 
     fn signal(&self) -> u64 {
-        self.round << KIND_BITS | self.kind as u64
+        Mailbox::signal(self.round, self.kind as u8)
     }
 
     /// Waits until the neighbour has begun this round.
-    fn await_signal(&self, port: &Port) -> Result<()> {
-        let (word, least) = (port.here(self.round).signal, self.round << KIND_BITS);
-        let team = &self.graph.team;
-        let seen = team.wait_until(self.window.cast::<u64>(), word, Compare::Ge, least)? & !CLOSED;
-        if seen == self.signal() {
-            return Ok(());
-        }
-        let (rank, name) = (port.rank, self.kind.name());
-        Err(Error::Invalid(match seen.checked_sub(least) {
-            Some(kind) => format!(
-                "{name}: rank {rank} began a {} on this channel instead",
-                Kind::NAMES[kind as usize]
-            ),
-            None => format!(
-                "{name}: rank {rank} will not take part: it dropped the channel or an unfinished \
+    fn await_signal(&self, mailbox: &Mailbox) -> Result<()> {
+        let (rank, name) = (mailbox.peer, self.kind.name());
+        Err(Error::Invalid(
+            match mailbox.receive(&self.window, self.round)? {
+                Some(kind) if kind == self.kind as u8 => return Ok(()),
+                Some(kind) => format!(
+                    "{name}: rank {rank} began a {} on this channel instead",
+                    RoundKind::NAMES[kind as usize]
+                ),
+                None => format!(
+                    "{name}: rank {rank} will not take part: it dropped the channel or an unfinished \
                  fetch-and-op, or had an error on it"
-            ),
-        }))
+                ),
+            },
+        ))
     }
 
     /// Gets past a round whose handle was dropped or forgotten, ignoring its messages.
     #[cold]
     fn recover(&mut self) -> Result<()> {
         self.abandon();
-        if self.state == State::Closed {
+        if self.state == RoundState::Closed {
             return Err(Error::Invalid(
                 "the channel is closed, after an error or a fetch-and-op that was not ended".into(),
             ));
         }
         let waited = self
             .neighbours()
-            .try_for_each(|port| self.await_signal(port));
-        self.settle(waited, State::Idle)
+            .try_for_each(|mailbox| self.await_signal(mailbox));
+        self.settle(waited, RoundState::Idle)
     }
 
-    fn send(&mut self, kind: Kind, values: &[u8], stage_own: bool) -> Result<()> {
+    fn send(&mut self, kind: RoundKind, values: &[u8], stage_own: bool) -> Result<()> {
         self.check(kind, kind.source(), values)?;
-        if self.state != State::Idle {
+        if self.state != RoundState::Idle {
             self.recover()?;
         }
         (self.round, self.kind) = (self.round + 1, kind);
-        let sent = if self.any_far {
-            // Far messages go first, to travel while the near ones are copied.
+        let sent = if self.any_off_node {
+            // Messages to other nodes go first, to travel while those within the node are copied.
             self.graph.team.scope(|scope| {
-                self.send_far(scope, values)?;
-                self.send_near(values, stage_own)
+                self.send_off_node(scope, values)?;
+                self.send_on_node(values, stage_own)
             })
         } else {
-            self.send_near(values, stage_own)
+            self.send_on_node(values, stage_own)
         };
-        self.settle(sent, State::Sent)
+        self.settle(sent, RoundState::Sent)
     }
 
-    /// `values` has been checked.
-    fn send_near(&self, values: &[u8], stage_own: bool) -> Result<()> {
+    fn send_on_node(&self, values: &[u8], stage_own: bool) -> Result<()> {
         let mut own = None;
-        for (port, pattern) in self.links(self.kind.source()) {
-            let there = port.there(self.round);
-            let message = match (port.distance, self.protocol) {
-                (Distance::Near(window), Protocol::Put) => window.wrapping_add(there.message),
-                (Distance::Near(_), Protocol::Get) => self.local(port.here(self.round).message),
-                (Distance::Own, _) if stage_own => {
-                    own = Some((port, pattern));
+        for (link, pattern) in self.links(self.kind.source()) {
+            let message = match (link.locality, self.protocol) {
+                (Locality::OnNode, Protocol::Put) => self.peer_room(link),
+                (Locality::OnNode, Protocol::Get) => self.own_room(link),
+                (Locality::Own, _) if stage_own => {
+                    own = Some((link, pattern));
                     continue;
                 }
                 _ => continue,
             };
-            // SAFETY: the mailbox holds any message of this link, and its last has been read.
-            unsafe { pattern.pack(self.unit, values.as_ptr(), message) };
-            let word = self.window.cast::<u64>().at(port.rank, there.signal)?;
+            pattern.pack(self.unit, values.into(), message);
+            let word = link.mailbox.remote_word(&self.window, self.round)?;
             self.graph.team.atomic(word, Atomic::Set(self.signal()))?;
         }
-        if let Some((port, pattern)) = own {
-            // SAFETY: the staging holds any message of this link.
-            unsafe { pattern.pack(self.unit, values.as_ptr(), self.local(port.staging)) };
+        if let Some((link, pattern)) = own {
+            pattern.pack(self.unit, values.into(), self.staging(link, pattern));
         }
         Ok(())
     }
 
-    /// `values` has been checked.
-    fn send_far<'a>(&'a self, scope: &Scope<'a>, values: &'a [u8]) -> Result<()> {
+    fn send_off_node<'a>(&'a self, scope: &Scope<'a>, values: &'a [u8]) -> Result<()> {
         let (unit, signal) = (self.unit, Signal::Set(self.signal()));
-        for (port, pattern) in self.links(self.kind.source()) {
-            if port.distance != Distance::Far {
+        for (link, pattern) in self.links(self.kind.source()) {
+            if link.locality != Locality::OffNode {
                 continue;
             }
-            let there = port.there(self.round);
-            let word = self.window.cast::<u64>().at(port.rank, there.signal)?;
-            let mailbox = |bytes| (self.window).at(port.rank, there.message..there.message + bytes);
-            let bytes = pattern.len * unit;
-            let message = if self.protocol == Protocol::Get {
-                let here = self.local(port.here(self.round).message);
-                // SAFETY: as in `send_near`.
-                unsafe { pattern.pack(unit, values.as_ptr(), here) };
-                &[]
+            let word = link.mailbox.remote_word(&self.window, self.round)?;
+            let room = |bytes| link.mailbox.remote_room(&self.window, self.round, 0..bytes);
+            let message: Bytes = if self.protocol == Protocol::Get {
+                pattern.pack(unit, values.into(), self.own_room(link));
+                values[..0].into()
             } else if let Some(run) = pattern.run(unit) {
-                &values[run]
+                values[run].into()
             } else if let Some(line) = pattern.line() {
                 let (shape, stride) =
                     ([line.count, line.width * unit], line.stride * unit as isize);
                 let layout = Layout::new(line.start * unit, shape, [stride, 1])?;
                 let rows = Part::new(values, &layout);
-                (self.graph.team).put_signal(mailbox(bytes)?, rows, word, signal)?;
+                (self.graph.team).put_signal(room(layout.len())?, rows, word, signal)?;
                 continue;
             } else {
-                let staging = self.local(port.staging);
-                // SAFETY: the staging holds any message of this link, and nothing else uses it
-                // until the scope has ended.
-                unsafe {
-                    pattern.pack(unit, values.as_ptr(), staging);
-                    std::slice::from_raw_parts(staging, bytes)
-                }
+                pattern.pack(unit, values.into(), self.staging(link, pattern));
+                self.staging(link, pattern).into()
             };
-            scope.put_signal(mailbox(message.len())?, message, word, signal)?;
+            scope.put_signal(room(message.len())?, message, word, signal)?;
         }
         Ok(())
     }
 
     /// Folds the messages in rank order, so that results do not depend on timing. `source` is
     /// given if the rank's message to itself has not been staged.
-    ///
-    /// # Safety
-    /// As for [`run`](Self::run); both sides have been checked.
-    unsafe fn receive(&self, fold: Fold, source: Option<&[u8]>, values: *mut u8) -> Result<()> {
+    fn receive(&self, fold: Fold, source: Option<Bytes>, values: BytesMut) -> Result<()> {
         let unit = self.unit;
-        let gets = self.any_far && self.protocol == Protocol::Get;
-        if gets {
-            // SAFETY: the caller's promise.
-            unsafe { self.get_far(fold, values) }?;
+        if self.any_off_node && self.protocol == Protocol::Get {
+            self.get_off_node(fold, values)?;
         }
-        for (link, (port, pattern)) in self.links(self.kind.destination()).enumerate() {
-            let message = match (port.distance, self.protocol, source) {
-                (Distance::Own, _, Some(source)) => {
-                    let from = self.graph.pattern(link, self.kind.source());
+        for (index, (link, pattern)) in self.links(self.kind.destination()).enumerate() {
+            let message = match (link.locality, self.protocol, source) {
+                (Locality::Own, _, Some(source)) => {
+                    let from = self.graph.pattern(index, self.kind.source());
                     if let Some(run) = from.run(unit) {
-                        source[run].as_ptr()
+                        source.slice(run)
                     } else if let (Fold::Replace, Some(run)) = (fold, pattern.run(unit)) {
-                        // SAFETY: the run is as long as the message.
-                        unsafe { from.pack(unit, source.as_ptr(), values.add(run.start)) };
+                        from.pack(unit, source, values.slice(run));
                         continue;
                     } else {
-                        // SAFETY: the staging holds any message of this link.
-                        unsafe { from.pack(unit, source.as_ptr(), self.local(port.staging)) };
-                        self.local(port.staging)
+                        from.pack(unit, source, self.staging(link, pattern));
+                        self.staging(link, pattern).into()
                     }
                 }
-                (Distance::Far, Protocol::Get, _) if self.in_place(fold, pattern).is_some() => {
+                (Locality::OffNode, Protocol::Get, _) if self.in_place(fold, pattern).is_some() => {
                     continue;
                 }
-                (Distance::Own, ..) | (Distance::Far, Protocol::Get, _) => self.local(port.staging),
-                (Distance::Near(window), Protocol::Get, _) => {
-                    self.await_signal(port)?;
-                    window.wrapping_add(port.there(self.round).message)
+                (Locality::Own, ..) | (Locality::OffNode, Protocol::Get, _) => {
+                    self.staging(link, pattern).into()
+                }
+                (Locality::OnNode, Protocol::Get, _) => {
+                    self.await_signal(&link.mailbox)?;
+                    self.peer_room(link).into()
                 }
                 (_, Protocol::Put, _) => {
-                    self.await_signal(port)?;
-                    self.local(port.here(self.round).message)
+                    self.await_signal(&link.mailbox)?;
+                    self.own_room(link).into()
                 }
             };
-            // SAFETY: the message is whole and aligned, and stays so until this rank signals again.
-            unsafe { fold.apply(pattern, unit, message, values) };
+            fold.apply(pattern, unit, message, values);
         }
         Ok(())
     }
 
     /// Where a get can deliver its message without staging. Links may share roots, whose order
     /// matters, but never leaves or slots.
-    fn in_place(&self, fold: Fold, pattern: &Pattern) -> Option<usize> {
-        let disjoint = matches!(fold, Fold::Replace) && self.kind.destination() != Side::Roots;
-        pattern
-            .run(self.unit)
-            .filter(|_| disjoint)
-            .map(|run| run.start)
+    fn in_place(&self, fold: Fold, pattern: &Pattern) -> Option<std::ops::Range<usize>> {
+        let disjoint = matches!(fold, Fold::Replace) && self.kind.destination() != Indexing::Roots;
+        pattern.run(self.unit).filter(|_| disjoint)
     }
 
-    /// Fetches the messages of all far neighbours, in flight together.
-    ///
-    /// # Safety
-    /// As for [`receive`](Self::receive).
-    unsafe fn get_far(&self, fold: Fold, values: *mut u8) -> Result<()> {
+    /// Fetches the messages of all neighbours on other nodes, in flight together.
+    fn get_off_node(&self, fold: Fold, values: BytesMut) -> Result<()> {
         self.graph.team.scope(|scope| {
-            for (port, pattern) in self.links(self.kind.destination()) {
-                if port.distance != Distance::Far {
+            for (link, pattern) in self.links(self.kind.destination()) {
+                if link.locality != Locality::OffNode {
                     continue;
                 }
-                self.await_signal(port)?;
-                let (start, bytes) = (port.there(self.round).message, pattern.len * self.unit);
+                self.await_signal(&link.mailbox)?;
                 let into = match self.in_place(fold, pattern) {
-                    Some(offset) => values.wrapping_add(offset),
-                    None => self.local(port.staging),
+                    Some(run) => values.slice(run),
+                    None => self.staging(link, pattern),
                 };
-                // SAFETY: both places hold the message, and are this link's alone.
-                let into = unsafe { std::slice::from_raw_parts_mut(into, bytes) };
-                scope.get(self.window.at(port.rank, start..start + bytes)?, into)?;
+                scope.get(
+                    link.mailbox
+                        .remote_room(&self.window, self.round, 0..into.len())?,
+                    into,
+                )?;
             }
             Ok(())
         })
     }
 }
 
-impl Drop for Exchange {
+impl Drop for Rounds {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             self.close();

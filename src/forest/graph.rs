@@ -5,15 +5,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Edge;
 use super::pattern::Pattern;
+use crate::team::{Call, Collective};
 use crate::{Error, Result, Team};
-
-/// Set-up takes several collectives, which only threads that share a team can pair wrongly.
-pub(super) const OUT_OF_STEP: &str =
-    "threads made forests or channels on one team at the same time";
 
 /// One of the three slices that operations read and write.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Side {
+pub(super) enum Indexing {
     Roots,
     Leaves,
     /// One place for each leaf of each local root.
@@ -22,7 +19,7 @@ pub(super) enum Side {
 
 /// The edges between this rank and one member, which may be itself. Both ends list an edge at the
 /// same position: in the order of the leaves.
-pub(super) struct Link {
+pub(super) struct ForestLink {
     pub rank: usize,
     /// The local leaves whose roots are there.
     pub leaves: Pattern,
@@ -31,7 +28,7 @@ pub(super) struct Link {
 }
 
 /// The incoming edges, ordered by root, then by the leaf's rank and index.
-pub(super) struct Slots {
+pub(super) struct SlotOrder {
     /// The root of each slot.
     pub owners: Vec<usize>,
     by_link: Vec<Pattern>,
@@ -45,53 +42,56 @@ pub(super) struct Graph {
     pub leaves: usize,
     pub slots: usize,
     /// In rank order.
-    pub links: Vec<Link>,
-    slot_order: OnceLock<Slots>,
+    pub links: Vec<ForestLink>,
+    slot_order: OnceLock<SlotOrder>,
 }
 
 impl Graph {
     pub fn new(team: &Team, roots: usize, mut edges: Vec<Edge>) -> Result<Self> {
         static FORESTS: AtomicUsize = AtomicUsize::new(0);
-        let mut members = vec![[0; 2]; team.size()];
-        let serial = FORESTS.fetch_add(1, Ordering::Relaxed);
-        team.fcollect(&[roots, serial], members.as_flattened_mut())?;
+        let mut collective = team.begin(Call::named("Forest::new"))?;
+        let members = collective.all_gather([roots, FORESTS.fetch_add(1, Ordering::Relaxed)])?;
         let root_counts: Vec<usize> = members.iter().map(|[roots, _]| *roots).collect();
 
         edges.sort_unstable_by_key(|edge| edge.leaf);
-        agree(team, find_fault(&edges, &root_counts))?;
+        let fault = find_fault(&edges, &root_counts);
+        let fault = fault.map(|fault| format!("bad forest on rank {}: {fault}", team.rank()));
+        if let Some(first) = collective.first_text(fault.as_deref())? {
+            return Err(Error::Invalid(first));
+        }
         let leaves = edges.last().map_or(0, |edge| edge.leaf + 1);
         edges.sort_by_key(|edge| edge.rank);
-        let links = find_links(team, roots, &edges)?;
+        let links = find_links(&mut collective, &edges)?;
         Ok(Self {
             team: team.clone(),
             identity: members[0][1],
             roots,
             leaves,
-            slots: links.iter().map(|link| link.roots.len).sum(),
+            slots: links.iter().map(|link| link.roots.len()).sum(),
             links,
             slot_order: OnceLock::new(),
         })
     }
 
     /// More than any index of a pattern on `side`.
-    pub fn extent(&self, side: Side) -> usize {
+    pub fn extent(&self, side: Indexing) -> usize {
         match side {
-            Side::Roots => self.roots,
-            Side::Leaves => self.leaves,
-            Side::Slots => self.slots,
+            Indexing::Roots => self.roots,
+            Indexing::Leaves => self.leaves,
+            Indexing::Slots => self.slots,
         }
     }
 
-    pub fn pattern(&self, link: usize, side: Side) -> &Pattern {
+    pub fn pattern(&self, link: usize, side: Indexing) -> &Pattern {
         match side {
-            Side::Roots => &self.links[link].roots,
-            Side::Leaves => &self.links[link].leaves,
-            Side::Slots => &self.slot_order().by_link[link],
+            Indexing::Roots => &self.links[link].roots,
+            Indexing::Leaves => &self.links[link].leaves,
+            Indexing::Slots => &self.slot_order().by_link[link],
         }
     }
 
     /// Made on first use, as broadcast and reduce have no need of it.
-    pub fn slot_order(&self) -> &Slots {
+    pub fn slot_order(&self) -> &SlotOrder {
         self.slot_order.get_or_init(|| {
             let roots = self.links.iter().flat_map(|link| link.roots.indices());
             let mut sorted: Vec<(usize, usize)> = roots.zip(0..).collect();
@@ -101,8 +101,9 @@ impl Graph {
                 slot_of_edge[edge] = slot;
             }
             let mut slots = slot_of_edge.into_iter();
-            let pattern = |link: &Link| Pattern::new(slots.by_ref().take(link.roots.len).collect());
-            Slots {
+            let pattern =
+                |link: &ForestLink| Pattern::new(slots.by_ref().take(link.roots.len()).collect());
+            SlotOrder {
                 owners: sorted.iter().map(|&(root, _)| root).collect(),
                 by_link: self.links.iter().map(pattern).collect(),
             }
@@ -136,18 +137,9 @@ fn find_fault(edges: &[Edge], root_counts: &[usize]) -> Option<String> {
         })
 }
 
-/// Collective. Fails on every member with the first member's fault, if any has one.
-fn agree(team: &Team, fault: Option<String>) -> Result<()> {
-    let line = fault.map(|fault| format!("bad forest on rank {}: {fault}\n", team.rank()));
-    let all = team.collect(line.unwrap_or_default().as_bytes())?;
-    match String::from_utf8_lossy(&all).lines().next() {
-        Some(first) => Err(Error::Invalid(first.to_owned())),
-        None => Ok(()),
-    }
-}
-
-/// Collective. `edges` are in the order of their ranks, and then of their leaves.
-fn find_links(team: &Team, own_roots: usize, edges: &[Edge]) -> Result<Vec<Link>> {
+/// `edges` are in the order of their ranks, and then of their leaves.
+fn find_links(collective: &mut Collective, edges: &[Edge]) -> Result<Vec<ForestLink>> {
+    let team = collective.team;
     // For each member, the start and the end of the edges that lead to it, and of those from it.
     let mut outgoing = vec![[0; 2]; team.size()];
     let mut start = 0;
@@ -155,15 +147,11 @@ fn find_links(team: &Team, own_roots: usize, edges: &[Edge]) -> Result<Vec<Link>
         outgoing[group[0].rank] = [start, start + group.len()];
         start += group.len();
     }
-    let mut incoming = vec![[0; 2]; team.size()];
-    team.all_to_all(outgoing.as_flattened(), incoming.as_flattened_mut())?;
-
-    let mut published = team.allocate::<usize>(edges.len())?;
-    team.with_local(&mut published, |roots| {
-        for (root, edge) in roots.iter_mut().zip(edges) {
-            *root = edge.root;
-        }
-    })?;
+    let published = collective.allocate::<usize>(edges.len())?;
+    let roots: Vec<usize> = edges.iter().map(|edge| edge.root).collect();
+    (published.own_bytes()).copy_from(bytemuck::cast_slice::<_, u8>(&roots));
+    // A member that hears of its edges can thus read them.
+    let incoming = collective.all_to_all(&outgoing)?;
     let mut named: Vec<Vec<usize>> = incoming
         .iter()
         .map(|[start, end]| vec![0; end - start])
@@ -177,14 +165,11 @@ fn find_links(team: &Team, own_roots: usize, edges: &[Edge]) -> Result<Vec<Link>
         }
         Ok(())
     })?;
-    team.free(published)?;
-    // The kernels trust these indices, so do not rely on the other members' checks alone.
-    let in_range = named.iter().flatten().all(|&root| root < own_roots);
-    assert!(in_range, "{OUT_OF_STEP}");
+    collective.free(published.allocation)?;
 
     let link = |(rank, roots): (usize, Vec<usize>)| {
         let [start, end] = outgoing[rank];
-        (start < end || !roots.is_empty()).then(|| Link {
+        (start < end || !roots.is_empty()).then(|| ForestLink {
             rank,
             leaves: Pattern::new(edges[start..end].iter().map(|edge| edge.leaf).collect()),
             roots: Pattern::new(roots),

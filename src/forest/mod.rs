@@ -26,18 +26,18 @@
 //! # Ok::<(), farspan::Error>(())
 //! ```
 
+mod buffers;
 mod channel;
 mod exchange;
-mod fold;
 mod graph;
+mod kernels;
 mod pattern;
-mod ports;
 
 use std::sync::Arc;
 
 pub use channel::{Channel, Fetching, InFlight};
-pub use fold::Combine;
 use graph::Graph;
+pub use kernels::Combine;
 
 use crate::{Element, Result, Team};
 

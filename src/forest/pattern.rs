@@ -1,22 +1,20 @@
-//! Sequences of indices, the regularity in them, and copying by them.
+//! Sequences of indices, and the regularity in them.
 
 use std::ops::Range;
-
-use farspan_strided::{Level, Places, Plan, Vector, copy, copy_bytes, copy_vector};
 
 /// Lines that average fewer indices than this are slower than a plain list.
 const SHORTEST_MEAN_LINE: usize = 16;
 
 /// `count` runs of `width` consecutive indices, `stride` apart. Runs may overlap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Line {
+pub(super) struct IndexLine {
     pub start: usize,
     pub width: usize,
     pub count: usize,
     pub stride: isize,
 }
 
-impl Line {
+impl IndexLine {
     /// Where run number `run` starts.
     #[inline(always)]
     pub fn start_of(&self, run: usize) -> usize {
@@ -39,33 +37,48 @@ impl Line {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Form {
-    Lines(Box<[Line]>),
+pub(super) enum PatternForm {
+    Lines(Box<[IndexLine]>),
     List(Box<[usize]>),
 }
 
 /// The places in a rank's slice of the values in one message, in the message's order.
 #[derive(Debug)]
 pub(super) struct Pattern {
-    pub len: usize,
-    pub form: Form,
+    len: usize,
+    /// More than any of its indices. The kernels check slices against this alone.
+    extent: usize,
+    form: PatternForm,
 }
 
 impl Pattern {
     /// No index is `usize::MAX`.
     pub fn new(indices: Vec<usize>) -> Self {
         let len = indices.len();
+        let extent = indices.iter().max().map_or(0, |highest| highest + 1);
         let form = match find_lines(&indices) {
-            Some(lines) => Form::Lines(lines.into()),
-            None => Form::List(indices.into()),
+            Some(lines) => PatternForm::Lines(lines.into()),
+            None => PatternForm::List(indices.into()),
         };
-        Self { len, form }
+        Self { len, extent, form }
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn extent(&self) -> usize {
+        self.extent
+    }
+
+    pub fn form(&self) -> &PatternForm {
+        &self.form
     }
 
     pub fn indices(&self) -> impl Iterator<Item = usize> {
-        let (lines, list): (&[Line], &[usize]) = match &self.form {
-            Form::Lines(lines) => (lines, &[]),
-            Form::List(list) => (&[], list),
+        let (lines, list): (&[IndexLine], &[usize]) = match &self.form {
+            PatternForm::Lines(lines) => (lines, &[]),
+            PatternForm::List(list) => (&[], list),
         };
         let runs = lines.iter().flat_map(|line| {
             (0..line.count).map(|run| line.start_of(run)..line.start_of(run) + line.width)
@@ -74,9 +87,9 @@ impl Pattern {
     }
 
     /// The whole pattern as one line, if it is one.
-    pub fn line(&self) -> Option<Line> {
+    pub fn line(&self) -> Option<IndexLine> {
         match &self.form {
-            Form::Lines(lines) if lines.len() == 1 => Some(lines[0]),
+            PatternForm::Lines(lines) if lines.len() == 1 => Some(lines[0]),
             _ => None,
         }
     }
@@ -86,72 +99,12 @@ impl Pattern {
         let line = self.line().filter(|line| line.count == 1)?;
         Some(line.start * unit..(line.start + line.width) * unit)
     }
-
-    /// # Safety
-    /// `values` is readable at every index and `packed` writable for `len`, in units of `unit`.
-    pub unsafe fn pack(&self, unit: usize, values: *const u8, packed: *mut u8) {
-        // SAFETY: the caller's promise.
-        unsafe { self.copy::<true>(unit, values.cast_mut(), packed) }
-    }
-
-    /// # Safety
-    /// `packed` is readable for `len` and `values` writable at every index, in units of `unit`.
-    pub unsafe fn unpack(&self, unit: usize, packed: *const u8, values: *mut u8) {
-        // SAFETY: the caller's promise.
-        unsafe { self.copy::<false>(unit, values, packed.cast_mut()) }
-    }
-
-    unsafe fn copy<const PACK: bool>(&self, unit: usize, values: *mut u8, mut packed: *mut u8) {
-        /// Source first.
-        fn directed<const PACK: bool, S>(values: S, packed: S) -> (S, S) {
-            if PACK {
-                (values, packed)
-            } else {
-                (packed, values)
-            }
-        }
-        let lines = match &self.form {
-            Form::Lines(lines) => lines,
-            Form::List(indices) => {
-                let listed = Places::Listed {
-                    indices,
-                    origin: 0,
-                    unit,
-                };
-                let (from, to) = directed::<PACK, _>(listed, Places::Packed);
-                let vector = Vector::new(unit, self.len, from, to).expect("it fits a buffer");
-                let (src, dst) = directed::<PACK, _>(values, packed);
-                // SAFETY: the promise of `pack` or `unpack`.
-                return unsafe { copy_vector(&vector, src, dst) };
-            }
-        };
-        for line in lines {
-            let row = line.width * unit;
-            let (src, dst) = directed::<PACK, _>(values.wrapping_add(line.start * unit), packed);
-            if line.count == 1 {
-                // SAFETY: the promise of `pack` or `unpack`.
-                unsafe { copy_bytes(src, dst, row) };
-            } else {
-                let (src_stride, dst_stride) =
-                    directed::<PACK, _>(line.stride * unit as isize, row as isize);
-                let level = Level {
-                    count: line.count,
-                    src_stride,
-                    dst_stride,
-                };
-                let plan = Plan::new(row, [level]).expect("it fits a buffer");
-                // SAFETY: as above.
-                unsafe { copy(&plan, src, dst) };
-            }
-            packed = packed.wrapping_add(row * line.count);
-        }
-    }
 }
 
 /// `None` if the lines would be too short to pay.
-fn find_lines(indices: &[usize]) -> Option<Vec<Line>> {
+fn find_lines(indices: &[usize]) -> Option<Vec<IndexLine>> {
     let most = (indices.len() / SHORTEST_MEAN_LINE).max(1);
-    let mut lines: Vec<Line> = Vec::new();
+    let mut lines: Vec<IndexLine> = Vec::new();
     for run in indices.chunk_by(|a, b| a + 1 == *b) {
         let (start, width) = (run[0], run.len());
         if !lines
@@ -161,7 +114,7 @@ fn find_lines(indices: &[usize]) -> Option<Vec<Line>> {
             if lines.len() == most {
                 return None;
             }
-            lines.push(Line {
+            lines.push(IndexLine {
                 start,
                 width,
                 count: 1,
@@ -181,10 +134,10 @@ mod tests {
         let indices: Vec<usize> = indices.collect();
         let pattern = Pattern::new(indices.clone());
         assert_eq!(pattern.indices().collect::<Vec<_>>(), indices);
-        let Form::Lines(lines) = pattern.form else {
+        let PatternForm::Lines(lines) = pattern.form else {
             return None;
         };
-        let numbers = |line: &Line| (line.start, line.width, line.count, line.stride);
+        let numbers = |line: &IndexLine| (line.start, line.width, line.count, line.stride);
         Some(lines.iter().map(numbers).collect())
     }
 

@@ -34,7 +34,7 @@ pub use crate::boot::{Boot, lock};
 pub use crate::job::Job;
 pub use crate::memory::{AtomicKind, AtomicOp, Contents, FreeList, keep_forks_private};
 pub use crate::route::{Action, Mode, Place, Rmw, Shape, SignalOp, Target, Ticket, Transfer};
-pub use crate::team::MeetingPlace;
+pub use crate::team::SubsetTeams;
 pub use crate::team::untyped::{Operand, all_reduce, prefix_sum};
 
 /// Calls `run` out of line, so that building an error does not weigh on the caller's fast path.

@@ -49,8 +49,9 @@ pub unsafe fn watch<T: Integer>(
     compare: Compare,
     value: T,
 ) -> Watch<'_, T> {
-    // SAFETY: a live window's words are readable, and these are aligned.
-    unsafe { Watch::new(context, words, compare, value) }
+    // SAFETY: a live window's words are readable.
+    let words = unsafe { crate::access::Bytes::from_raw(words) };
+    Watch::new(context, words, compare, value)
 }
 
 /// Waits for the first word of `watch`, and returns the value that satisfied it.

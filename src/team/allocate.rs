@@ -1,11 +1,11 @@
-//! Collective allocation, and the collective calls on what it returns.
+//! Collective allocation.
 
 use std::collections::BTreeMap;
 
 use bytemuck::{Pod, Zeroable};
 use farspan_accumulate::{Element, ElementType};
 
-use super::Team;
+use super::{Call, Collective, Team};
 use crate::access::Allocation;
 use crate::boot::say;
 use crate::memory::{Contents, Segment, Shortage, lock};
@@ -13,26 +13,16 @@ use crate::{Context, Error, Mutexes, Rdma, Result, Window};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Request {
+struct Demand {
     len: usize,
-    element: usize,
     /// What the node can still commit, as this member sees it.
     available: usize,
 }
 
-impl Request {
-    fn element(&self) -> ElementType {
-        ElementType::from_code(self.element as u8).expect("members send valid codes")
-    }
-
-    fn bytes(&self) -> u128 {
-        self.len as u128 * self.element().bytes() as u128
-    }
-}
-
+/// A member's part of a new allocation, or why it has none.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Outcome {
+pub(super) struct NewPart {
     segment: Segment,
     /// 0, or a `Shortage`.
     shortage: u32,
@@ -40,7 +30,7 @@ pub(super) struct Outcome {
     unregistered: i32,
 }
 
-impl Outcome {
+impl NewPart {
     /// Allocates this rank's part for the team of `context`.
     pub(super) fn allocate(context: &Context, bytes: usize, contents: Contents) -> Self {
         let runtime = context.runtime();
@@ -66,6 +56,12 @@ impl Outcome {
                 unregistered: 0,
             },
         }
+    }
+
+    /// Allocates this rank's workspace for the new team of `context`.
+    pub(super) fn workspace(context: &Context) -> Self {
+        let bytes = super::Schedule::workspace_bytes(context);
+        Self::allocate(context, bytes, Contents::LazyZero)
     }
 
     /// Fails, freeing the caller's own part, if any of `all` failed.
@@ -156,35 +152,45 @@ impl Team {
 
     pub(crate) fn allocate_untyped(
         &self,
-        call: &'static str,
+        name: &'static str,
         len: usize,
         element: ElementType,
         contents: Contents,
     ) -> Result<Allocation> {
-        let runtime = self.runtime();
-        let bytes = len.saturating_mul(element.bytes());
+        self.begin(Call::named(name).with_element(element))?
+            .allocate_untyped(len, element.bytes(), contents)
+    }
+}
+
+impl Collective<'_> {
+    /// [`Team::allocate`], as a part of this call.
+    pub fn allocate<T: Element>(&mut self, len: usize) -> Result<Window<T>> {
+        self.allocate_untyped(len, size_of::<T>(), Contents::Zero)
+            .map(Window::new)
+    }
+
+    fn allocate_untyped(
+        &mut self,
+        len: usize,
+        unit: usize,
+        contents: Contents,
+    ) -> Result<Allocation> {
+        let (team, runtime) = (self.team, self.team.runtime());
+        let bytes = len.saturating_mul(unit);
         // Everyone measures before anyone commits, so all come to the same verdict.
-        let propose = |wanted| {
+        let demand = |wanted| {
             let available = lock(&runtime.heap).available(wanted);
-            self.exchange(
-                call,
-                Request {
-                    len,
-                    element: element.code().into(),
-                    available,
-                },
-            )
+            Demand { len, available }
         };
-        let requests = propose(bytes)?;
-        self.check_types(call, &requests);
+        let demands = self.all_gather(demand(bytes))?;
         // All members are here, so all windows that they dropped before have been released.
         runtime.reclaim()?;
-        if self.check_room(&requests).is_err() {
+        if check_room(team, &demands, unit).is_err() {
             lock(&runtime.heap).trim_cache(0);
-            self.meet(call)?;
-            self.check_room(&propose(usize::MAX)?)?;
+            self.sync()?;
+            check_room(team, &self.all_gather(demand(usize::MAX))?, unit)?;
         }
-        let mine = Outcome::allocate(self, bytes, contents);
+        let mine = NewPart::allocate(team, bytes, contents);
         if let Some(observer) = runtime.observer.as_ref().filter(|_| mine.shortage == 0) {
             let name = (contents == Contents::LazyZero).then_some("the library's memory");
             observer.allocated(
@@ -193,124 +199,36 @@ impl Team {
                 runtime.arena.base().addr() + mine.segment.offset,
             );
         }
-        let all = self.exchange(call, mine)?;
-        mine.check(&all, self)?;
-        Ok(Outcome::join(self, all))
+        let all = self.all_gather(mine)?;
+        mine.check(&all, team)?;
+        Ok(NewPart::join(team, all))
     }
+}
 
-    fn check_types(&self, call: &str, requests: &[Request]) {
-        if let Some(rank) = requests
-            .iter()
-            .position(|request| request.element != requests[0].element)
-        {
-            let name = |rank: usize| {
-                format!(
-                    "rank {} called {call} of {}",
-                    self.group.members[rank].world_rank,
-                    requests[rank].element()
-                )
-            };
-            self.abort(&format!(
-                "collective mismatch: {}, but {}",
-                name(0),
-                name(rank)
-            ));
-        }
+/// Fails if the members of a node ask for more elements of `unit` bytes than it has room for.
+fn check_room(team: &Team, demands: &[Demand], unit: usize) -> Result<()> {
+    let bytes = |demand: &Demand| demand.len as u128 * unit as u128;
+    let members = || team.group.members.iter().zip(demands);
+    let mut nodes = BTreeMap::new();
+    for (member, demand) in members() {
+        let (wanted, available) = nodes.entry(member.node).or_insert((0_u128, usize::MAX));
+        *wanted = wanted.saturating_add(bytes(demand));
+        *available = demand.available.min(*available);
     }
-
-    fn check_room(&self, requests: &[Request]) -> Result<()> {
-        let mut nodes = BTreeMap::new();
-        for (member, request) in self.group.members.iter().zip(requests) {
-            let (wanted, available) = nodes.entry(member.node).or_insert((0, usize::MAX));
-            *wanted += request.bytes();
-            *available = request.available.min(*available);
-        }
-        let Some((node, (wanted, available))) = nodes
-            .into_iter()
-            .find(|(_, (wanted, available))| *wanted > *available as u128)
-        else {
-            return Ok(());
-        };
-        let on_node = self
-            .group
-            .members
-            .iter()
-            .zip(requests)
-            .filter(|(member, _)| member.node == node);
-        let (member, largest) = on_node
-            .max_by_key(|(_, request)| request.bytes())
-            .expect("a node has members");
-        Err(Error::OutOfMemory(format!(
-            "{} was asked for {wanted} bytes, {} of them by rank {}, but its free memory, cgroup limit and `ulimit -v` allow {available}",
-            self.runtime().topology.name_node(node as usize),
-            largest.bytes(),
-            member.world_rank,
-        )))
-    }
-
-    /// Meets the other members once none of them has an operation under way, on any context.
-    fn meet_over(&self, call: &'static str, allocation: &Allocation) -> Result<()> {
-        if !allocation.belongs_to(self) {
-            return Err(Error::invalid(format!(
-                "{call}: the window was allocated by another team"
-            )));
-        }
-        self.runtime().quiesce()?;
-        let all = self.exchange(call, allocation.identity())?;
-        if let Some(rank) = all
-            .iter()
-            .position(|&identity| identity != allocation.identity())
-        {
-            let other = self.world_rank(rank)?;
-            self.abort(&format!(
-                "collective mismatch: this rank and rank {other} called {call} on different windows"
-            ));
-        }
-        Ok(())
-    }
-
-    /// Collective. A [`barrier`](Self::barrier) that completes the operations of every context.
-    /// Members that name different windows of this team end the job, so afterwards each knows that
-    /// all are at the same point in their use of `window`.
-    pub fn barrier_on<T: Element>(&self, window: &Window<T>) -> Result<()> {
-        self.meet_over("barrier_on", &window.allocation)
-    }
-
-    /// Collective. Frees a window of this team now, after completing all operations on it.
-    pub fn free<T: Element>(&self, window: Window<T>) -> Result<()> {
-        self.free_untyped(window.allocation)
-    }
-
-    pub(crate) fn free_untyped(&self, allocation: Allocation) -> Result<()> {
-        self.meet_over("free", &allocation)?;
-        allocation.free_own()?;
-        // Under `ulimit -v`, the program may need the addresses of its neighbours' parts at once.
-        if self.runtime().arena.is_limited() {
-            self.meet("end of free")?;
-            self.runtime().arena.unmap_unused();
-        }
-        Ok(())
-    }
-
-    /// Collective. Lends `body` this rank's own elements of a window of this team.
-    ///
-    /// It sees all earlier operations of all members, and their later ones see what it wrote.
-    pub fn with_local<T: Element, R>(
-        &self,
-        window: &mut Window<T>,
-        body: impl FnOnce(&mut [T]) -> R,
-    ) -> Result<R> {
-        self.meet_over("with_local", &window.allocation)?;
-        // SAFETY: every member has borrowed its window mutably and has nothing under way, and none
-        // gets it back before all have met again.
-        let elements = unsafe {
-            std::slice::from_raw_parts_mut(window.allocation.as_ptr().cast(), window.local_len())
-        };
-        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| body(elements)));
-        // Going on without the second meeting would let this rank write what others still borrow.
-        let result = outcome.unwrap_or_else(|_| self.abort("panicked inside with_local"));
-        self.meet_over("end of with_local", &window.allocation)
-            .unwrap_or_else(|error| self.abort(&error.to_string()));
-        Ok(result)
-    }
+    let Some((node, (wanted, available))) = nodes
+        .into_iter()
+        .find(|(_, (wanted, available))| *wanted > *available as u128)
+    else {
+        return Ok(());
+    };
+    let (member, largest) = members()
+        .filter(|(member, _)| member.node == node)
+        .max_by_key(|(_, demand)| demand.len)
+        .expect("a node has members");
+    Err(Error::OutOfMemory(format!(
+        "{} was asked for {wanted} bytes, {} of them by rank {}, but its free memory, cgroup limit and `ulimit -v` allow {available}",
+        team.runtime().topology.name_node(node as usize),
+        bytes(largest),
+        member.world_rank,
+    )))
 }

@@ -1,24 +1,22 @@
 //! Teams, and everything that their members do together.
 
 mod allocate;
-mod among;
 mod collective;
-mod fabric;
+mod exclusive;
 mod split;
+mod subset;
 
 use std::ops::Deref;
 use std::sync::{Arc, Mutex};
 
-pub use among::MeetingPlace;
-use bytemuck::Pod;
-use collective::Engine;
-pub(crate) use collective::untyped;
-use fabric::Fabric;
+use collective::Schedule;
+pub(crate) use collective::{Call, Collective, untyped};
+pub use subset::SubsetTeams;
 
 use crate::access::Allocation;
 use crate::memory::{Contents, lock};
 use crate::route::{Group, Router, Runtime};
-use crate::{Context, Error, Result};
+use crate::{Context, Error, Result, Window};
 
 /// An ordered set of ranks. [`run`](crate::run) hands out the world, from which others are made.
 ///
@@ -28,9 +26,15 @@ use crate::{Context, Error, Result};
 #[derive(Clone)]
 pub struct Team {
     context: Context,
-    engine: Arc<Mutex<Engine>>,
-    /// Keeps the two exchanges of a split together, so that no team gets another's workspace.
-    splitting: Arc<Mutex<()>>,
+    shared: Arc<TeamState>,
+}
+
+/// What the clones of a team share.
+struct TeamState {
+    /// The memory through which the members' collectives communicate.
+    workspace: Window<u8>,
+    /// Locked for the whole of a collective call.
+    schedule: Mutex<Schedule>,
 }
 
 impl Deref for Team {
@@ -53,7 +57,7 @@ impl Team {
     pub(crate) fn world(runtime: &Arc<Runtime>) -> Result<Self> {
         let group = Arc::new(Group::new(runtime, 0..runtime.boot.size()));
         let context = Context::shared(Router::new(runtime), group);
-        let bytes = workspace_bytes(&context);
+        let bytes = Schedule::workspace_bytes(&context);
         let workspace =
             lock(&runtime.heap).allocate(bytes, Contents::LazyZero, Allocation::holders(&context));
         let too_small = |_| {
@@ -69,44 +73,22 @@ impl Team {
 
     fn new(workspace: Allocation) -> Self {
         let context = workspace.context.clone();
-        Self {
-            context,
-            engine: Arc::new(Mutex::new(Engine::new(Fabric(workspace)))),
-            splitting: Arc::default(),
-        }
+        let shared = Arc::new(TeamState {
+            workspace: Window::new(workspace),
+            schedule: Mutex::new(Schedule::new(&context)),
+        });
+        Self { context, shared }
     }
 
-    #[inline]
-    fn collective<R>(&self, run: impl FnOnce(&mut Engine) -> Result<R>) -> Result<R> {
-        self.runtime().check_running()?;
-        // Another member may need a held-back write before it can join.
-        self.router.flush()?;
-        let mut engine = lock(&self.engine);
-        let outcome = crate::boot::as_collective(|| run(&mut engine))?;
-        engine.leave().map(|()| outcome)
-    }
-
-    /// A rendezvous, which `call` names in reports.
-    pub(crate) fn meet(&self, call: &'static str) -> Result<()> {
-        self.collective(|engine| engine.sync(call))
-    }
-
-    /// Every member's `mine`, in rank order.
-    fn exchange<T: Pod>(&self, call: &'static str, mine: T) -> Result<Vec<T>> {
-        let mut all = vec![T::zeroed(); self.size()];
-        self.collective(|engine| {
-            engine.all_gather(
-                call,
-                bytemuck::bytes_of(&mine),
-                bytemuck::cast_slice_mut(&mut all),
-            )
-        })?;
-        Ok(all)
+    /// A [`sync`](Self::sync) that matches only others of the same `name`.
+    pub(crate) fn meet(&self, name: &'static str) -> Result<()> {
+        self.begin(Call::named(name))?.sync()
     }
 
     /// Collective over the job, whose world this is. The ranges that were adopted at its start.
     pub(crate) fn adopted(&self) -> Result<Vec<Allocation>> {
-        let join = |&mine| Ok(Allocation::new(self, self.exchange("adopt", mine)?.into()));
+        let mut collective = self.begin(Call::named("adopt"))?;
+        let join = |&mine| Ok(Allocation::new(self, collective.all_gather(mine)?.into()));
         self.runtime().adopted.iter().map(join).collect()
     }
 
@@ -117,14 +99,4 @@ impl Team {
         self.meet("barrier")?;
         self.runtime().reclaim()
     }
-}
-
-fn workspace_bytes(context: &Context) -> usize {
-    let nodes: std::collections::HashSet<u32> = context
-        .group
-        .members
-        .iter()
-        .map(|member| member.node)
-        .collect();
-    Engine::workspace_bytes(context.size(), nodes.len())
 }

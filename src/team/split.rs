@@ -4,41 +4,42 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::allocate::Outcome;
-use super::{Team, workspace_bytes};
-use crate::memory::{Contents, lock};
+use super::allocate::NewPart;
+use super::{Call, Team};
 use crate::route::Group;
 use crate::{Context, Error, Result};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Choice {
+struct ColourAndKey {
     joins: u64,
     colour: u64,
     key: i64,
+}
+
+impl Context {
+    /// The default context of a new team of `world_ranks`.
+    pub(super) fn for_members(&self, world_ranks: impl IntoIterator<Item = usize>) -> Self {
+        let group = Arc::new(Group::new(self.runtime(), world_ranks));
+        Self::shared(self.router.clone(), group)
+    }
 }
 
 impl Team {
     /// Collective. The team of the members that gave the same `colour`, ordered by `key` and then
     /// by their rank here. A member that gives no colour joins none.
     pub fn split(&self, colour: Option<usize>, key: i64) -> Result<Option<Team>> {
-        self.split_as("split", colour, key)
+        self.split_as(Call::named("split"), colour, key)
     }
 
-    /// `call` names the constructor in reports.
-    fn split_as(
-        &self,
-        call: &'static str,
-        colour: Option<usize>,
-        key: i64,
-    ) -> Result<Option<Team>> {
-        let mine = Choice {
+    fn split_as(&self, call: Call, colour: Option<usize>, key: i64) -> Result<Option<Team>> {
+        let mine = ColourAndKey {
             joins: colour.is_some().into(),
             colour: colour.unwrap_or(0) as u64,
             key,
         };
-        let _alone = lock(&self.splitting);
-        let choices = self.exchange(call, mine)?;
+        let mut collective = self.begin(call)?;
+        let choices = collective.all_gather(mine)?;
         self.runtime().reclaim()?;
         let joins_mine = |&rank: &usize| {
             colour.is_some() && (choices[rank].joins, choices[rank].colour) == (1, mine.colour)
@@ -50,18 +51,15 @@ impl Team {
             let world_ranks = members
                 .iter()
                 .map(|&rank| self.group.members[rank].world_rank as usize);
-            Context::shared(
-                self.router.clone(),
-                Arc::new(Group::new(self.runtime(), world_ranks)),
-            )
+            self.for_members(world_ranks)
         });
-        let allocate =
-            |context| Outcome::allocate(context, workspace_bytes(context), Contents::LazyZero);
-        let workspace = context.as_ref().map_or(Outcome::zeroed(), allocate);
-        let all = self.exchange(call, workspace)?;
+        let workspace = context
+            .as_ref()
+            .map_or(NewPart::zeroed(), NewPart::workspace);
+        let all = collective.all_gather(workspace)?;
         workspace.check(&all, self)?;
         Ok(context.map(|context| {
-            Team::new(Outcome::join(
+            Team::new(NewPart::join(
                 &context,
                 members.iter().map(|&rank| all[rank]),
             ))
@@ -77,21 +75,18 @@ impl Team {
         // Another member may need a held-back write before it can join.
         parent.router.flush()?;
         parent.runtime().reclaim()?;
-        let context = Context::shared(
-            parent.router.clone(),
-            Arc::new(Group::new(parent.runtime(), world_ranks.iter().copied())),
-        );
-        let mine = Outcome::allocate(&context, workspace_bytes(&context), Contents::LazyZero);
-        let mut all = vec![Outcome::zeroed(); context.size()];
+        let context = parent.for_members(world_ranks.iter().copied());
+        let mine = NewPart::workspace(&context);
+        let mut all = vec![NewPart::zeroed(); context.size()];
         all_gather(
             bytemuck::bytes_of(&mine),
             bytemuck::cast_slice_mut(&mut all),
         )?;
         mine.check(&all, &context)?;
-        Ok(Team::new(Outcome::join(&context, all)))
+        Ok(Team::new(NewPart::join(&context, all)))
     }
 
-    fn split_all(&self, call: &'static str, colour: usize) -> Result<Team> {
+    fn split_all(&self, call: Call, colour: usize) -> Result<Team> {
         Ok(self
             .split_as(call, Some(colour), 0)?
             .expect("a member with a colour joins a team"))
@@ -99,14 +94,14 @@ impl Team {
 
     /// Collective. The members that share this rank's memory.
     pub fn node_team(&self) -> Result<Team> {
-        self.split_all("node_team", self.node_of(self.rank())?)
+        self.split_all(Call::named("node_team"), self.node_of(self.rank())?)
     }
 
     /// Collective. The members that have the same place on their nodes as this rank has on its own.
     pub fn across_nodes(&self) -> Result<Team> {
         let earlier = &self.group.members[..self.rank()];
         let neighbours = earlier.iter().filter(|member| member.block().is_some());
-        self.split_all("across_nodes", neighbours.count())
+        self.split_all(Call::named("across_nodes"), neighbours.count())
     }
 
     /// Collective. The team of `ranks`, in that order; `None` for the other members.
@@ -124,7 +119,7 @@ impl Team {
         }
         let place = ranks.iter().position(|&rank| rank == self.rank());
         let team = self.split_as(
-            "include",
+            Call::named("include"),
             place.map(|_| ranks[0]),
             place.unwrap_or(0) as i64,
         )?;
@@ -171,19 +166,10 @@ impl Team {
                 "a 2-D split needs a width of at least 1, not 0",
             ));
         }
-        let widths = self.exchange("split_2d", width)?;
-        if let Some(other) = widths.iter().position(|&theirs| theirs != width) {
-            self.abort(&format!(
-                "collective mismatch: rank {} called split_2d(width {width}), but rank {} called \
-                 split_2d(width {})",
-                self.world_rank(self.rank())?,
-                self.world_rank(other)?,
-                widths[other]
-            ));
-        }
+        let call = Call::named("split_2d").with_width(width);
         Ok((
-            self.split_all("split_2d", self.rank() / width)?,
-            self.split_all("split_2d", self.rank() % width)?,
+            self.split_all(call, self.rank() / width)?,
+            self.split_all(call, self.rank() % width)?,
         ))
     }
 

@@ -3,8 +3,8 @@
 //! It fails on a buffer that is read before it is posted or rewritten while being read, and on a
 //! member that sleeps for ever: unlike a real one, a sleeper here wakes only when woken.
 
-#[path = "../../src/team/collective/rendezvous.rs"]
-mod rendezvous;
+#[path = "../../src/team/collective/barrier.rs"]
+mod protocol;
 
 mod node {
     pub use loom::sync::atomic;
@@ -13,7 +13,7 @@ mod node {
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
 use loom::thread::{self, Thread};
-use rendezvous::{Board, LEADER};
+use protocol::{LEADER, NodeFlags};
 use std::cell::{Cell, OnceCell};
 use std::convert::Infallible;
 use std::ops::Range;
@@ -67,11 +67,11 @@ impl Member {
             self.write(self.me, step, step);
             let (sum, inspections) = match meeting {
                 Meeting::All => {
-                    let Ok(()) = rendezvous::meet(self, step);
+                    let Ok(()) = protocol::meet(self, step);
                     (self.sum(step), others)
                 }
                 Meeting::ThroughLeader => {
-                    let Ok(()) = rendezvous::meet_through_leader(self, step, || {
+                    let Ok(()) = protocol::meet_through_leader(self, step, || {
                         self.write(LEADER, step, self.sum(step));
                         Ok(())
                     });
@@ -87,7 +87,7 @@ impl Member {
     }
 }
 
-impl Board for Member {
+impl NodeFlags for Member {
     type Error = Infallible;
 
     fn members(&self) -> usize {

@@ -108,24 +108,29 @@ struct Words {
 }
 
 impl Words {
-    fn word(&self, cell: queue::Cell) -> (&AtomicU64, &doorbell::Doorbell) {
+    fn word(&self, cell: queue::QueueWord) -> (&AtomicU64, &doorbell::Doorbell) {
         let index = match cell {
-            queue::Cell::Tail => 0,
-            queue::Cell::Next(seat) => 2 * seat as usize - 1,
-            queue::Cell::Granted(seat) => 2 * seat as usize,
+            queue::QueueWord::Tail => 0,
+            queue::QueueWord::Next(seat) => 2 * seat as usize - 1,
+            queue::QueueWord::Granted(seat) => 2 * seat as usize,
         };
         (&self.words[index], &self.bells[index.div_ceil(2)])
     }
 }
 
-impl queue::Cells for Words {
+impl queue::QueueWords for Words {
     type Error = Infallible;
 
-    fn swap(&self, cell: queue::Cell, new: u64) -> Result<u64, Infallible> {
+    fn swap(&self, cell: queue::QueueWord, new: u64) -> Result<u64, Infallible> {
         Ok(self.word(cell).0.swap(new, SeqCst))
     }
 
-    fn compare_swap(&self, cell: queue::Cell, expected: u64, new: u64) -> Result<u64, Infallible> {
+    fn compare_swap(
+        &self,
+        cell: queue::QueueWord,
+        expected: u64,
+        new: u64,
+    ) -> Result<u64, Infallible> {
         Ok(self
             .word(cell)
             .0
@@ -133,13 +138,13 @@ impl queue::Cells for Words {
             .unwrap_or_else(|old| old))
     }
 
-    fn set(&self, cell: queue::Cell, new: u64) -> Result<(), Infallible> {
+    fn set(&self, cell: queue::QueueWord, new: u64) -> Result<(), Infallible> {
         self.swap(cell, new)?;
         self.word(cell).1.ring();
         Ok(())
     }
 
-    fn take(&self, cell: queue::Cell) -> Result<u64, Infallible> {
+    fn take(&self, cell: queue::QueueWord) -> Result<u64, Infallible> {
         while !self
             .word(cell)
             .1
@@ -148,7 +153,7 @@ impl queue::Cells for Words {
         self.swap(cell, 0)
     }
 
-    fn is_set(&self, cell: queue::Cell) -> bool {
+    fn is_set(&self, cell: queue::QueueWord) -> bool {
         self.word(cell).0.load(Acquire) != 0
     }
 }

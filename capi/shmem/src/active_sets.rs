@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::ffi::c_int;
 use std::sync::Mutex;
 
-use farspan::raw::{MeetingPlace, lock};
+use farspan::raw::{SubsetTeams, lock};
 use farspan::{Result, Team};
 
 use crate::teams::{TeamHandle, Teams};
 
 pub struct ActiveSets {
     pes: usize,
-    meeting_place: MeetingPlace,
+    subsets: SubsetTeams,
     /// By start, stride and size.
     known: Mutex<HashMap<[usize; 3], TeamHandle>>,
 }
@@ -21,7 +21,7 @@ impl ActiveSets {
     pub fn new(world: &Team) -> Result<Self> {
         Ok(Self {
             pes: world.size(),
-            meeting_place: MeetingPlace::new(world)?,
+            subsets: SubsetTeams::new(world)?,
             known: Mutex::default(),
         })
     }
@@ -42,7 +42,7 @@ impl ActiveSets {
             return Ok(team);
         }
         let members: Vec<usize> = (first..).step_by(stride).take(members).collect();
-        let team = teams.insert(self.meeting_place.team(&members)?, 0);
+        let team = teams.insert(self.subsets.team(&members)?, 0);
         lock(&self.known).insert(set, team);
         Ok(team)
     }

@@ -6,7 +6,7 @@ mod word;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use queue::{Cell, Cells};
+use queue::{QueueWord, QueueWords};
 pub use word::WordLock;
 
 use super::{Allocation, Atomic, Context};
@@ -15,9 +15,9 @@ use crate::route::{Mode, Place, Rmw};
 use crate::{Error, Result};
 
 /// The most mutexes of one set that a rank holds or awaits at a time.
-const SEATS: usize = 1 << 16;
-/// A rank's part holds its seats, two words each, and then the tail of each mutex that it owns.
-const TAILS_OFFSET: usize = 16 * SEATS;
+const ENTRIES: usize = 1 << 16;
+/// A rank's part holds its entries, two words each, and then the tail of each mutex that it owns.
+const TAILS_OFFSET: usize = 16 * ENTRIES;
 
 /// Fair mutexes, named by owner and index. [`Team::mutexes`](crate::Team::mutexes) makes them.
 ///
@@ -25,10 +25,10 @@ const TAILS_OFFSET: usize = 16 * SEATS;
 /// traffic. A mutex is not reentrant.
 pub struct Mutexes {
     pub(crate) allocation: Allocation,
-    /// Seat 0 is kept apart: it is all that most ranks need, and this way costs one atomic.
-    first_seat_taken: AtomicBool,
-    /// The other seats that were used before, and the number of the next new one.
-    seats: Mutex<(Vec<usize>, usize)>,
+    /// Entry 0 is kept apart: it is all that most ranks need, and this way costs one atomic.
+    first_entry_taken: AtomicBool,
+    /// The other entries that were used before, and the number of the next new one.
+    entries: Mutex<(Vec<usize>, usize)>,
 }
 
 impl Mutexes {
@@ -40,8 +40,8 @@ impl Mutexes {
     pub(crate) fn new(allocation: Allocation) -> Self {
         Self {
             allocation,
-            first_seat_taken: AtomicBool::new(false),
-            seats: Mutex::new((Vec::new(), 1)),
+            first_entry_taken: AtomicBool::new(false),
+            entries: Mutex::new((Vec::new(), 1)),
         }
     }
 
@@ -50,12 +50,12 @@ impl Mutexes {
         Ok((self.allocation.target(owner)?.bytes() - TAILS_OFFSET) / 8)
     }
 
-    fn take_seat<'a>(
+    fn take_entry<'a>(
         &'a self,
         context: &'a Context,
         owner: usize,
         index: usize,
-    ) -> Result<Seat<'a>> {
+    ) -> Result<QueueEntry<'a>> {
         let count = self.count_at(owner)?;
         if index >= count {
             return Err(Error::invalid(format!(
@@ -64,24 +64,24 @@ impl Mutexes {
         }
         let full = || {
             Error::invalid(format!(
-                "a rank can hold at most {SEATS} mutexes of a set at a time"
+                "a rank can hold at most {ENTRIES} mutexes of a set at a time"
             ))
         };
-        Ok(Seat {
+        Ok(QueueEntry {
             mutexes: self,
             context,
             owner,
             index,
-            local: self.free_seat().ok_or_else(full)?,
+            local: self.unused_entry().ok_or_else(full)?,
         })
     }
 
-    fn free_seat(&self) -> Option<usize> {
-        if !self.first_seat_taken.swap(true, Ordering::Acquire) {
+    fn unused_entry(&self) -> Option<usize> {
+        if !self.first_entry_taken.swap(true, Ordering::Acquire) {
             return Some(0);
         }
-        let (spare, used) = &mut *lock(&self.seats);
-        if spare.is_empty() && *used < SEATS {
+        let (spare, used) = &mut *lock(&self.entries);
+        if spare.is_empty() && *used < ENTRIES {
             spare.push(*used);
             *used += 1;
         }
@@ -103,10 +103,10 @@ impl Context {
         owner: usize,
         index: usize,
     ) -> Result<MutexGuard<'a>> {
-        let seat = mutexes.take_seat(self, owner, index)?;
-        let attempt = || queue::lock(&seat, seat.number()).map(|()| true);
-        self.locking(seat.place(Cell::Tail)?, attempt)?;
-        Ok(MutexGuard(Some(seat)))
+        let entry = mutexes.take_entry(self, owner, index)?;
+        let attempt = || queue::lock(&entry, entry.number()).map(|()| true);
+        self.locking(entry.place(QueueWord::Tail)?, attempt)?;
+        Ok(MutexGuard(Some(entry)))
     }
 
     /// As [`lock`](Self::lock), but `None` at once if the mutex is held.
@@ -116,13 +116,13 @@ impl Context {
         owner: usize,
         index: usize,
     ) -> Result<Option<MutexGuard<'a>>> {
-        let seat = mutexes.take_seat(self, owner, index)?;
-        if self.locking(seat.place(Cell::Tail)?, || {
-            queue::try_lock(&seat, seat.number())
+        let entry = mutexes.take_entry(self, owner, index)?;
+        if self.locking(entry.place(QueueWord::Tail)?, || {
+            queue::try_lock(&entry, entry.number())
         })? {
-            return Ok(Some(MutexGuard(Some(seat))));
+            return Ok(Some(MutexGuard(Some(entry))));
         }
-        seat.vacate();
+        entry.free();
         Ok(None)
     }
 
@@ -150,7 +150,7 @@ impl Context {
 
 /// One attempt's place in the queue of one mutex.
 #[derive(Debug)]
-struct Seat<'a> {
+struct QueueEntry<'a> {
     mutexes: &'a Mutexes,
     context: &'a Context,
     owner: usize,
@@ -158,43 +158,47 @@ struct Seat<'a> {
     local: usize,
 }
 
-impl Seat<'_> {
+impl QueueEntry<'_> {
     fn number(&self) -> u64 {
-        (self.mutexes.allocation.context.rank() * SEATS + self.local + 1) as u64
+        (self.mutexes.allocation.context.rank() * ENTRIES + self.local + 1) as u64
     }
 
-    fn vacate(self) {
+    fn free(self) {
         match self.local {
             0 => self
                 .mutexes
-                .first_seat_taken
+                .first_entry_taken
                 .store(false, Ordering::Release),
-            other => lock(&self.mutexes.seats).0.push(other),
+            other => lock(&self.mutexes.entries).0.push(other),
         }
     }
 
-    fn place(&self, cell: Cell) -> Result<Place<'_>> {
-        let in_seat = |seat: u64, word| {
+    fn place(&self, cell: QueueWord) -> Result<Place<'_>> {
+        let in_entry = |entry: u64, word| {
             (
-                (seat as usize - 1) / SEATS,
-                (seat as usize - 1) % SEATS * 16 + word,
+                (entry as usize - 1) / ENTRIES,
+                (entry as usize - 1) % ENTRIES * 16 + word,
             )
         };
         let (rank, offset) = match cell {
-            Cell::Tail => (self.owner, TAILS_OFFSET + 8 * self.index),
-            Cell::Next(seat) => in_seat(seat, 0),
-            Cell::Granted(seat) => in_seat(seat, 8),
+            QueueWord::Tail => (self.owner, TAILS_OFFSET + 8 * self.index),
+            QueueWord::Next(entry) => in_entry(entry, 0),
+            QueueWord::Granted(entry) => in_entry(entry, 8),
         };
         Ok(self.mutexes.allocation.target(rank)?.at(offset))
     }
 
-    fn own(&self, cell: Cell) -> &AtomicU64 {
-        let offset = 16 * self.local + if matches!(cell, Cell::Next(_)) { 0 } else { 8 };
-        // SAFETY: an aligned word among this rank's seats, which only atomics touch.
-        unsafe { AtomicU64::from_ptr(self.mutexes.allocation.as_ptr().add(offset).cast()) }
+    fn own(&self, cell: QueueWord) -> &AtomicU64 {
+        let offset = 16 * self.local
+            + if matches!(cell, QueueWord::Next(_)) {
+                0
+            } else {
+                8
+            };
+        self.mutexes.allocation.own_bytes().atomic_u64(offset)
     }
 
-    fn fetch(&self, cell: Cell, atomic: Atomic<u64>) -> Result<u64> {
+    fn fetch(&self, cell: QueueWord, atomic: Atomic<u64>) -> Result<u64> {
         let mut previous = 0_u64;
         let rmw = Rmw::new(self.place(cell)?, atomic.into())?.fetching(&mut previous);
         self.context.router.run_rmw(rmw, Mode::Internal)?;
@@ -202,30 +206,30 @@ impl Seat<'_> {
     }
 }
 
-impl Cells for Seat<'_> {
+impl QueueWords for QueueEntry<'_> {
     type Error = Error;
 
-    fn swap(&self, cell: Cell, new: u64) -> Result<u64> {
+    fn swap(&self, cell: QueueWord, new: u64) -> Result<u64> {
         self.fetch(cell, Atomic::Set(new))
     }
 
-    fn compare_swap(&self, cell: Cell, expected: u64, new: u64) -> Result<u64> {
+    fn compare_swap(&self, cell: QueueWord, expected: u64, new: u64) -> Result<u64> {
         self.fetch(cell, Atomic::CompareSwap { expected, new })
     }
 
-    fn set(&self, cell: Cell, new: u64) -> Result<()> {
+    fn set(&self, cell: QueueWord, new: u64) -> Result<()> {
         let rmw = Rmw::new(self.place(cell)?, Atomic::Set(new).into())?;
         self.context.router.run_rmw(rmw, Mode::Internal)
     }
 
-    fn take(&self, cell: Cell) -> Result<u64> {
+    fn take(&self, cell: QueueWord) -> Result<u64> {
         let what = || format!("mutex {} of rank {}", self.index, self.owner);
         self.context
             .wait_local(Wakeup::Announced, &what, || self.is_set(cell))?;
         Ok(self.own(cell).swap(0, Ordering::SeqCst))
     }
 
-    fn is_set(&self, cell: Cell) -> bool {
+    fn is_set(&self, cell: QueueWord) -> bool {
         self.own(cell).load(Ordering::Acquire) != 0
     }
 }
@@ -233,7 +237,7 @@ impl Cells for Seat<'_> {
 /// A held mutex. Dropping it unlocks, and ends the job if that fails.
 #[derive(Debug)]
 #[must_use = "the mutex is unlocked at once unless the guard is kept"]
-pub struct MutexGuard<'a>(Option<Seat<'a>>);
+pub struct MutexGuard<'a>(Option<QueueEntry<'a>>);
 
 impl MutexGuard<'_> {
     /// Completes the operations of the locking context on all ranks, so that the next holder sees
@@ -243,19 +247,19 @@ impl MutexGuard<'_> {
     }
 
     fn release(&mut self) -> Result<()> {
-        let Some(seat) = self.0.take() else {
+        let Some(entry) = self.0.take() else {
             return Ok(());
         };
-        seat.context.unlocking(seat.place(Cell::Tail)?)?;
-        queue::unlock(&seat, seat.number())?;
-        seat.vacate();
+        entry.context.unlocking(entry.place(QueueWord::Tail)?)?;
+        queue::unlock(&entry, entry.number())?;
+        entry.free();
         Ok(())
     }
 }
 
 impl Drop for MutexGuard<'_> {
     fn drop(&mut self) {
-        let Some(context) = self.0.as_ref().map(|seat| seat.context) else {
+        let Some(context) = self.0.as_ref().map(|entry| entry.context) else {
             return;
         };
         match self.release() {

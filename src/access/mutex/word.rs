@@ -1,11 +1,12 @@
 //! The queue lock in eight bytes of the program's own on each rank, as OpenSHMEM has it.
 //!
-//! The first half is the queue's tail, on the home rank. The second is the rank's seat: its lowest
-//! bit says that the lock was granted, and the others name the next seat.
+//! The first half is the queue's tail, on the home rank. The second is the rank's entry: its lowest
+//! bit says that the lock was granted, and the others name the next entry.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::queue::{self, Cell, Cells};
+use super::queue::{self, QueueWord, QueueWords};
+use crate::access::BytesMut;
 use crate::memory::Wakeup;
 use crate::route::{Mode, Place, Rmw};
 use crate::{Atomic, Context, Error, Result};
@@ -17,7 +18,7 @@ pub struct WordLock<'a> {
     context: &'a Context,
     home: usize,
     word_of: &'a dyn Fn(usize) -> Result<Place<'a>>,
-    seat: &'a AtomicU32,
+    entry: &'a AtomicU32,
 }
 
 impl<'a> WordLock<'a> {
@@ -29,13 +30,12 @@ impl<'a> WordLock<'a> {
     ) -> Result<Self> {
         let own = word_of(context.rank())?;
         own.check_word(8)?;
-        let first = own.target.mapped().expect("a rank is on its own node");
+        let part = BytesMut::of(own.target).expect("a rank is on its own node");
         Ok(Self {
             context,
             home,
             word_of,
-            // SAFETY: checked above, and the place borrows its allocation.
-            seat: unsafe { AtomicU32::from_ptr(first.add(own.offset + 4).cast()) },
+            entry: part.atomic_u32(own.offset + 4),
         })
     }
 
@@ -63,10 +63,15 @@ impl<'a> WordLock<'a> {
         queue::unlock(self, self.number())
     }
 
-    fn apply(&self, cell: Cell, atomic: Atomic<u32>, previous: Option<&mut u32>) -> Result<()> {
+    fn apply(
+        &self,
+        cell: QueueWord,
+        atomic: Atomic<u32>,
+        previous: Option<&mut u32>,
+    ) -> Result<()> {
         let (rank, half) = match cell {
-            Cell::Tail => (self.home, 0),
-            Cell::Next(seat) | Cell::Granted(seat) => (seat as usize - 1, 4),
+            QueueWord::Tail => (self.home, 0),
+            QueueWord::Next(entry) | QueueWord::Granted(entry) => (entry as usize - 1, 4),
         };
         let word = (self.word_of)(rank)?;
         let rmw = Rmw::new(word.target.at(word.offset + half), atomic.into())?;
@@ -77,7 +82,7 @@ impl<'a> WordLock<'a> {
         self.context.router.run_rmw(rmw, Mode::Internal)
     }
 
-    fn fetch(&self, cell: Cell, atomic: Atomic<u32>) -> Result<u64> {
+    fn fetch(&self, cell: QueueWord, atomic: Atomic<u32>) -> Result<u64> {
         let mut previous = 0;
         self.apply(cell, atomic, Some(&mut previous))?;
         if previous as usize > self.context.size() {
@@ -90,18 +95,18 @@ impl<'a> WordLock<'a> {
     }
 }
 
-/// The bits of a seat that make up `cell`.
-fn bits(cell: Cell) -> u32 {
+/// The bits of an entry that make up `cell`.
+fn bits(cell: QueueWord) -> u32 {
     match cell {
-        Cell::Granted(_) => GRANTED,
+        QueueWord::Granted(_) => GRANTED,
         _ => !GRANTED,
     }
 }
 
-impl Cells for WordLock<'_> {
+impl QueueWords for WordLock<'_> {
     type Error = Error;
 
-    fn swap(&self, cell: Cell, new: u64) -> Result<u64> {
+    fn swap(&self, cell: QueueWord, new: u64) -> Result<u64> {
         let previous = self.fetch(cell, Atomic::Set(new as u32))?;
         if previous == new {
             return Err(Error::invalid("this rank already holds or awaits the lock"));
@@ -109,7 +114,7 @@ impl Cells for WordLock<'_> {
         Ok(previous)
     }
 
-    fn compare_swap(&self, cell: Cell, expected: u64, new: u64) -> Result<u64> {
+    fn compare_swap(&self, cell: QueueWord, expected: u64, new: u64) -> Result<u64> {
         let (expected, new) = (expected as u32, new as u32);
         match self.fetch(cell, Atomic::CompareSwap { expected, new })? {
             0 if expected != 0 => Err(Error::invalid("the lock is not held")),
@@ -117,20 +122,20 @@ impl Cells for WordLock<'_> {
         }
     }
 
-    fn set(&self, cell: Cell, new: u64) -> Result<()> {
+    fn set(&self, cell: QueueWord, new: u64) -> Result<()> {
         let shifted = (new as u32) << bits(cell).trailing_zeros();
         self.apply(cell, Atomic::Or(shifted), None)
     }
 
-    fn take(&self, cell: Cell) -> Result<u64> {
+    fn take(&self, cell: QueueWord) -> Result<u64> {
         let what = || format!("a lock whose queue is on rank {}", self.home);
         self.context
             .wait_local(Wakeup::Announced, &what, || self.is_set(cell))?;
-        let taken = self.seat.fetch_and(!bits(cell), Ordering::SeqCst) & bits(cell);
+        let taken = self.entry.fetch_and(!bits(cell), Ordering::SeqCst) & bits(cell);
         Ok((taken >> bits(cell).trailing_zeros()).into())
     }
 
-    fn is_set(&self, cell: Cell) -> bool {
-        self.seat.load(Ordering::Acquire) & bits(cell) != 0
+    fn is_set(&self, cell: QueueWord) -> bool {
+        self.entry.load(Ordering::Acquire) & bits(cell) != 0
     }
 }

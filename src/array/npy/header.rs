@@ -14,7 +14,7 @@ const MAX_HEADER_BYTES: u64 = 16 << 10;
 /// A header for numbers has two. The parser's time doubles with each level of nesting.
 const MAX_BRACKETS: usize = 12;
 
-pub(super) struct Header {
+pub(super) struct FileHeader {
     pub(super) element: ElementType,
     pub(super) shape: Vec<usize>,
     pub(super) fortran: bool,
@@ -88,7 +88,7 @@ fn parse(file: &File) -> io::Result<(NpyHeader, u64)> {
     }
 }
 
-impl Header {
+impl FileHeader {
     /// The header of a new file, and its bytes.
     pub(super) fn new(
         element: ElementType,

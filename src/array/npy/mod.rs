@@ -8,40 +8,41 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use header::Header;
+use header::FileHeader;
 use ndarray::{Dimension, Order};
 use replace::Replacement;
 
 use super::grid::{Axes, for_each_index, for_each_tile, lengths};
 use super::{Distribution, GlobalArray, Share, Storage};
-use crate::{Element, Layout, Op, Result, Team};
+use crate::team::{Call, Collective};
+use crate::{Element, Layout, Result, Team};
 
 const TILE_BYTES: usize = 4 << 20;
 
-/// Collective. Gives every member the error of the first that has one, so that none goes on alone.
-fn agree<R>(team: &Team, doing: &str, path: &Path, outcome: Result<R>) -> Result<R> {
-    let mut first = [if outcome.is_err() {
-        team.rank()
-    } else {
-        usize::MAX
-    }];
-    team.all_reduce_in_place(Op::Min, &mut first)?;
-    let report = match &outcome {
-        _ if first == [usize::MAX] => return outcome,
-        Err(error) if first == [team.rank()] => {
-            let (kind, path) = (kind_of(error), path.display());
-            let place = match team.rank() {
-                0 => String::new(),
-                rank => format!(" on rank {rank}"),
-            };
-            let message = format!("cannot {doing} {path}{place}: {error}");
-            [&[kind as u8], message.as_bytes()].concat()
-        }
-        _ => Vec::new(),
+/// Gives every member the error of the first that has one, so that none goes on alone.
+fn agree<R>(
+    collective: &mut Collective,
+    doing: &str,
+    path: &Path,
+    outcome: Result<R>,
+) -> Result<R> {
+    // A report is one digit for the kind of error, and the message.
+    let report = outcome.as_ref().err().map(|error| {
+        let place = match collective.team.rank() {
+            0 => String::new(),
+            rank => format!(" on rank {rank}"),
+        };
+        format!(
+            "{}cannot {doing} {}{place}: {error}",
+            kind_of(error),
+            path.display()
+        )
+    });
+    let Some(report) = collective.first_text(report.as_deref())? else {
+        return outcome;
     };
-    let report = team.collect(&report)?;
-    let message = String::from_utf8_lossy(&report[1..]).into_owned();
-    Err(io::Error::new(KINDS[usize::from(report[0])], message).into())
+    let kind = KINDS[usize::from(report.as_bytes()[0] - b'0')];
+    Err(io::Error::new(kind, &report[1..]).into())
 }
 
 /// The kinds of error that callers tell apart.
@@ -59,20 +60,20 @@ fn kind_of(error: &crate::Error) -> usize {
 }
 
 /// Some of a rank's elements, in the file's order.
-struct Tile {
+struct FileTile {
     /// In the rank's storage.
     layout: Layout,
     /// The bytes of the file that hold them.
     extents: Vec<Range<u64>>,
 }
 
-impl Tile {
+impl FileTile {
     fn for_each(
         own: &Share,
-        header: &Header,
+        header: &FileHeader,
         each: &mut dyn FnMut(Self) -> Result<()>,
     ) -> Result<()> {
-        fn turn<V>(mut axes: Axes<V>, header: &Header) -> Axes<V> {
+        fn turn<V>(mut axes: Axes<V>, header: &FileHeader) -> Axes<V> {
             if header.fortran {
                 axes.reverse();
             }
@@ -125,42 +126,41 @@ impl<T: Element> Storage<T> {
         axes: Option<usize>,
         distribution: &Distribution,
     ) -> Result<Self> {
-        let opened = Header::open(path, T::TYPE, axes).map_err(Into::into);
-        let (header, file) = agree(team, "load", path, opened)?;
-        let storage = Self::new(team, &header.shape, distribution)?;
+        let collective = &mut team.begin(Call::named("load_npy").with_element(T::TYPE))?;
+        let opened = FileHeader::open(path, T::TYPE, axes).map_err(Into::into);
+        let (header, file) = agree(collective, "load", path, opened)?;
+        let storage = Self::new(collective, &header.shape, distribution)?;
         let mut values = Vec::new();
-        let read = Tile::for_each(&storage.own(), &header, &mut |tile| {
+        let read = FileTile::for_each(&storage.own(), &header, &mut |tile| {
             values.resize(tile.layout.len(), T::default());
             let bytes = bytemuck::cast_slice_mut(&mut values);
             tile.split(bytes, &|part, offset| file.read_exact_at(part, offset))?;
             header.make_native(bytes);
             team.put(storage.window.at(team.rank(), &tile.layout)?, &values)
         });
-        agree(team, "load", path, read).map(|()| storage)
+        agree(collective, "load", path, read).map(|()| storage)
     }
 
     fn save(&self, path: &Path, order: Order) -> Result<()> {
         let team = &self.team;
-        team.barrier_on(&self.readers)?;
+        let collective = &mut team.begin(self.call("save_npy", []))?;
+        collective.quiesce()?;
         // Ranks that disagreed on the order would write over each other, so rank 0 decides.
-        let mut choice = [
-            u64::from(order.is_column_major()),
-            Replacement::random_tag(),
-        ];
-        team.broadcast(0, &mut choice)?;
+        let mine = [order.is_column_major().into(), Replacement::random_tag()];
+        let choice = collective.all_gather(mine)?[0];
         let is_first = team.rank() == 0;
         let prepare = || {
-            let (header, text) = Header::new(T::TYPE, &self.grid.shape, choice[0] == 1)?;
+            let (header, text) = FileHeader::new(T::TYPE, &self.grid.shape, choice[0] == 1)?;
             let replacement = Replacement::new(path, choice[1])?;
             if is_first {
                 replacement.create(&text)?;
             }
             Ok((header, replacement))
         };
-        let (header, replacement) = agree(team, "save", path, prepare())?;
+        let (header, replacement) = agree(collective, "save", path, prepare())?;
         let write = || {
             let (file, mut values) = (replacement.open()?, Vec::new());
-            Tile::for_each(&self.own(), &header, &mut |tile| {
+            FileTile::for_each(&self.own(), &header, &mut |tile| {
                 values.resize(tile.layout.len(), T::default());
                 team.get(self.window.at(team.rank(), &tile.layout)?, &mut values)?;
                 let bytes = bytemuck::cast_slice_mut(&mut values);
@@ -168,13 +168,13 @@ impl<T: Element> Storage<T> {
             })?;
             Ok(file.sync_all()?)
         };
-        agree(team, "save", path, write())?;
+        agree(collective, "save", path, write())?;
         let finished = if is_first {
             replacement.finish()
         } else {
             Ok(())
         };
-        agree(team, "save", path, finished.map_err(Into::into))
+        agree(collective, "save", path, finished.map_err(Into::into))
     }
 }
 

@@ -1,11 +1,11 @@
 //! The public collectives: checks of their arguments, and the step from elements to bytes.
 
-use super::call::Call;
-use super::reduce::{Combiner, Operands};
-use crate::team::Team;
-use crate::{Error, Result};
-use bytemuck::{cast_slice, cast_slice_mut};
-use farspan_accumulate::{Element, ElementType, Op, Real, Reduction};
+use super::Call;
+use super::untyped::{self, Operand};
+use crate::access::{Bytes, BytesMut, Combiner};
+use crate::{Error, Result, Team};
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use farspan_accumulate::{Element, ElementType, Op, Real};
 
 /// # Collectives
 ///
@@ -19,14 +19,15 @@ impl Team {
     /// Waits until every member has called it. Stores made before it to memory that members share
     /// are visible after it. Collective.
     pub fn sync(&self) -> Result<()> {
-        self.collective(|engine| engine.sync("sync"))
+        self.meet("sync")
     }
 
     /// Copies the `data` of member `root` into the `data` of all others. Collective.
     pub fn broadcast<T: Element>(&self, root: usize, data: &mut [T]) -> Result<()> {
         self.check_root("broadcast", root)?;
-        let call = describe::<T>("broadcast", data.len()).with_root(root);
-        self.collective(|engine| engine.enter(call).broadcast(root, cast_slice_mut(data)))
+        let call = Call::of::<T>("broadcast", data.len()).with_root(root);
+        self.begin(call)?
+            .phase(|phase| phase.broadcast(root, cast_slice_mut(data)))
     }
 
     /// Fills `all` with every member's `mine`, in team order. All give the same length. Collective.
@@ -39,29 +40,26 @@ impl Team {
                 all.len()
             )));
         }
-        let call = describe::<T>("fcollect", mine.len());
+        let call = Call::of::<T>("fcollect", mine.len());
         let start = |member: usize| member * size_of_val(mine);
-        self.collective(|engine| {
-            engine
-                .enter(call)
-                .gather(cast_slice(mine), cast_slice_mut(all), &start)
-        })
+        self.begin(call)?
+            .phase(|phase| phase.gather(cast_slice(mine), cast_slice_mut(all), &start))
     }
 
     /// Returns every member's `mine`, joined in team order. Their lengths may differ. Collective.
     pub fn collect<T: Element>(&self, mine: &[T]) -> Result<Vec<T>> {
-        self.collective(|engine| {
-            let collective = engine.enter(Call::named("collect").with_element(T::TYPE));
+        let call = Call::named("collect").with_element(T::TYPE);
+        self.begin(call)?.phase(|phase| {
             let mut starts = vec![0u64; self.size() + 1];
             let bytes = (size_of_val(mine) as u64).to_ne_bytes();
             let lengths = cast_slice_mut(&mut starts[1..]);
-            collective.gather(&bytes, lengths, &|member| member * bytes.len())?;
+            phase.gather(&bytes, lengths, &|member| member * bytes.len())?;
             for member in 0..self.size() {
                 starts[member + 1] += starts[member];
             }
             let start = |member: usize| starts[member] as usize;
             let mut all = vec![T::zeroed(); start(self.size()) / size_of::<T>()];
-            collective.gather(cast_slice(mine), cast_slice_mut(&mut all), &start)?;
+            phase.gather(cast_slice(mine), cast_slice_mut(&mut all), &start)?;
             Ok(all)
         })
     }
@@ -77,12 +75,9 @@ impl Team {
                 self.size()
             )));
         }
-        let call = describe::<T>("all_to_all", src.len());
-        self.collective(|engine| {
-            engine
-                .enter(call)
-                .all_to_all(cast_slice(src), cast_slice_mut(dst))
-        })
+        let call = Call::of::<T>("all_to_all", src.len());
+        self.begin(call)?
+            .phase(|phase| phase.all_to_all(cast_slice(src), cast_slice_mut(dst)))
     }
 
     /// [`all_to_all`](Team::all_to_all) with blocks of `count` elements, among every
@@ -106,11 +101,9 @@ impl Team {
             .copied()
             .collect();
         let mut incoming = vec![T::zeroed(); total];
-        let call = describe::<T>("all_to_all_strided", total);
-        self.collective(|engine| {
-            engine
-                .enter(call)
-                .all_to_all(cast_slice(&outgoing), cast_slice_mut(&mut incoming))
+        let call = Call::of::<T>("all_to_all_strided", total);
+        self.begin(call)?.phase(|phase| {
+            phase.all_to_all(cast_slice(&outgoing), cast_slice_mut(&mut incoming))
         })?;
         for (to, value) in dst.iter_mut().step_by(dst_stride).zip(incoming) {
             *to = value;
@@ -124,44 +117,39 @@ impl Team {
         self.check_root("reduce", root)?;
         let operands = if self.rank() == root {
             check_same_length("reduce", src.len(), dst.len())?;
-            Operands::Apart(cast_slice(src), cast_slice_mut(dst))
+            (view(src), Some(view_mut(dst)))
         } else {
-            Operands::InputOnly(cast_slice(src))
+            (view(src), None)
         };
-        let call = describe::<T>("reduce", src.len()).with_root(root);
-        self.reduce_bytes(call, op, T::TYPE, operands)
+        let call = Call::of::<T>("reduce", src.len()).with_root(root);
+        self.reduce_as::<T>(call, op, operands)
     }
 
     /// [`reduce`](Team::reduce), replacing the root's `data`. The others' is left alone. Members
     /// may mix the two forms. Collective.
     pub fn reduce_in_place<T: Element>(&self, root: usize, op: Op, data: &mut [T]) -> Result<()> {
         self.check_root("reduce", root)?;
-        let call = describe::<T>("reduce", data.len()).with_root(root);
+        let call = Call::of::<T>("reduce", data.len()).with_root(root);
         let operands = match self.rank() == root {
-            true => Operands::InPlace(cast_slice_mut(data)),
-            false => Operands::InputOnly(cast_slice(data)),
+            true => in_place(data),
+            false => (view(data), None),
         };
-        self.reduce_bytes(call, op, T::TYPE, operands)
+        self.reduce_as::<T>(call, op, operands)
     }
 
     /// Combines the members' `src`, element by element, into every member's `dst`. All get the
     /// same bits, on every run that places the members on nodes in the same way. Collective.
     pub fn all_reduce<T: Element>(&self, op: Op, src: &[T], dst: &mut [T]) -> Result<()> {
         check_same_length("all_reduce", src.len(), dst.len())?;
-        let operands = Operands::Apart(cast_slice(src), cast_slice_mut(dst));
-        self.reduce_bytes(
-            describe::<T>("all_reduce", src.len()),
-            op,
-            T::TYPE,
-            operands,
-        )
+        let operands = (view(src), Some(view_mut(dst)));
+        self.reduce_as::<T>(Call::of::<T>("all_reduce", src.len()), op, operands)
     }
 
     /// [`all_reduce`](Team::all_reduce), replacing `data`. Members may mix the two forms.
     /// Collective.
     pub fn all_reduce_in_place<T: Element>(&self, op: Op, data: &mut [T]) -> Result<()> {
-        let call = describe::<T>("all_reduce", data.len());
-        self.reduce_bytes(call, op, T::TYPE, Operands::InPlace(cast_slice_mut(data)))
+        let call = Call::of::<T>("all_reduce", data.len());
+        self.reduce_as::<T>(call, op, in_place(data))
     }
 
     /// Replaces each value by the largest that any member has there, and each location by the one
@@ -199,40 +187,26 @@ impl Team {
 
     /// Replaces each element by its sum over the members up to and including this one. Collective.
     pub fn prefix_sum<T: Element>(&self, data: &mut [T]) -> Result<()> {
-        let call = describe::<T>("prefix_sum", data.len());
-        self.prefix_sum_bytes(call, T::TYPE, cast_slice_mut(data), true)
+        untyped::prefix_sum(self, Operand::Element(T::TYPE), cast_slice_mut(data), true)
     }
 
     /// Replaces each element by its sum over the members before this one; by zero on the first.
     /// Collective.
     pub fn exclusive_prefix_sum<T: Element>(&self, data: &mut [T]) -> Result<()> {
-        let call = describe::<T>("exclusive_prefix_sum", data.len());
-        self.prefix_sum_bytes(call, T::TYPE, cast_slice_mut(data), false)
+        untyped::prefix_sum(self, Operand::Element(T::TYPE), cast_slice_mut(data), false)
     }
 }
 
 impl Team {
-    fn reduce_bytes(
+    fn reduce_as<T: Element>(
         &self,
         call: Call,
         op: Op,
-        element: ElementType,
-        operands: Operands<'_>,
+        (input, output): InputAndOutput,
     ) -> Result<()> {
         let call = call.with_op(op);
-        let combiner = combiner(call, op, element)?;
-        self.collective(|engine| engine.enter(call).reduce(combiner, operands))
-    }
-
-    fn prefix_sum_bytes(
-        &self,
-        call: Call,
-        element: ElementType,
-        data: &mut [u8],
-        inclusive: bool,
-    ) -> Result<()> {
-        let sum = combiner(call, Op::Sum, element)?;
-        self.collective(|engine| engine.enter(call).prefix_sum(sum, data, inclusive))
+        let combiner = combiner(call, op, T::TYPE)?;
+        (self.begin(call)?).phase(|phase| phase.reduce(combiner, input, output))
     }
 
     fn locate<T: Real, const LARGEST: bool>(
@@ -242,7 +216,7 @@ impl Team {
         values: &mut [T],
         locations: &mut [u64],
     ) -> Result<()> {
-        let mut call = describe::<T>(name, values.len());
+        let mut call = Call::of::<T>(name, values.len());
         if let Some(root) = root {
             self.check_root(name, root)?;
             call = call.with_root(root);
@@ -262,10 +236,11 @@ impl Team {
         let mut pairs: Vec<Located> = values.iter().zip(locations.iter()).map(pair).collect();
         let combiner = Combiner::Custom(keep_extreme::<T, LARGEST>);
         let operands = match root.is_none_or(|root| root == self.rank()) {
-            true => Operands::InPlace(cast_slice_mut(&mut pairs)),
-            false => Operands::InputOnly(cast_slice(&pairs)),
+            true => in_place(&mut pairs),
+            false => (view(&pairs), None),
         };
-        self.collective(|engine| engine.enter(call).reduce(combiner, operands))?;
+        self.begin(call)?
+            .phase(|phase| phase.reduce(combiner, operands.0, operands.1))?;
         for ((value, location), pair) in values.iter_mut().zip(locations).zip(pairs) {
             (*value, *location) = (cast_slice(&pair)[0], pair[1]);
         }
@@ -299,14 +274,24 @@ impl Team {
     }
 }
 
-#[inline]
-fn describe<T: Element>(name: &str, count: usize) -> Call {
-    Call::named(name).with_count(count).with_element(T::TYPE)
+/// The input of a reduction, and where this rank wants the result.
+type InputAndOutput<'a> = (Bytes<'a>, Option<BytesMut<'a>>);
+
+fn view<T: Pod>(slice: &[T]) -> Bytes<'_> {
+    cast_slice::<T, u8>(slice).into()
 }
 
-fn combiner(call: Call, op: Op, element: ElementType) -> Result<Combiner> {
-    Reduction::new(op, element)
-        .map(Combiner::Plain)
+fn view_mut<T: Pod>(slice: &mut [T]) -> BytesMut<'_> {
+    cast_slice_mut::<T, u8>(slice).into()
+}
+
+fn in_place<T: Pod>(slice: &mut [T]) -> InputAndOutput<'_> {
+    let data = view_mut(slice);
+    (data.into(), Some(data))
+}
+
+pub(super) fn combiner(call: Call, op: Op, element: ElementType) -> Result<Combiner> {
+    Combiner::new(op, element)
         .ok_or_else(|| Error::invalid(format!("{call}: {element} has no such operation")))
 }
 
@@ -323,21 +308,12 @@ fn check_same_length(name: &str, src: usize, dst: usize) -> Result<()> {
 type Located = [u64; 2];
 
 /// Keeps the better of each two [`Located`] values.
-///
-/// # Safety
-/// All three are aligned and valid for `bytes`.
-unsafe fn keep_extreme<T: Real, const LARGEST: bool>(
-    left: *const u8,
-    right: *const u8,
-    out: *mut u8,
-    bytes: usize,
-) {
+fn keep_extreme<T: Real, const LARGEST: bool>(left: Bytes, right: Bytes, out: BytesMut) {
     use std::cmp::Ordering;
     const { assert!(size_of::<T>() <= size_of::<u64>()) };
     let is_nan = |value: T| value.partial_cmp(&value).is_none();
-    for index in 0..bytes / size_of::<Located>() {
-        // SAFETY: the caller's promise.
-        let [left, right] = [left, right].map(|side| unsafe { *side.cast::<Located>().add(index) });
+    for offset in (0..out.len()).step_by(size_of::<Located>()) {
+        let [left, right]: [Located; 2] = [left.read(offset), right.read(offset)];
         let [a, b]: [T; 2] = [cast_slice(&left)[0], cast_slice(&right)[0]];
         let better_first = match a.partial_cmp(&b) {
             Some(order) if LARGEST => order.reverse(),
@@ -348,7 +324,6 @@ unsafe fn keep_extreme<T: Real, const LARGEST: bool>(
             Ordering::Greater => right,
             _ => left,
         };
-        // SAFETY: the caller's promise.
-        unsafe { *out.cast::<Located>().add(index) = best };
+        out.write(offset, best);
     }
 }

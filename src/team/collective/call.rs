@@ -1,9 +1,17 @@
-//! What a rank says about the collective that it is in.
+//! The identity of a collective call, which every post and message carries.
+//!
+//! The team and the call's sequence number need no field: each team has a workspace of its own,
+//! and its posts and messages are numbered.
 
-use farspan_accumulate::{ElementType, Op};
 use std::fmt;
+use std::hash::{DefaultHasher, Hash, Hasher};
 
-const NAME_BYTES: usize = 24;
+use bytemuck::{Pod, Zeroable};
+use farspan_accumulate::{Element, ElementType, Op};
+
+use crate::access::Allocation;
+
+const NAME_BYTES: usize = 20;
 const OPS: [Op; 7] = [
     Op::Sum,
     Op::Product,
@@ -14,71 +22,123 @@ const OPS: [Op; 7] = [
     Op::Xor,
 ];
 
-/// Everything that the members of a collective must agree on. Absent fields are all ones.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// What [`Call::number`] holds.
+const LENGTH: u8 = 1;
+const WINDOW: u8 = 2;
+const WIDTH: u8 = 3;
+
+/// The [`Call::phase`] of the meeting that ends a loan of a window.
+const ENDING: u8 = u8::MAX;
+
+/// Everything that the members of a collective must agree on.
+#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Call {
+pub(crate) struct Call {
+    /// The method that the program called. The collectives that the library makes inside it have
+    /// this name too, so no other method can take their place.
     name: [u8; NAME_BYTES],
-    count: u64,
+    /// All ones if there is none, as for `element` and `op`.
     root: u32,
-    element: u16,
-    op: u16,
+    number: u64,
+    /// A hash of the other windows that it reads, or 0.
+    operands: u32,
+    meaning: u8,
+    element: u8,
+    op: u8,
+    /// How many exchanges of this call went before.
+    phase: u8,
 }
 
 impl Call {
     #[inline]
-    pub(super) fn named(name: &str) -> Self {
-        let mut padded = [0; NAME_BYTES];
-        let length = name.len().min(NAME_BYTES);
-        padded[..length].copy_from_slice(&name.as_bytes()[..length]);
-        Self {
-            name: padded,
-            count: u64::MAX,
+    pub(crate) fn named(name: &str) -> Self {
+        let mut call = Self {
             root: u32::MAX,
-            element: u16::MAX,
-            op: u16::MAX,
+            element: u8::MAX,
+            op: u8::MAX,
+            ..Self::zeroed()
+        };
+        let length = name.len().min(NAME_BYTES);
+        call.name[..length].copy_from_slice(&name.as_bytes()[..length]);
+        call
+    }
+
+    /// A call on `len` elements.
+    #[inline]
+    pub(super) fn of<T: Element>(name: &str, len: usize) -> Self {
+        Self::named(name).with_len(len).with_element(T::TYPE)
+    }
+
+    /// A call on `window`, which belongs to the calling team, that also reads `operands`.
+    pub(crate) fn on(name: &str, window: &Allocation, operands: &[&Allocation]) -> Self {
+        let mut call = Self::named(name);
+        (call.meaning, call.number) = (WINDOW, window.identity());
+        if !operands.is_empty() {
+            let mut hasher = DefaultHasher::new();
+            for other in operands {
+                (other.context.group.members[0].world_rank, other.identity()).hash(&mut hasher);
+            }
+            call.operands = hasher.finish() as u32 | 1;
         }
+        call
     }
 
-    pub(super) fn with_count(self, count: usize) -> Self {
-        let count = count as u64;
-        Self { count, ..self }
+    pub(super) fn with_len(mut self, len: usize) -> Self {
+        (self.meaning, self.number) = (LENGTH, len as u64);
+        self
     }
 
-    pub(super) fn with_root(self, root: usize) -> Self {
-        let root = root as u32;
-        Self { root, ..self }
+    pub(crate) fn with_width(mut self, width: usize) -> Self {
+        (self.meaning, self.number) = (WIDTH, width as u64);
+        self
     }
 
-    pub(super) fn with_element(self, element: ElementType) -> Self {
-        let element = element.code().into();
-        Self { element, ..self }
+    pub(super) fn with_root(mut self, root: usize) -> Self {
+        self.root = root as u32;
+        self
     }
 
-    pub(super) fn with_op(self, op: Op) -> Self {
-        let op = op.code().into();
-        Self { op, ..self }
+    pub(crate) fn with_element(mut self, element: ElementType) -> Self {
+        self.element = element.code();
+        self
+    }
+
+    pub(super) fn with_op(mut self, op: Op) -> Self {
+        self.op = op.code();
+        self
+    }
+
+    pub(super) fn next_phase(&mut self) {
+        self.phase = self.phase.wrapping_add(1);
+    }
+
+    /// The meeting that ends this call, after the program's closure has run.
+    pub(crate) fn ending(mut self) -> Self {
+        self.phase = ENDING;
+        self
     }
 }
 
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut details = Vec::new();
-        if let Some(op) = OPS.iter().find(|op| self.op == op.code().into()) {
-            details.push(op.to_string());
-        }
-        let element = u8::try_from(self.element)
-            .ok()
-            .and_then(ElementType::from_code);
-        match (self.count, element) {
-            (u64::MAX, None) => {}
-            (u64::MAX, Some(element)) => details.push(element.to_string()),
-            (count, None) => details.push(format!("{count} bytes")),
-            (count, Some(element)) => details.push(format!("{count} x {element}")),
-        }
-        if self.root != u32::MAX {
-            details.push(format!("root {}", self.root));
-        }
+        let op = OPS.iter().find(|op| self.op == op.code());
+        let (number, operands) = (self.number, self.operands);
+        let is_ending = self.phase == ENDING;
+        let details = [
+            op.map(Op::to_string),
+            match (self.meaning, ElementType::from_code(self.element)) {
+                (LENGTH, Some(element)) => Some(format!("{number} x {element}")),
+                (LENGTH, None) => Some(format!("{number} bytes")),
+                (WINDOW, _) => Some(format!("window {number:#x}")),
+                (WIDTH, _) => Some(format!("width {number}")),
+                (_, element) => element.map(|element| element.to_string()),
+            },
+            (operands != 0).then(|| format!("other arrays {operands:#x}")),
+            (self.root != u32::MAX).then(|| format!("root {}", self.root)),
+            (self.phase != 0 && !is_ending).then(|| format!("phase {}", self.phase + 1)),
+        ];
+        let details: Vec<_> = details.into_iter().flatten().collect();
+        f.write_str(if is_ending { "the end of " } else { "" })?;
         f.write_str(String::from_utf8_lossy(&self.name).trim_end_matches('\0'))?;
         if !details.is_empty() {
             write!(f, "({})", details.join(", "))?;

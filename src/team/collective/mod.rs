@@ -1,187 +1,134 @@
-//! Collectives: shared memory within a node, and a hypercube of node leaders between nodes.
+//! Collectives: shared memory within a node, and recursive doubling between the nodes' leaders.
 //!
-//! Every collective is a series of steps. In a step each member of a node fills a buffer in its
-//! workspace and posts it ([`node`]); the node's first member, its leader, exchanges messages with
-//! the other leaders ([`cube`]); then the members read the outcome. Every post and message says
-//! which [`Call`] it belongs to, and the first step of every collective involves the same peers in
-//! the same order, so ranks in different calls always find each other out.
+//! A call of the program's is a [`Collective`], which has one or more [`Phase`]s: a barrier, a
+//! gather, a reduction. A phase is a series of steps. In a step each member of a node fills a
+//! buffer in its workspace and posts it ([`node`]); the node's first member, its leader, exchanges
+//! messages with the other leaders ([`doubling`]); then the members read the outcome.
+//!
+//! Every post and message says which [`Call`] it belongs to, and the first step of every phase
+//! involves the same peers in the same order, so ranks in different calls always find each other.
 
 mod all_to_all;
 mod api;
+mod barrier;
 mod call;
-mod cube;
+mod doubling;
+mod gather;
 mod node;
-mod placement;
+mod node_map;
+mod phases;
 mod reduce;
-mod rendezvous;
-mod spread;
 pub(crate) mod untyped;
 
 use std::cell::Cell;
-use std::sync::Arc;
 
-use super::fabric::Fabric;
-use crate::Result;
-use crate::observe::{ObservedCollective, Observer};
-use all_to_all::Inbox;
-use call::Call;
-use cube::Cube;
-use node::{Node, Step};
-use placement::Placement;
+use crate::{Context, Result, Window};
+use all_to_all::INBOX_BYTES;
+pub(crate) use call::Call;
+use doubling::Doubling;
+use node::{NodePosts, NodeStep};
+use node_map::NodeMap;
+pub(crate) use phases::Collective;
 
 /// The most payload that one step moves. Longer vectors go in pieces, which stay in cache.
 const BUFFER_BYTES: usize = 256 << 10;
 
-/// The same for prefix sums between nodes, which fill the mailboxes of all links.
+/// The same for prefix sums between nodes, which fill the mailboxes of all partners.
 const SCAN_BUFFER_BYTES: usize = 32 << 10;
 
 const CACHE_LINE: usize = 64;
 const PAGE: usize = 4096;
 
-/// One member's state for a team's collectives.
-pub(crate) struct Engine {
-    fabric: Fabric,
-    by_node: Tiers,
+/// One member's partners in a team's collectives, and its counts of what it has exchanged.
+pub(super) struct Schedule {
+    by_node: Hierarchy,
     /// Runs of consecutive members on one node, where these differ from the nodes. Prefix sums
     /// need groups that follow the team's order.
-    by_run: Option<Tiers>,
-    inbox: Inbox,
-    /// The observer's record of the collective under way.
-    meeting: Cell<Option<ObservedCollective>>,
+    by_run: Option<Hierarchy>,
+    /// The direct messages of all-to-alls that this member has received.
+    inbox_arrivals: Cell<u64>,
 }
 
-impl Engine {
-    /// The size of each member's workspace. It grows with the logarithm of the team's size, and
-    /// short collectives touch only a few of its pages.
-    pub(crate) fn workspace_bytes(size: usize, nodes: usize) -> usize {
+impl Schedule {
+    /// The size of the workspace of each member of the team of `context`. It grows with the
+    /// logarithm of the team's size, and short collectives touch only a few of its pages.
+    pub(super) fn workspace_bytes(context: &Context) -> usize {
+        let nodes = NodeMap::by_node(context).groups();
         let by_run = match nodes {
             1 => 0,
-            _ => Tiers::bytes(size, SCAN_BUFFER_BYTES),
+            _ => Hierarchy::bytes(context.size(), SCAN_BUFFER_BYTES),
         };
-        Inbox::BYTES + Tiers::bytes(nodes, BUFFER_BYTES) + by_run
+        INBOX_BYTES + Hierarchy::bytes(nodes, BUFFER_BYTES) + by_run
     }
 
     /// Does not communicate.
-    pub(crate) fn new(fabric: Fabric) -> Self {
-        let placement = Placement::by_node(&fabric);
-        let nodes = placement.groups();
-        let by_run = (!placement.is_consecutive()).then(|| {
-            let offset = Inbox::BYTES + Tiers::bytes(nodes, BUFFER_BYTES);
-            Tiers::new(
-                &fabric,
-                Placement::by_run(&fabric),
-                offset,
-                SCAN_BUFFER_BYTES,
-            )
+    pub(super) fn new(context: &Context) -> Self {
+        let map = NodeMap::by_node(context);
+        let by_run = (!map.is_consecutive()).then(|| {
+            let offset = INBOX_BYTES + Hierarchy::bytes(map.groups(), BUFFER_BYTES);
+            Hierarchy::new(context, NodeMap::by_run(context), offset, SCAN_BUFFER_BYTES)
         });
         Self {
-            by_node: Tiers::new(&fabric, placement, Inbox::BYTES, BUFFER_BYTES),
+            by_node: Hierarchy::new(context, map, INBOX_BYTES, BUFFER_BYTES),
             by_run,
-            inbox: Inbox::new(&fabric),
-            meeting: Cell::default(),
-            fabric,
-        }
-    }
-
-    /// Returns once every member has entered `call`, and publishes the stores made before it.
-    pub(crate) fn sync(&mut self, call: &'static str) -> Result<()> {
-        self.enter(Call::named(call)).sync()
-    }
-
-    /// Gathers every member's `mine`, all of one length, into `all` in team order.
-    pub(crate) fn all_gather(
-        &mut self,
-        call: &'static str,
-        mine: &[u8],
-        all: &mut [u8],
-    ) -> Result<()> {
-        assert_eq!(all.len(), mine.len() * self.fabric.size());
-        self.enter(Call::named(call).with_count(mine.len()))
-            .gather(mine, all, &|member| member * mine.len())
-    }
-
-    /// Call after each collective.
-    #[inline]
-    pub(crate) fn leave(&self) -> Result<()> {
-        self.fabric
-            .observer()
-            .map_or(Ok(()), |observer| self.depart(observer))
-    }
-
-    #[cold]
-    fn depart(&self, observer: &Observer) -> Result<()> {
-        let meeting = self.meeting.take().expect("a collective was entered");
-        observer.depart(meeting, |mine| {
-            let mut all = vec![0; self.fabric.size()];
-            let check = self.unannounced(Call::named("race check"));
-            check.gather(&[mine.into()], &mut all, &|member| member)?;
-            Ok(all.contains(&1))
-        })
-    }
-
-    fn enter(&self, call: Call) -> Collective<'_> {
-        if let Some(observer) = self.fabric.observer() {
-            self.meeting
-                .set(Some(self.fabric.announce(observer, Arc::new(call))));
-        }
-        self.unannounced(call)
-    }
-
-    fn unannounced(&self, call: Call) -> Collective<'_> {
-        Collective {
-            call,
-            engine: self,
-            fabric: &self.fabric,
-            tiers: &self.by_node,
+            inbox_arrivals: Cell::new(0),
         }
     }
 }
 
-/// The two levels of a team.
-struct Tiers {
-    placement: Placement,
-    node: Node,
-    cube: Cube,
+/// The two levels of a team: within this rank's node, and between nodes.
+struct Hierarchy {
+    map: NodeMap,
+    node: NodePosts,
+    doubling: Doubling,
 }
 
-impl Tiers {
+impl Hierarchy {
     fn bytes(groups: usize, buffer_bytes: usize) -> usize {
-        (Node::bytes(buffer_bytes) + Cube::bytes(groups, buffer_bytes)).next_multiple_of(PAGE)
+        (NodePosts::bytes(buffer_bytes) + Doubling::bytes(groups, buffer_bytes))
+            .next_multiple_of(PAGE)
     }
 
-    fn new(fabric: &Fabric, placement: Placement, offset: usize, buffer_bytes: usize) -> Self {
-        let cube_offset = offset + Node::bytes(buffer_bytes);
+    /// It takes the workspace from `offset` on.
+    fn new(context: &Context, map: NodeMap, offset: usize, buffer_bytes: usize) -> Self {
         Self {
-            node: Node::new(fabric, placement.neighbours(), offset, buffer_bytes),
-            cube: Cube::new(fabric, &placement, cube_offset, buffer_bytes),
-            placement,
+            node: NodePosts::new(context.rank(), map.neighbours(), offset, buffer_bytes),
+            doubling: Doubling::new(&map, offset + NodePosts::bytes(buffer_bytes), buffer_bytes),
+            map,
         }
     }
 }
 
-/// One member's part in one call. The algorithms are its methods.
+/// One member's part in one exchange of the whole team. The algorithms are its methods.
 #[derive(Clone, Copy)]
-struct Collective<'a> {
+struct Phase<'a> {
     call: Call,
-    engine: &'a Engine,
-    fabric: &'a Fabric,
-    tiers: &'a Tiers,
+    context: &'a Context,
+    /// It starts zeroed, and is equally long on all members.
+    workspace: &'a Window<u8>,
+    schedule: &'a Schedule,
+    levels: &'a Hierarchy,
 }
 
-impl Collective<'_> {
+impl Phase<'_> {
     fn is_on_one_node(&self) -> bool {
-        self.tiers.placement.groups() == 1
+        self.levels.map.groups() == 1
     }
 
+    fn world_rank(&self, member: usize) -> usize {
+        self.context.group.members[member].world_rank as usize
+    }
+
+    /// Returns once every member has entered the phase, and publishes the stores made before it.
     fn sync(&self) -> Result<()> {
         self.join(self.begin(0), || {
-            self.combine_between_nodes(&mut [], false, None)
+            self.combine_between_nodes([].as_mut_slice().into(), false, None)
         })
     }
 
     /// Ends a step of the whole team. Where there are several nodes, each leader runs
     /// `between_nodes` once its members have posted, and before they go on.
-    fn join(&self, step: Step, between_nodes: impl FnOnce() -> Result<()>) -> Result<()> {
+    fn join(&self, step: NodeStep, between_nodes: impl FnOnce() -> Result<()>) -> Result<()> {
         if self.is_on_one_node() {
             self.meet(step)
         } else {
@@ -190,38 +137,20 @@ impl Collective<'_> {
     }
 
     /// Ends the job unless `member` is in the same call.
-    fn check(&self, member: usize, theirs: &Call) {
-        if *theirs != self.call {
+    fn check(&self, member: usize, theirs: Call) {
+        if theirs != self.call {
             self.mismatch(member, theirs);
         }
     }
 
     #[cold]
-    fn mismatch(&self, member: usize, theirs: &Call) -> ! {
-        self.fabric.abort(&format!(
+    fn mismatch(&self, member: usize, theirs: Call) -> ! {
+        self.context.abort(&format!(
             "collective mismatch: rank {} called {}, but rank {} called {theirs}",
-            self.fabric.world_rank(self.fabric.rank()),
+            self.world_rank(self.context.rank()),
             self.call,
-            self.fabric.world_rank(member),
+            self.world_rank(member),
         ))
-    }
-}
-
-/// A place in the workspace of a member on this node.
-#[derive(Clone, Copy)]
-struct Near(*mut u8);
-
-// SAFETY: a workspace is shared memory that lives as long as the fabric, whichever thread uses it.
-unsafe impl Send for Near {}
-
-impl Near {
-    fn new(fabric: &Fabric, member: usize, offset: usize) -> Self {
-        let workspace = fabric.near(member).expect("the member is on this node");
-        Self(workspace.wrapping_add(offset))
-    }
-
-    fn at(self, offset: usize) -> *mut u8 {
-        self.0.wrapping_add(offset)
     }
 }
 

@@ -5,63 +5,50 @@
 
 pub(super) use std::sync::atomic;
 
-use super::call::Call;
-use super::rendezvous::{self, Board, LEADER};
-use super::{CACHE_LINE, Collective, Near, PAGE};
+use super::barrier::{self, LEADER, NodeFlags};
+use super::{CACHE_LINE, Call, PAGE, Phase};
+use crate::access::BytesMut;
 use crate::boot::name_ranks;
-use crate::team::fabric::Fabric;
 use crate::{Error, Result};
 use atomic::AtomicU64;
-use farspan_strided::copy_bytes;
 use std::cell::Cell;
-use std::mem::offset_of;
 use std::ops::Range;
 
-/// A payload this short travels in the cache line of the flag.
-const INLINE_BYTES: usize = 16;
+/// The head of a post is one cache line: the flag, the call, and a payload if that is short enough.
+const CALL_OFFSET: usize = size_of::<AtomicU64>();
+const INLINE_OFFSET: usize = CALL_OFFSET + size_of::<Call>();
+const INLINE_BYTES: usize = CACHE_LINE - INLINE_OFFSET;
 
 /// Both heads share a page with the payloads that fit, so that short calls touch no other.
 const HEAD_SPACING: usize = PAGE / 2;
 const SHORT_BYTES: usize = HEAD_SPACING - 2 * CACHE_LINE;
 
-/// The head of a post.
-#[repr(C, align(64))]
-struct Head {
-    flag: AtomicU64,
-    call: Call,
-    inline: [u8; INLINE_BYTES],
-}
-
-const _: () = assert!(size_of::<Head>() == CACHE_LINE);
-
-/// The members of this rank's node. They are known by their index in it.
-pub(super) struct Node {
+/// The members of this rank's node, who are known by their index in it, and where they post.
+pub(super) struct NodePosts {
     members: Vec<usize>,
-    posts: Vec<Near>,
     me: usize,
+    /// Of the posts, in every member's workspace.
+    offset: usize,
     buffer_bytes: usize,
     steps: Cell<u64>,
 }
 
-impl Node {
+impl NodePosts {
     pub(super) fn bytes(buffer_bytes: usize) -> usize {
         PAGE + 2 * buffer_bytes
     }
 
     pub(super) fn new(
-        fabric: &Fabric,
+        rank: usize,
         members: impl Iterator<Item = usize>,
         offset: usize,
         buffer_bytes: usize,
     ) -> Self {
         let members: Vec<_> = members.collect();
         Self {
-            posts: members
-                .iter()
-                .map(|&member| Near::new(fabric, member, offset))
-                .collect(),
-            me: members.partition_point(|&member| member < fabric.rank()),
+            me: members.partition_point(|&member| member < rank),
             members,
+            offset,
             buffer_bytes,
             steps: Cell::new(0),
         }
@@ -79,93 +66,86 @@ impl Node {
     pub(super) fn index_of(&self, member: usize) -> Option<usize> {
         self.members.binary_search(&member).ok()
     }
-
-    /// Where member `index` keeps the payload of `step`.
-    pub(super) fn buffer(&self, index: usize, step: Step) -> *mut u8 {
-        let parity = (step.number % 2) as usize;
-        self.posts[index].at(match step.bytes {
-            bytes if bytes <= INLINE_BYTES => parity * HEAD_SPACING + offset_of!(Head, inline),
-            bytes if bytes <= SHORT_BYTES => parity * HEAD_SPACING + size_of::<Head>(),
-            _ => PAGE + parity * self.buffer_bytes,
-        })
-    }
-
-    pub(super) fn own_buffer(&self, step: Step) -> *mut u8 {
-        self.buffer(self.me, step)
-    }
-
-    /// The leader's buffer, in which the node assembles what all its members will read.
-    pub(super) fn common_buffer(&self, step: Step) -> *mut u8 {
-        self.buffer(LEADER, step)
-    }
-
-    fn head(&self, index: usize, step: u64) -> *mut Head {
-        self.posts[index]
-            .at((step % 2) as usize * HEAD_SPACING)
-            .cast()
-    }
-}
-
-/// `copy_from_slice` by [`copy_bytes`], which avoids the C library's slow cases.
-pub(super) trait CopyFrom {
-    fn copy_from(&mut self, from: &[u8]);
-}
-
-impl CopyFrom for [u8] {
-    #[inline]
-    fn copy_from(&mut self, from: &[u8]) {
-        assert_eq!(self.len(), from.len());
-        // SAFETY: both slices have this length.
-        unsafe { copy_bytes(from.as_ptr(), self.as_mut_ptr(), from.len()) }
-    }
 }
 
 /// One meeting of a node's members.
 #[derive(Clone, Copy)]
-pub(super) struct Step {
+pub(super) struct NodeStep {
     number: u64,
     bytes: usize,
 }
 
-impl Collective<'_> {
+impl<'a> Phase<'a> {
+    /// Some of the workspace of member `index`, at `offset` from its posts.
+    #[inline(always)]
+    fn posted(&self, index: usize, offset: usize, bytes: usize) -> BytesMut<'a> {
+        let node = &self.levels.node;
+        let workspace = self.workspace.bytes_at(node.members[index]);
+        (workspace.expect("the member is on this node")).at(node.offset + offset, bytes)
+    }
+
+    #[inline(always)]
+    fn head(&self, index: usize, step: u64) -> BytesMut<'a> {
+        self.posted(index, (step % 2) as usize * HEAD_SPACING, CACHE_LINE)
+    }
+
+    /// Where member `index` keeps the payload of `step`.
+    #[inline]
+    pub(super) fn buffer(&self, index: usize, step: NodeStep) -> BytesMut<'a> {
+        let parity = (step.number % 2) as usize;
+        let offset = match step.bytes {
+            bytes if bytes <= INLINE_BYTES => parity * HEAD_SPACING + INLINE_OFFSET,
+            bytes if bytes <= SHORT_BYTES => parity * HEAD_SPACING + CACHE_LINE,
+            _ => PAGE + parity * self.levels.node.buffer_bytes,
+        };
+        self.posted(index, offset, step.bytes)
+    }
+
+    pub(super) fn own_buffer(&self, step: NodeStep) -> BytesMut<'a> {
+        self.buffer(self.levels.node.me, step)
+    }
+
+    /// The leader's buffer, in which the node assembles what all its members will read.
+    pub(super) fn common_buffer(&self, step: NodeStep) -> BytesMut<'a> {
+        self.buffer(LEADER, step)
+    }
+
     /// Starts a step whose buffers hold `bytes`, a figure that the node's members agree on.
-    pub(super) fn begin(&self, bytes: usize) -> Step {
-        let node = &self.tiers.node;
+    pub(super) fn begin(&self, bytes: usize) -> NodeStep {
+        let node = &self.levels.node;
         assert!(bytes <= node.buffer_bytes);
         let number = node.steps.get() + 1;
         node.steps.set(number);
-        Step { number, bytes }
+        NodeStep { number, bytes }
     }
 
     /// Ends a step of this node alone.
-    pub(super) fn meet(&self, step: Step) -> Result<()> {
-        self.announce(step);
-        rendezvous::meet(self, step.number)
+    pub(super) fn meet(&self, step: NodeStep) -> Result<()> {
+        self.write_call(step);
+        barrier::meet(self, step.number)
     }
 
     /// Ends a step in which the leader runs `work` on what the members have posted.
     pub(super) fn meet_through_leader(
         &self,
-        step: Step,
+        step: NodeStep,
         work: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        self.announce(step);
-        rendezvous::meet_through_leader(self, step.number, work)
+        self.write_call(step);
+        barrier::meet_through_leader(self, step.number, work)
     }
 
-    fn announce(&self, step: Step) {
-        let node = &self.tiers.node;
-        // SAFETY: all have left the step before last, the latest to use this head.
-        unsafe { (*node.head(node.me, step.number)).call = self.call };
+    fn write_call(&self, step: NodeStep) {
+        (self.head(self.levels.node.me, step.number)).write(CALL_OFFSET, self.call);
     }
 
     fn describe_wait(&self, step: u64, awaited: Range<usize>) -> String {
-        let node = &self.tiers.node;
+        let node = &self.levels.node;
         // A leader that works for its node posts last, however early it came.
         let first = usize::from(awaited == (LEADER..LEADER + 1));
         let late: Vec<_> = (first..node.size())
-            .filter(|&index| index != node.me && !rendezvous::has_posted(self, index, step))
-            .map(|index| self.fabric.world_rank(node.members[index]))
+            .filter(|&index| index != node.me && !barrier::has_posted(self, index, step))
+            .map(|index| self.world_rank(node.members[index]))
             .collect();
         match late.is_empty() {
             true => self.describe_wait_for_leader(node.members[LEADER]),
@@ -174,7 +154,7 @@ impl Collective<'_> {
     }
 
     pub(super) fn describe_wait_for_leader(&self, member: usize) -> String {
-        let rank = self.fabric.world_rank(member);
+        let rank = self.world_rank(member);
         format!(
             "rank {rank}, or a rank that it waits for, to enter {}",
             self.call
@@ -182,36 +162,34 @@ impl Collective<'_> {
     }
 }
 
-impl Board for Collective<'_> {
+impl NodeFlags for Phase<'_> {
     type Error = Error;
 
     fn members(&self) -> usize {
-        self.tiers.node.size()
+        self.levels.node.size()
     }
 
     fn me(&self) -> usize {
-        self.tiers.node.me
+        self.levels.node.me
     }
 
+    #[inline]
     fn flag(&self, index: usize, step: u64) -> &AtomicU64 {
-        // SAFETY: the head is aligned, starts as zeros and lives as long as the fabric.
-        unsafe { &(*self.tiers.node.head(index, step)).flag }
+        self.head(index, step).atomic_u64(0)
     }
 
+    #[inline]
     fn inspect(&self, index: usize, step: u64) {
-        let node = &self.tiers.node;
-        // SAFETY: its owner has posted, and leaves it alone until this member posts again.
-        self.check(node.members[index], unsafe {
-            &(*node.head(index, step)).call
-        });
+        let theirs = self.head(index, step).read(CALL_OFFSET);
+        self.check(self.levels.node.members[index], theirs);
     }
 
     fn wake(&self, index: usize) {
-        self.fabric.wake(self.tiers.node.members[index]);
+        self.context.wake(self.levels.node.members[index]);
     }
 
     fn wait(&self, step: u64, awaited: Range<usize>, ready: impl FnMut() -> bool) -> Result<()> {
-        self.fabric
-            .wait(&|| self.describe_wait(step, awaited.clone()), ready)
+        let what = || self.describe_wait(step, awaited.clone());
+        self.context.wait_internal(&what, ready)
     }
 }

@@ -1,10 +1,11 @@
-//! Reductions on bytes, for C programs, some of whose types Rust does not have.
+//! Reductions on bytes, which also serve C programs, some of whose types Rust does not have.
 
-use farspan_accumulate::{ElementType, Op, Reduction};
+use farspan_accumulate::{ElementType, Op};
 
-use super::call::Call;
-use super::reduce::{Combiner, Operands};
-use crate::{Error, Result, Team};
+use super::Call;
+use super::api::combiner;
+use crate::access::{BytesMut, Combiner};
+use crate::{Result, Team};
 
 /// What the bytes of a reduction hold.
 #[derive(Clone, Copy)]
@@ -13,7 +14,7 @@ pub enum Operand {
     Element(ElementType),
     /// Elements whose size divides 64, and for which zeroed bytes are zero.
     Foreign {
-        /// `(left, right, out, bytes)`, with the contract of [`Reduction::combine`].
+        /// `(left, right, out, bytes)`, with the contract of `Reduction::combine`.
         combine: unsafe fn(*const u8, *const u8, *mut u8, usize),
     },
 }
@@ -23,14 +24,10 @@ impl Operand {
         let call = Call::named(name).with_op(op);
         match self {
             Self::Element(element) => {
-                let call = call
-                    .with_element(element)
-                    .with_count(bytes / element.bytes());
-                let missing = || Error::invalid(format!("{call}: {element} has no such operation"));
-                let reduction = Reduction::new(op, element).ok_or_else(missing)?;
-                Ok((call, Combiner::Plain(reduction)))
+                let call = call.with_element(element).with_len(bytes / element.bytes());
+                Ok((call, combiner(call, op, element)?))
             }
-            Self::Foreign { combine } => Ok((call.with_count(bytes), Combiner::Custom(combine))),
+            Self::Foreign { combine } => Ok((call.with_len(bytes), Combiner::Foreign(combine))),
         }
     }
 }
@@ -44,11 +41,9 @@ pub fn all_reduce(
     dst: &mut [u8],
 ) -> Result<()> {
     let (call, combiner) = operand.prepare("all_reduce", op, dst.len())?;
-    let operands = match src {
-        Some(src) => Operands::Apart(src, dst),
-        None => Operands::InPlace(dst),
-    };
-    team.collective(|engine| engine.enter(call).reduce(combiner, operands))
+    let dst = BytesMut::from(dst);
+    let src = src.map_or(dst.into(), Into::into);
+    (team.begin(call)?).phase(|phase| phase.reduce(combiner, src, Some(dst)))
 }
 
 /// [`Team::prefix_sum`] of whole elements, or its exclusive form.
@@ -59,5 +54,5 @@ pub fn prefix_sum(team: &Team, operand: Operand, data: &mut [u8], inclusive: boo
         "exclusive_prefix_sum"
     };
     let (call, sum) = operand.prepare(name, Op::Sum, data.len())?;
-    team.collective(|engine| engine.enter(call).prefix_sum(sum, data, inclusive))
+    (team.begin(call)?).phase(|phase| phase.prefix_sum(sum, data, inclusive))
 }

@@ -11,7 +11,7 @@ use std::ops::Range;
 pub(super) const LEADER: usize = 0;
 
 /// The flags of a node's members, and the means to sleep and wake.
-pub(super) trait Board {
+pub(super) trait NodeFlags {
     type Error;
 
     fn members(&self) -> usize;
@@ -35,68 +35,72 @@ pub(super) trait Board {
 
 /// Posts `step` and waits until all have.
 #[inline]
-pub(super) fn meet<B: Board>(board: &B, step: u64) -> Result<(), B::Error> {
-    post(board, step);
+pub(super) fn meet<F: NodeFlags>(flags: &F, step: u64) -> Result<(), F::Error> {
+    post(flags, step);
     // Whoever passes this fence last sees every post, so only those who do need wake the others.
     fence(Ordering::SeqCst);
-    let mut awaited = 0..board.members();
-    if have_posted(board, step, &mut awaited) {
-        wake_others(board);
+    let mut awaited = 0..flags.members();
+    if have_posted(flags, step, &mut awaited) {
+        wake_others(flags);
         return Ok(());
     }
-    await_posts(board, step, awaited)
+    await_posts(flags, step, awaited)
 }
 
 /// Posts `step` and waits for the leader, which runs `work` after all others have posted and
 /// before it does.
-pub(super) fn meet_through_leader<B: Board>(
-    board: &B,
+pub(super) fn meet_through_leader<F: NodeFlags>(
+    flags: &F,
     step: u64,
-    work: impl FnOnce() -> Result<(), B::Error>,
-) -> Result<(), B::Error> {
-    if board.me() == LEADER {
-        await_posts(board, step, 0..board.members())?;
+    work: impl FnOnce() -> Result<(), F::Error>,
+) -> Result<(), F::Error> {
+    if flags.me() == LEADER {
+        await_posts(flags, step, 0..flags.members())?;
         work()?;
-        post(board, step);
-        wake_others(board);
+        post(flags, step);
+        wake_others(flags);
         Ok(())
     } else {
-        post(board, step);
-        board.wake(LEADER);
-        await_posts(board, step, LEADER..LEADER + 1)
+        post(flags, step);
+        flags.wake(LEADER);
+        await_posts(flags, step, LEADER..LEADER + 1)
     }
 }
 
-pub(super) fn has_posted(board: &impl Board, member: usize, step: u64) -> bool {
-    board.flag(member, step).load(Ordering::Acquire) == step
+pub(super) fn has_posted(flags: &impl NodeFlags, member: usize, step: u64) -> bool {
+    flags.flag(member, step).load(Ordering::Acquire) == step
 }
 
-fn post(board: &impl Board, step: u64) {
-    board.flag(board.me(), step).store(step, Ordering::Release);
+fn post(flags: &impl NodeFlags, step: u64) {
+    flags.flag(flags.me(), step).store(step, Ordering::Release);
 }
 
 /// Drops from the front of `awaited` the members that have posted, and says whether all have.
-fn have_posted(board: &impl Board, step: u64, awaited: &mut Range<usize>) -> bool {
+fn have_posted(flags: &impl NodeFlags, step: u64, awaited: &mut Range<usize>) -> bool {
     while awaited.start < awaited.end {
-        if awaited.start != board.me() {
-            if !has_posted(board, awaited.start, step) {
+        if awaited.start != flags.me() {
+            if !has_posted(flags, awaited.start, step) {
                 return false;
             }
-            board.inspect(awaited.start, step);
+            flags.inspect(awaited.start, step);
         }
         awaited.start += 1;
     }
     true
 }
 
-fn await_posts<B: Board>(board: &B, step: u64, mut awaited: Range<usize>) -> Result<(), B::Error> {
-    board.wait(step, awaited.clone(), || {
-        have_posted(board, step, &mut awaited)
+fn await_posts<F: NodeFlags>(
+    flags: &F,
+    step: u64,
+    mut awaited: Range<usize>,
+) -> Result<(), F::Error> {
+    flags.wait(step, awaited.clone(), || {
+        have_posted(flags, step, &mut awaited)
     })
 }
 
-fn wake_others(board: &impl Board) {
-    for member in (0..board.members()).filter(|&member| member != board.me()) {
-        board.wake(member);
+fn wake_others(flags: &impl NodeFlags) {
+    for member in (0..flags.members()).filter(|&member| member != flags.me()) {
+        flags.wake(member);
     }
 }

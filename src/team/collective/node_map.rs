@@ -1,12 +1,12 @@
 //! Which members of a team work together through shared memory.
 
-use crate::team::fabric::Fabric;
+use crate::Context;
 use std::collections::HashMap;
 use std::ops::Range;
 
 /// A team's members in groups that each lie on one node. Groups are numbered in the order of their
 /// first members, and list their members in team order.
-pub(super) struct Placement {
+pub(super) struct NodeMap {
     /// The members, group by group. Left empty where that is the team's own order.
     order: Vec<u32>,
     /// Where each group starts in that order, and then the team's size.
@@ -15,25 +15,30 @@ pub(super) struct Placement {
     largest_group: usize,
 }
 
-impl Placement {
+impl NodeMap {
     /// One group for each node.
-    pub(super) fn by_node(fabric: &Fabric) -> Self {
+    pub(super) fn by_node(context: &Context) -> Self {
         let mut numbers = HashMap::new();
-        let groups = (0..fabric.size()).map(|member| {
+        let groups = (0..context.size()).map(|member| {
             let next = numbers.len() as u32;
-            *numbers.entry(fabric.node_of(member)).or_insert(next)
+            *numbers
+                .entry(context.group.members[member].node)
+                .or_insert(next)
         });
-        Self::new(&groups.collect::<Vec<_>>(), fabric.rank())
+        Self::new(&groups.collect::<Vec<_>>(), context.rank())
     }
 
     /// One group for each run of consecutive members on a node.
-    pub(super) fn by_run(fabric: &Fabric) -> Self {
+    pub(super) fn by_run(context: &Context) -> Self {
         let mut run = 0;
-        let groups = (0..fabric.size()).map(|member| {
-            run += u32::from(member > 0 && fabric.node_of(member) != fabric.node_of(member - 1));
+        let groups = (0..context.size()).map(|member| {
+            run += u32::from(
+                member > 0
+                    && context.group.members[member].node != context.group.members[member - 1].node,
+            );
             run
         });
-        Self::new(&groups.collect::<Vec<_>>(), fabric.rank())
+        Self::new(&groups.collect::<Vec<_>>(), context.rank())
     }
 
     fn new(group_of: &[u32], rank: usize) -> Self {
@@ -70,26 +75,29 @@ impl Placement {
         self.order.is_empty()
     }
 
-    /// The member at `seat`, counting group by group.
-    pub(super) fn member_at(&self, seat: usize) -> usize {
-        self.order.get(seat).map_or(seat, |&member| member as usize)
+    /// The member at `index`, counting group by group.
+    pub(super) fn member_at(&self, index: usize) -> usize {
+        self.order
+            .get(index)
+            .map_or(index, |&member| member as usize)
     }
 
-    /// The first seat of `group`; the team's size for the group after the last.
-    pub(super) fn first_seat(&self, group: usize) -> usize {
+    /// The first index of `group`; the team's size for the group after the last.
+    pub(super) fn first_index(&self, group: usize) -> usize {
         self.starts[group] as usize
     }
 
-    pub(super) fn seats(&self, group: usize) -> Range<usize> {
-        self.first_seat(group)..self.first_seat(group + 1)
+    pub(super) fn indices(&self, group: usize) -> Range<usize> {
+        self.first_index(group)..self.first_index(group + 1)
     }
 
     pub(super) fn leader(&self, group: usize) -> usize {
-        self.member_at(self.first_seat(group))
+        self.member_at(self.first_index(group))
     }
 
     /// The members of this rank's group, itself included.
     pub(super) fn neighbours(&self) -> impl Iterator<Item = usize> {
-        self.seats(self.own_group).map(|seat| self.member_at(seat))
+        self.indices(self.own_group)
+            .map(|index| self.member_at(index))
     }
 }

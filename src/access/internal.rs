@@ -1,0 +1,65 @@
+//! The library's own messages and waits. Statistics, tools and a program's fences ignore them.
+
+use super::buffer::{Lend, with_transfer};
+use super::transfer::signal_op;
+use super::{Bytes, Context, Remote};
+use crate::memory::Wakeup;
+use crate::route::{Action, Mode};
+use crate::{Result, Signal};
+
+/// A put with a signal. Those to one rank arrive in order.
+pub(crate) struct InternalPut<'a> {
+    pub to: Remote<'a, u8>,
+    pub from: Bytes<'a>,
+    pub word: Remote<'a, u64>,
+    pub signal: Signal,
+}
+
+impl Context {
+    pub(crate) fn put_internal(&self, mut put: InternalPut) -> Result<()> {
+        let signal = signal_op(put.word, put.signal)?;
+        with_transfer(Action::Put, put.to, put.from.lend(), signal, |transfer| {
+            self.router.run(transfer, Mode::Internal)
+        })
+    }
+
+    /// [`put_internal`](Self::put_internal), then [`wait_internal`](Self::wait_internal) for the
+    /// target's answer, which this thread receives itself rather than have another woken for it.
+    pub(crate) fn exchange_internal(
+        &self,
+        mut put: InternalPut,
+        what: &dyn Fn() -> String,
+        ready: impl FnMut() -> bool,
+    ) -> Result<()> {
+        let signal = signal_op(put.word, put.signal)?;
+        let shift = with_transfer(Action::Put, put.to, put.from.lend(), signal, |transfer| {
+            self.router.announce(transfer)
+        })?;
+        (self.runtime().waiter).until(shift, Wakeup::Announced, what, ready)
+    }
+
+    /// Waits until `ready`, which reads local memory. Whoever changes that wakes this rank: by a
+    /// signal, an atomic, or [`wake`](Self::wake).
+    #[inline]
+    pub(crate) fn wait_internal(
+        &self,
+        what: &dyn Fn() -> String,
+        ready: impl FnMut() -> bool,
+    ) -> Result<()> {
+        (self.runtime().waiter).until(None, Wakeup::Announced, what, ready)
+    }
+
+    /// Sends the writes that are held back, as must be done before waiting for another rank.
+    #[inline]
+    pub(crate) fn flush(&self) -> Result<()> {
+        self.router.flush()
+    }
+
+    /// Call after a direct store that `rank`, on this node, may be waiting for.
+    #[inline]
+    pub(crate) fn wake(&self, rank: usize) {
+        if let Some(block) = self.group.members[rank].block() {
+            block.doorbell.ring();
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! A collective call in progress, and the exchanges from which the library builds its own.
+
+use std::sync::{Arc, MutexGuard};
+
+use bytemuck::{Pod, bytes_of, bytes_of_mut, cast_slice, cast_slice_mut};
+use farspan_accumulate::{Element, Op};
+
+use super::{Call, Phase, Schedule};
+use crate::access::{BytesMut, Combiner};
+use crate::memory::lock;
+use crate::observe::{Observer, TeamName};
+use crate::{Result, Team};
+
+/// A collective call on this rank. It holds the team, so that no other thread's call comes between
+/// its phases, and they all carry its name, so that no other call can match them.
+pub(crate) struct Collective<'a> {
+    pub team: &'a Team,
+    call: Call,
+    schedule: MutexGuard<'a, Schedule>,
+}
+
+impl Team {
+    #[inline]
+    pub(crate) fn begin(&self, call: Call) -> Result<Collective<'_>> {
+        self.runtime().check_running()?;
+        // Another member may need a held-back write before it can join.
+        self.router.flush()?;
+        Ok(Collective {
+            team: self,
+            call,
+            schedule: lock(&self.shared.schedule),
+        })
+    }
+}
+
+impl Collective<'_> {
+    #[inline]
+    pub(super) fn phase<R>(&mut self, run: impl FnOnce(Phase) -> Result<R>) -> Result<R> {
+        let phase = Phase {
+            call: self.call,
+            context: self.team,
+            workspace: &self.team.shared.workspace,
+            schedule: &self.schedule,
+            levels: &self.schedule.by_node,
+        };
+        self.call.next_phase();
+        let run = |phase| crate::boot::as_collective(|| run(phase));
+        let Some(observer) = self.team.runtime().observer.as_deref() else {
+            return run(phase);
+        };
+        let (mut run, mut result) = (Some(run), None);
+        phase.observed(observer, &mut || {
+            result = run.take().map(|run| run(phase)).transpose()?;
+            Ok(())
+        })?;
+        Ok(result.expect("the phase has run"))
+    }
+
+    /// Returns once every member has come, and publishes the stores made before it.
+    pub fn sync(&mut self) -> Result<()> {
+        self.phase(|phase| phase.sync())
+    }
+
+    /// Every member's `mine`, in rank order.
+    pub fn all_gather<T: Pod>(&mut self, mine: T) -> Result<Vec<T>> {
+        let mut all = vec![T::zeroed(); self.team.size()];
+        let start = |member: usize| member * size_of::<T>();
+        self.phase(|phase| phase.gather(bytes_of(&mine), cast_slice_mut(&mut all), &start))?;
+        Ok(all)
+    }
+
+    /// Sends `outgoing[n]` to member `n`, and returns what each member sent to this one.
+    pub fn all_to_all<T: Pod>(&mut self, outgoing: &[T]) -> Result<Vec<T>> {
+        let mut all = vec![T::zeroed(); self.team.size()];
+        self.phase(|phase| phase.all_to_all(cast_slice(outgoing), cast_slice_mut(&mut all)))?;
+        Ok(all)
+    }
+
+    /// `op` over every member's `value`.
+    pub fn all_reduce<T: Element>(&mut self, op: Op, mut value: T) -> Result<T> {
+        let combiner = Combiner::new(op, T::TYPE).expect("the library reduces by valid operations");
+        let bytes = BytesMut::from(bytes_of_mut(&mut value));
+        self.phase(|phase| phase.reduce(combiner, bytes.into(), Some(bytes)))?;
+        Ok(value)
+    }
+
+    /// The text of the first member that has one, as for an error that all must return.
+    pub fn first_text(&mut self, mine: Option<&str>) -> Result<Option<String>> {
+        let offer = mine.map(|text| (self.team.rank() as u64) << 32 | text.len() as u64);
+        let first = self.all_reduce(Op::Min, offer.unwrap_or(u64::MAX))?;
+        if first == u64::MAX {
+            return Ok(None);
+        }
+        let mut text = mine.unwrap_or_default().as_bytes().to_vec();
+        text.resize(first as u32 as usize, 0);
+        self.phase(|phase| phase.broadcast((first >> 32) as usize, &mut text))?;
+        Ok(Some(String::from_utf8_lossy(&text).into_owned()))
+    }
+}
+
+impl Phase<'_> {
+    /// Tells `observer` of the phase, before and after `run`.
+    #[cold]
+    fn observed(self, observer: &Observer, run: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        let (workspace, size) = (&self.workspace.allocation, self.context.size());
+        let team = TeamName {
+            leader: self.world_rank(0) as u64,
+            key: workspace.identity(),
+        };
+        let members = || (0..size).map(|rank| self.world_rank(rank) as u32).collect();
+        let own_key = bytemuck::cast(workspace.own().segment.key);
+        let meeting = observer.arrive((team, Arc::new(self.call)), own_key, size, &members);
+        run()?;
+        observer.depart(meeting, |mine| {
+            let (call, mut all) = (Call::named("race check"), vec![0; size]);
+            Self { call, ..self }.gather(&[mine.into()], &mut all, &|member| member)?;
+            Ok(all.contains(&1))
+        })
+    }
+}
