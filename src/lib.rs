@@ -30,11 +30,13 @@ pub mod forest;
 mod job;
 mod memory;
 mod observe;
+mod progress;
 #[doc(hidden)]
 pub mod raw;
 mod route;
 mod settings;
 mod team;
+mod transport;
 
 pub use access::{
     Aggregate, Atomic, Blocks, Buffer, Compare, Context, Destination, Explanation, MutexGuard,

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use crate::route::{self, Group, Router, Runtime};
+use crate::route::{Group, Router, Runtime};
 use crate::{Result, Stats};
 
 /// A stream of one-sided operations, ordered and completed apart from those of other contexts.
 ///
 /// Every [`Team`](crate::Team) dereferences to the rank's default context. None of these methods
-/// is collective, and any number of threads may call them at once. Threads on one context take
-/// turns at each remote node; [`Context::new_context`] gives one its own connections.
+/// is collective, and any number of threads may call them at once. A process's contexts share its
+/// connections, so they are cheap to make.
 ///
 /// An operation that has returned, or been waited for, takes effect before any later one from the
 /// same context on the same target. A clone is the same stream.
@@ -18,27 +18,12 @@ pub struct Context {
     pub(crate) router: Arc<Router>,
     /// Gives rank numbers their meaning.
     pub(crate) group: Arc<Group>,
-    _completer: Option<Arc<CompleteOnDrop>>,
-}
-
-/// Completes a context's operations when the program drops its last clone. The router itself may
-/// live a little longer, in the hands of a thread that is fencing all contexts.
-struct CompleteOnDrop(Arc<Router>);
-
-impl Drop for CompleteOnDrop {
-    fn drop(&mut self) {
-        self.0.complete();
-    }
 }
 
 impl Context {
     /// A team's default context. All teams share its router.
     pub(crate) fn shared(router: Arc<Router>, group: Arc<Group>) -> Self {
-        Self {
-            router,
-            group,
-            _completer: None,
-        }
+        Self { router, group }
     }
 
     #[inline(always)]
@@ -51,7 +36,6 @@ impl Context {
     pub fn new_context(&self) -> Self {
         let router = Router::new(self.runtime());
         Self {
-            _completer: Some(Arc::new(CompleteOnDrop(router.clone()))),
             router,
             group: self.group.clone(),
         }
@@ -85,13 +69,13 @@ impl Context {
     /// are reusable and every rank sees their data. It sends nothing if there are none.
     #[inline(always)]
     pub fn fence(&self, rank: usize) -> Result<()> {
-        self.router.fence(self.group.member(rank)?)
+        self.router.fence(Some(self.group.member(rank)?))
     }
 
     /// As [`fence`](Self::fence), for all ranks of the job at once.
     #[inline(always)]
     pub fn fence_all(&self) -> Result<()> {
-        self.router.fence_all(route::FenceScope::Program)
+        self.router.fence(None)
     }
 
     /// What this rank has issued on all its contexts, if [`Options::stats`](crate::Options::stats)

@@ -3,7 +3,7 @@
 use super::buffer::{Lend, with_transfer};
 use super::transfer::signal_op;
 use super::{Bytes, Context, Remote};
-use crate::memory::Wakeup;
+use crate::progress::Wakeup;
 use crate::route::{Action, Mode};
 use crate::{Result, Signal};
 
@@ -27,15 +27,13 @@ impl Context {
     /// target's answer, which this thread receives itself rather than have another woken for it.
     pub(crate) fn exchange_internal(
         &self,
-        mut put: InternalPut,
+        put: InternalPut,
         what: &dyn Fn() -> String,
         ready: impl FnMut() -> bool,
     ) -> Result<()> {
-        let signal = signal_op(put.word, put.signal)?;
-        let shift = with_transfer(Action::Put, put.to, put.from.lend(), signal, |transfer| {
-            self.router.announce(transfer)
-        })?;
-        (self.runtime().waiter).until(shift, Wakeup::Announced, what, ready)
+        let _driver = self.runtime().waiter.drive();
+        self.put_internal(put)?;
+        self.wait_internal(what, ready)
     }
 
     /// Waits until `ready`, which reads local memory. Whoever changes that wakes this rank: by a
@@ -46,7 +44,7 @@ impl Context {
         what: &dyn Fn() -> String,
         ready: impl FnMut() -> bool,
     ) -> Result<()> {
-        (self.runtime().waiter).until(None, Wakeup::Announced, what, ready)
+        (self.runtime().waiter).until(Wakeup::Doorbell, what, ready)
     }
 
     /// Sends the writes that are held back, as must be done before waiting for another rank.

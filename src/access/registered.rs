@@ -37,9 +37,7 @@ impl Context {
                 T::TYPE
             ))
         })?;
-        if let Some(adapter) = &runtime.adapter {
-            adapter.offer(&segment, true);
-        }
+        runtime.register(&segment);
         Ok(Buffer {
             segment,
             runtime,

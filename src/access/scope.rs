@@ -2,31 +2,35 @@
 
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
+use std::sync::{Mutex, PoisonError};
 
 use farspan_accumulate::{Element, Integer, Update};
 
 use super::buffer::{Lend, with_transfer};
 use super::transfer::signal_op;
 use super::{Atomic, Context, Destination, Remote, Source, Word};
-use crate::memory::{Awaited, Poll, Wakeup};
-use crate::route::{Action, Mode, Rmw, SignalOp, Ticket, Transfer};
+use crate::memory::lock;
+use crate::progress::{Poll, Wakeup};
+use crate::route::{Action, Mode, Rmw, SignalOp, Ticket, Tickets, Transfer};
 use crate::{Result, Signal};
 
 /// Starts non-blocking operations: see [`Context::scope`].
 ///
 /// No method is collective. A buffer is reusable once [`Pending::wait`] hands it back or the scope
 /// ends; a write then arrives without further calls, and every rank sees it after a fence or a
-/// barrier. Until then operations are unordered, and small writes may be held back to travel
-/// together. Any number may be outstanding: a call waits when the target falls behind.
+/// barrier. Until then operations are unordered. They finish whatever the program does meanwhile.
+/// A call returns at once, unless 4,096 requests to its node are waiting for room in one queue.
 #[derive(Debug)]
 pub struct Scope<'env> {
     context: &'env Context,
+    /// Those of its operations that were not complete at once.
+    tickets: Mutex<Tickets>,
     /// Invariant, so that a buffer cannot be borrowed for less than the whole scope.
     borrows: PhantomData<fn(&'env ()) -> &'env ()>,
 }
 
 impl Context {
-    /// Runs `body`, which may start non-blocking operations, and then waits for all of them,
+    /// Runs `body`, which may start non-blocking operations, and then waits for those alone,
     /// however `body` ends. So a handle may be ignored, or even forgotten.
     ///
     /// ```no_run
@@ -43,26 +47,44 @@ impl Context {
     /// # Ok::<(), farspan::Error>(())
     /// ```
     pub fn scope<'env, R>(&'env self, body: impl FnOnce(&Scope<'env>) -> Result<R>) -> Result<R> {
-        let scope = Scope {
+        let mut scope = Scope {
             context: self,
+            tickets: Mutex::default(),
             borrows: PhantomData,
         };
         let outcome = body(&scope);
-        let drained = scope.wait_all();
-        std::mem::forget(scope);
+        let drained = scope.drain();
         outcome.and_then(|value| drained.map(|()| value))
     }
 }
 
-/// Runs only while a panic unwinds.
+/// It has something to wait for only while a panic unwinds.
 impl Drop for Scope<'_> {
     fn drop(&mut self) {
         // A failed connection lets go of its buffers too.
-        let _ = self.wait_all();
+        let _ = self.drain();
     }
 }
 
 impl<'env> Scope<'env> {
+    #[inline(always)]
+    fn drain(&mut self) -> Result<()> {
+        let tickets = self
+            .tickets
+            .get_mut()
+            .unwrap_or_else(PoisonError::into_inner);
+        self.context.router.wait_for(&std::mem::take(tickets))
+    }
+
+    /// Has the end of the scope wait for `ticket`.
+    #[inline(always)]
+    fn track(&self, ticket: Ticket) -> Ticket {
+        if ticket != Ticket::DONE {
+            lock(&self.tickets).add(ticket);
+        }
+        ticket
+    }
+
     #[inline(always)]
     fn start<T: Element, B: Lend<T> + 'env>(
         &self,
@@ -87,7 +109,7 @@ impl<'env> Scope<'env> {
         )?;
         Ok(Pending {
             context: self.context,
-            ticket,
+            ticket: self.track(ticket),
             buffer,
         })
     }
@@ -213,7 +235,7 @@ impl<'env> Scope<'env> {
         // SAFETY: the handle was made with `previous`, which is borrowed for `'env`. That outlasts
         // the scope's last wait, and only `Pending::wait` hands it back sooner.
         let rmw = unsafe { rmw.fetching::<T>(pending.buffer.assume_init_mut()).lend() };
-        pending.ticket = self.context.router.submit_rmw(rmw, Mode::NonBlocking)?;
+        pending.ticket = self.track(self.context.router.submit_rmw(rmw, Mode::NonBlocking)?);
         Ok(pending)
     }
 
@@ -221,7 +243,7 @@ impl<'env> Scope<'env> {
     fn pending<B>(&self, ticket: Ticket, buffer: B) -> Pending<'_, B> {
         Pending {
             context: self.context,
-            ticket,
+            ticket: self.track(ticket),
             buffer: MaybeUninit::new(buffer),
         }
     }
@@ -230,7 +252,7 @@ impl<'env> Scope<'env> {
     pub fn aggregate(&self) -> Aggregate<'_, 'env> {
         Aggregate {
             scope: self,
-            ticket: Ticket::DONE,
+            tickets: Tickets::default(),
         }
     }
 
@@ -240,17 +262,19 @@ impl<'env> Scope<'env> {
         if handles.is_empty() {
             return Ok(None);
         }
-        let mut any = AnyPending {
-            handles,
-            first_done: 0,
+        let mut winner = 0;
+        let mut poll = |_| {
+            for (index, handle) in handles.iter().enumerate() {
+                if handle.test()? {
+                    winner = index;
+                    return Ok(Poll::Ready);
+                }
+            }
+            Ok(Poll::Idle)
         };
         let what = || "any of several transfers".to_owned();
-        self.context
-            .runtime()
-            .waiter
-            .wait(Wakeup::Silent, &what, &mut any)?;
-        let first_done = any.first_done;
-        Ok(Some((first_done, handles.remove(first_done).wait()?)))
+        (self.context.runtime().waiter).wait(Wakeup::Doorbell, &what, &mut poll)?;
+        Ok(Some((winner, handles.remove(winner).wait()?)))
     }
 
     /// Waits for the context's operations on `rank`, as if for each of their handles.
@@ -264,32 +288,6 @@ impl<'env> Scope<'env> {
     #[inline]
     pub fn wait_all(&self) -> Result<()> {
         self.context.router.wait(Ticket::ALL)
-    }
-}
-
-struct AnyPending<'a, 'scope, B> {
-    handles: &'a [Pending<'scope, B>],
-    first_done: usize,
-}
-
-impl<B> Awaited for AnyPending<'_, '_, B> {
-    fn poll(&mut self) -> Result<Poll> {
-        for (index, handle) in self.handles.iter().enumerate() {
-            if handle.test()? {
-                self.first_done = index;
-                return Ok(Poll::Ready);
-            }
-        }
-        Ok(Poll::Idle)
-    }
-
-    fn sleep(&mut self, at_most: std::time::Duration) -> Result<()> {
-        std::thread::sleep(at_most);
-        Ok(())
-    }
-
-    fn may_block(&self) -> bool {
-        true
     }
 }
 
@@ -336,7 +334,7 @@ impl<'scope, B> Pending<'scope, B> {
 #[derive(Debug)]
 pub struct Aggregate<'scope, 'env> {
     scope: &'scope Scope<'env>,
-    ticket: Ticket,
+    tickets: Tickets,
 }
 
 impl<'env> Aggregate<'_, 'env> {
@@ -350,7 +348,7 @@ impl<'env> Aggregate<'_, 'env> {
         let pending = self
             .scope
             .start(action, remote, buffer, None, Mode::Aggregate)?;
-        self.ticket = self.ticket.and(pending.ticket);
+        self.tickets.add(pending.ticket);
         Ok(())
     }
 
@@ -380,11 +378,11 @@ impl<'env> Aggregate<'_, 'env> {
 
     /// Sends what it has gathered, and says whether all of it is complete.
     pub fn test(&self) -> Result<bool> {
-        self.scope.context.router.test(self.ticket)
+        self.scope.context.router.test_all(&self.tickets, None)
     }
 
     /// Sends what it has gathered, and waits for all of it.
     pub fn wait(self) -> Result<()> {
-        self.scope.context.router.wait(self.ticket)
+        self.scope.context.router.wait_for(&self.tickets)
     }
 }

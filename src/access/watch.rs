@@ -7,8 +7,8 @@ use farspan_accumulate::Integer;
 
 use super::selection::Checked;
 use super::{Bytes, Context, Selection, Window};
-use crate::memory::Wakeup;
 use crate::observe::Activity;
+use crate::progress::Wakeup;
 use crate::{Error, Result};
 
 /// How a watched word is compared with a value: `word == value`, and so on.
@@ -97,7 +97,7 @@ impl Context {
         self.runtime().check_running()?;
         // What this rank waits for may be the answer to a write that is still held back.
         self.router.flush()?;
-        self.runtime().waiter.until(None, wakeup, what, ready)
+        self.runtime().waiter.until(wakeup, what, ready)
     }
 
     /// [`wait_local`](Self::wait_local) for words of the program's.

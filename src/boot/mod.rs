@@ -8,7 +8,6 @@ mod launched;
 pub(crate) mod launcher;
 #[cfg(feature = "mpi")]
 pub mod mpi;
-pub(crate) mod network;
 mod node_file;
 mod process;
 mod silence;
@@ -17,7 +16,6 @@ mod watchdog;
 
 use std::cell::Cell;
 use std::io::Write;
-use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -206,11 +204,6 @@ pub(crate) fn random<T: Pod>() -> rustix::io::Result<T> {
 #[inline]
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Superseded by [`prepare_descriptors`], which has to be called before a descriptor is made.
-pub(crate) fn keep_descriptors_spare(_newest: &impl AsRawFd) {
-    prepare_descriptors();
 }
 
 /// Prints a line on stderr in one write, so that the lines of different ranks do not mix.

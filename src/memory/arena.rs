@@ -25,6 +25,7 @@ use super::doorbell::Doorbell;
 use super::spin_lock::SpinLock;
 use super::stripes::Stripes;
 use super::table::{Slot, Table};
+use super::{Key, Span};
 use super::{Segment, limits, lock};
 use crate::boot::{Boot, Topology, prepare_descriptors, random};
 use crate::{Error, Result};
@@ -253,6 +254,13 @@ impl Arena {
                 *is_mapped = unsafe { mm::munmap(start, CHUNK_BYTES) }.is_err();
             }
         }
+    }
+
+    /// The memory of the live allocation `key`, for a registration.
+    pub(crate) fn span(&self, key: Key) -> Option<Span<'static>> {
+        let segment = self.table().find(key)?.0;
+        // SAFETY: `find` has mapped it, and its owner ends its registrations before it frees it.
+        Some(unsafe { Span::new(self.base.add(segment.offset), segment.bytes, true) })
     }
 
     #[inline]

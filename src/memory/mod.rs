@@ -1,4 +1,4 @@
-//! The node's shared memory: the arena, allocation within it, updates of it, and waiting on it.
+//! The node's shared memory: the arena, allocation within it, and updates of it.
 
 mod arena;
 mod atomic;
@@ -7,11 +7,11 @@ mod free_list;
 mod globals;
 mod heap;
 mod limits;
-mod primitives;
+pub(crate) mod primitives;
+mod span;
 mod spin_lock;
 mod stripes;
 mod table;
-mod wait;
 
 pub(crate) use arena::{Arena, RankBlock};
 pub(crate) use atomic::deliver;
@@ -22,8 +22,8 @@ pub(crate) use globals::share_globals;
 pub use heap::Contents;
 pub(crate) use heap::{Heap, Shortage};
 pub use limits::available_memory;
+pub(crate) use span::Span;
 pub(crate) use stripes::Updater;
 pub(crate) use table::{Key, Segment};
-pub(crate) use wait::{Awaited, Chores, Onlooker, Poll, Shift, Waiter, Wakeup};
 
 pub(crate) use crate::boot::lock;

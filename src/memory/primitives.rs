@@ -1,9 +1,12 @@
 //! What the lock and wake-up protocols are made of. The loom tests substitute their own.
 
+pub(crate) use std::sync::Mutex;
 pub(crate) use std::sync::atomic::{AtomicU32, fence};
 use std::time::Duration;
 
 use rustix::thread::futex;
+
+pub(crate) use super::lock;
 
 /// Sleeps while `word` holds `expected`, until woken. May return early.
 pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, at_most: Duration) {

@@ -24,8 +24,8 @@ pub(crate) struct Segment {
     pub(crate) offset: usize,
     pub(crate) bytes: usize,
     pub(crate) key: Key,
-    /// Its key for RDMA plus one, or 0 if it is not registered.
-    registration: u64,
+    /// 1 if other nodes can reach it without a server, else 0.
+    exposed: u64,
 }
 
 impl Segment {
@@ -34,18 +34,16 @@ impl Segment {
             offset,
             bytes,
             key,
-            registration: 0,
+            exposed: 0,
         }
     }
 
-    #[cfg(feature = "rdma")]
-    pub(crate) fn remote_key(&self) -> Option<u32> {
-        self.registration.checked_sub(1).map(|key| key as u32)
+    pub(crate) fn is_exposed(&self) -> bool {
+        self.exposed != 0
     }
 
-    #[cfg(feature = "rdma")]
-    pub(crate) fn set_remote_key(&mut self, key: u32) {
-        self.registration = u64::from(key) + 1;
+    pub(crate) fn set_exposed(&mut self) {
+        self.exposed = 1;
     }
 }
 

@@ -18,7 +18,7 @@ pub(crate) use hang::{CallName, TeamName};
 pub(crate) use trace::{Activity, Timeline, Traffic};
 
 use crate::boot::{Boot, Control, Topology, flush_c_streams, prepare_descriptors, say};
-use crate::memory::{Key, Onlooker, Segment, lock};
+use crate::memory::{Key, Segment, lock};
 use crate::{Error, Options, Result};
 use hang::ActiveCall;
 use peers::{ObservedState, Observers, Query};
@@ -145,6 +145,15 @@ impl Observer {
         used.resize(length, false);
         used[number] = true;
         number as u32
+    }
+
+    /// The operations of all contexts have taken effect, and their allocations may be freed next.
+    pub(crate) fn quiesced(&self) {
+        let contexts = lock(&self.contexts).len() as u32;
+        self.check(|origin| {
+            (0..contexts).for_each(|context| origin.fenced(context, None));
+            origin.flush();
+        });
     }
 
     pub(crate) fn close_context(&self, number: u32) {
@@ -299,12 +308,15 @@ impl Observer {
     }
 }
 
-impl Onlooker for Observer {
-    fn note_wait(&self, what: Option<String>) {
+impl Observer {
+    /// The calling thread is waiting for `what`, or no longer waiting.
+    pub(crate) fn note_wait(&self, what: Option<String>) {
         lock(&self.observers.own.waits).set_wait(what);
     }
 
-    fn report(&self, cause: &str) {
+    /// Prints `cause` with the state of all ranks. If another thread of the job does that, it
+    /// leaves that one the time to end the job.
+    pub(crate) fn report(&self, cause: &str) {
         if !hang::claim(&self.observers) {
             std::thread::sleep(REPORT_TIME);
             return say(cause);

@@ -12,6 +12,5 @@ pub fn check_options(options: &Options) -> Result<()> {
 
 /// The RDMA device, port number and GID index that this rank uses, if any.
 pub fn rdma_port(context: &Context) -> Option<(String, u8, u8)> {
-    let adapter = context.runtime().adapter.as_ref();
-    adapter.map(|adapter| adapter.port())
+    context.runtime().device()
 }

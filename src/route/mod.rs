@@ -1,23 +1,27 @@
-//! The way of one operation: validate, choose a route, and keep each target's order.
+//! The way of one operation: validate it, select its route, and keep each target's order.
 
+mod direct;
 mod group;
+mod network;
 mod observed;
+mod order;
 mod peer;
-#[cfg_attr(not(feature = "rdma"), path = "rdma/absent.rs")]
-mod rdma;
+mod region;
+mod request;
+mod router;
 mod runtime;
+mod select;
 mod server;
 mod shape;
 mod shm;
 mod stats;
-mod stream;
 mod ticket;
 mod transfer;
 
 pub(crate) use group::Group;
+pub(crate) use router::Router;
 pub(crate) use runtime::Runtime;
 pub use shape::Shape;
 pub use stats::{Route, Stats};
-pub(crate) use stream::{FenceScope, Router};
-pub use ticket::Ticket;
+pub use ticket::{Ticket, Tickets};
 pub use transfer::{Action, Mode, Place, Rmw, Signal, SignalOp, Target, Transfer};

@@ -8,7 +8,8 @@ use std::time::Instant;
 
 use farspan_strided::Vector;
 
-use super::{Action, Mode, Place, Route, Router, Runtime, Shape, SignalOp, Ticket, Transfer};
+use super::order::Coverage;
+use super::{Action, Mode, Place, Rmw, Route, Router, Runtime, Shape, SignalOp, Ticket, Transfer};
 use crate::Result;
 use crate::memory::{AtomicKind, AtomicOp};
 use crate::observe::race::{ByteSet, CheckedOperation, Effect, LONGEST_WORD, Role, SyncWord};
@@ -81,10 +82,10 @@ impl fmt::Display for Shape<'_> {
     }
 }
 
-/// A stream's line to the observer.
+/// A router whose operations the observer follows.
 #[derive(Clone, Copy)]
 pub(super) struct Observed<'a> {
-    pub(super) stream: &'a Router,
+    pub(super) router: &'a Router,
     pub(super) observer: &'a Observer,
     pub(super) context: u32,
 }
@@ -167,11 +168,13 @@ impl Observed<'_> {
     /// Runs `start`, which starts an atomic.
     pub(super) fn atomic(
         self,
-        (word, op, fetches): (&Place, &AtomicOp, bool),
+        Rmw {
+            word, op, previous, ..
+        }: &Rmw,
         (route, mode): (Route, Mode),
         start: &dyn Fn() -> Result<Ticket>,
     ) -> Result<Ticket> {
-        let (blocking, bytes) = (mode == Mode::Blocking, op.bytes());
+        let (blocking, bytes, fetches) = (mode == Mode::Blocking, op.bytes(), !previous.is_null());
         let describe = || CheckedOperation {
             context: self.context,
             target: word.target.member.world_rank,
@@ -193,7 +196,8 @@ impl Observed<'_> {
         let ticket = self.operation(traffic, &describe, start)?;
         if fetches && self.observer.is_checking() {
             // What the word tells can be collected only once it has been read.
-            self.stream.wait_on_node(word.target.member.node)?;
+            let node = Coverage::Node(word.target.member.node as usize);
+            self.router.outstanding.wait(&self.router.runtime, node)?;
             self.observer
                 .check(|origin| origin.acquire(word.word(bytes)));
         }
@@ -219,25 +223,24 @@ impl Observed<'_> {
 
     /// The rank that one of the checker's tickets is about, unless it is about all.
     fn target(self, ticket: Ticket) -> Option<u32> {
-        (ticket.node() < self.stream.runtime.topology.node_of.len()).then(|| ticket.node() as u32)
+        (ticket.node() < self.router.runtime.topology.node_of.len()).then(|| ticket.node() as u32)
     }
 
-    /// The routes' ticket for all that `ticket` stands for.
-    pub(super) fn translate(self, ticket: Ticket) -> Result<Ticket> {
+    /// The operations on other nodes that `ticket` stands for.
+    pub(super) fn translate(self, ticket: Ticket) -> Coverage {
         if !self.observer.is_checking() {
-            return Ok(ticket);
+            return Coverage::Ticket(ticket);
         }
-        let node_of = &self.stream.runtime.topology.node_of;
-        self.target(ticket).map_or(Ok(Ticket::ALL), |rank| {
-            self.stream.latest(node_of[rank as usize])
-        })
+        let node =
+            |rank| Coverage::Node(self.router.runtime.topology.node_of[rank as usize] as usize);
+        self.target(ticket).map_or(Coverage::All, node)
     }
 
     /// The buffers of `ticket` are reusable.
     pub(super) fn completed(self, ticket: Ticket) {
         self.observer.check(|origin| match self.target(ticket) {
             None => origin.waited(self.context, None, u64::MAX),
-            target => origin.waited(self.context, target, ticket.sequence(origin.issued())),
+            target => origin.waited(self.context, target, ticket.number(origin.issued())),
         });
     }
 
@@ -245,7 +248,7 @@ impl Observed<'_> {
     pub(super) fn mark_copied(self, ticket: Ticket) {
         if let Some(target) = self.target(ticket) {
             (self.observer).check(|origin| {
-                origin.unwatch_buffer(self.context, target, ticket.sequence(origin.issued()))
+                origin.unwatch_buffer(self.context, target, ticket.number(origin.issued()))
             });
         }
     }
@@ -291,7 +294,7 @@ impl Observed<'_> {
         let timeline = self
             .observer
             .timeline()
-            .filter(|_| self.stream.has_busy_peers());
+            .filter(|_| self.router.outstanding.is_busy());
         let (since, outcome) = (Instant::now(), run());
         if let Some(timeline) = timeline {
             timeline.wait(

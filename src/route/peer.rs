@@ -1,46 +1,53 @@
-//! One context's dealings with one other node: its fence state across the routes that lead there.
-//!
-//! Each route keeps its own operations in order. Before an operation takes one route, the writes to
-//! its target on the other are completed.
+//! This process's queues of requests to one other node, which all contexts share.
 
-use super::rdma::Direct;
-use super::server::{Channel, Failure};
-use super::{Action, FenceScope, Mode, Place, Runtime, SignalOp, Target, Ticket, Transfer};
-use crate::memory::{AtomicOp, Key, Shift};
-use crate::{Error, Result};
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+use std::task::Waker;
 
-/// A set of the node's ranks. Some share a bit, which costs at worst a needless fence.
-#[derive(Clone, Copy, Default)]
-struct Ranks(u64);
+use super::network::Network;
+use super::request::{Channel, Completion, Request};
+use super::select::{LANES, Lane};
+use super::ticket::Ticket;
 
-impl Ranks {
-    fn bit(target: Target) -> u64 {
-        1 << (target.world_rank() % 64)
-    }
+/// A call waits while its lane has this many requests that it has had no room to post.
+const MAX_QUEUED: usize = 4096;
 
-    fn add(&mut self, target: Target) {
-        self.0 |= Self::bit(target);
-    }
+/// What a caller waits for, as the number of a request in each lane, or 0.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Goal {
+    /// These requests and the earlier ones have been posted.
+    pub(super) posted: [u64; LANES],
+    /// Those of them that need a reply have it.
+    pub(super) answered: bool,
+    /// All of them have taken effect at the target.
+    pub(super) applied: bool,
+}
 
-    /// Empties the set if it has `target`, and returns whether it had.
-    fn take_if_has(&mut self, target: Target) -> bool {
-        let has = self.0 & Self::bit(target) != 0;
-        self.0 = if has { 0 } else { self.0 };
-        has
-    }
+#[derive(Default)]
+struct Queue {
+    /// Opened on first use. It is dropped first, since it refers to the requests' memory.
+    channel: Option<Box<dyn Channel>>,
+    /// The channel only asks the other end to connect, and takes no requests.
+    awaits_call_back: bool,
+    requests: VecDeque<Request>,
+    /// The last request that was submitted, and the last one that is posted whole.
+    submitted: u64,
+    posted: u64,
+    /// Somebody waits for the requests up to this one to take effect.
+    wanted: u64,
+    completion: Completion,
 }
 
 pub(super) struct Peer {
     node: usize,
-    /// Operations are numbered from 1, whichever route they take.
     issued: u64,
-    server: Option<Channel>,
-    direct: Option<Box<Direct>>,
-    /// The targets of the program's writes on each route since its last fence.
-    written_by_server: Ranks,
-    written_directly: Ranks,
-    /// Why the node cannot be reached. Operations may have been lost, so this never clears.
-    failure: Option<String>,
+    queues: [Queue; LANES],
+    /// Counts the steps in which something moved.
+    pub(super) moves: u64,
+    pub(super) wakers: Vec<(Goal, Waker)>,
+    /// Why the node cannot be reached. Requests may have been lost, so this never clears.
+    pub(super) failure: Option<String>,
 }
 
 impl Peer {
@@ -48,291 +55,226 @@ impl Peer {
         Self {
             node,
             issued: 0,
-            server: None,
-            direct: None,
-            written_by_server: Ranks::default(),
-            written_directly: Ranks::default(),
+            queues: Default::default(),
+            moves: 0,
+            wakers: Vec::new(),
             failure: None,
         }
     }
 
-    /// Whether a fence has nothing to do or to report.
-    pub(super) fn is_idle(&self) -> bool {
-        self.failure.is_none()
-            && self.server.as_ref().is_none_or(Channel::is_idle)
-            && self.direct.as_deref().is_none_or(Direct::is_idle)
+    /// Closes the channels, and with them drops every pointer to the program's buffers.
+    pub(super) fn close(&mut self, cause: String) {
+        self.queues = Default::default();
+        self.failure = Some(cause);
     }
 
-    /// Runs `step` unless the peer has failed. A failure drops the routes, and with them every
-    /// pointer to the program's buffers.
-    fn attempt<R>(
-        &mut self,
-        runtime: &Runtime,
-        step: impl FnOnce(&mut Self) -> Result<R, Failure>,
-    ) -> Result<R> {
-        let cause = match &self.failure {
-            Some(cause) => cause.clone(),
-            None => match step(self) {
-                Ok(result) => return Ok(result),
-                Err(cause) => cause.to_string(),
-            },
-        };
-        self.disconnect();
-        self.failure = Some(cause.clone());
-        Err(Error::Link {
-            peer: runtime.topology.name_node(self.node),
-            cause,
+    pub(super) fn has_room(&self, lane: Lane) -> bool {
+        self.queues[lane as usize].requests.len() < MAX_QUEUED
+    }
+
+    /// For each lane, the request up to which all have taken effect.
+    pub(super) fn applied(&self) -> [u64; LANES] {
+        self.queues.each_ref().map(|queue| queue.completion.applied)
+    }
+
+    /// The goal of `ticket`, which names this node.
+    pub(super) fn goal_of(&self, ticket: Ticket) -> Goal {
+        let number = ticket.number(self.issued);
+        Goal {
+            posted: Lane::ALL.map(|lane| number * u64::from(ticket.has_lane(lane))),
+            answered: ticket.needs_reply(),
+            applied: false,
+        }
+    }
+
+    /// That every request so far, of any context, has taken effect.
+    pub(super) fn quiescence(&self) -> Goal {
+        let posted = self.queues.each_ref().map(|queue| queue.submitted);
+        Goal {
+            posted,
+            answered: true,
+            applied: true,
+        }
+    }
+
+    pub(super) fn has_reached(&self, goal: &Goal) -> bool {
+        (self.queues.iter().zip(goal.posted)).all(|(queue, number)| {
+            let Completion {
+                applied,
+                unanswered,
+                ..
+            } = queue.completion;
+            queue
+                .requests
+                .front()
+                .is_none_or(|first| first.number > number)
+                && (!goal.answered || unanswered.is_none_or(|first| first > number))
+                && (!goal.applied || applied >= number)
         })
     }
 
-    /// Runs `step` on the server's channel, if there is one.
-    fn on_open<R: Default>(
+    /// Has `waker` called once `goal` is reached, or the peer has failed.
+    pub(super) fn wake_at(&mut self, goal: &Goal, waker: &Waker) {
+        if !self
+            .wakers
+            .iter()
+            .any(|known| known.0 == *goal && known.1.will_wake(waker))
+        {
+            self.wakers.push((*goal, waker.clone()));
+        }
+    }
+
+    /// Queues `request`, and returns its number. The caller then advances the lane.
+    pub(super) fn submit(
         &mut self,
-        runtime: &Runtime,
-        step: impl FnOnce(&mut Channel) -> Result<R, Failure>,
-    ) -> Result<R> {
-        self.attempt(runtime, |peer| {
-            peer.server.as_mut().map_or_else(|| Ok(R::default()), step)
-        })
-    }
-
-    /// Runs `step` on the queue pair, if there is one.
-    fn on_direct<R: Default>(
-        &mut self,
-        runtime: &Runtime,
-        step: impl FnOnce(&mut Direct) -> Result<R, Failure>,
-    ) -> Result<R> {
-        self.attempt(runtime, |peer| {
-            peer.direct
-                .as_deref_mut()
-                .map_or_else(|| Ok(R::default()), step)
-        })
-    }
-
-    /// Keeps a request of the program's from overtaking its direct writes to `target`.
-    fn switch_to_server(
-        &mut self,
-        runtime: &Runtime,
-        target: Target,
-        mode: Mode,
-        writes: bool,
-    ) -> Result<()> {
-        if mode == Mode::Internal {
-            return Ok(());
-        }
-        if writes {
-            self.written_by_server.add(target);
-        }
-        if self.written_directly.take_if_has(target) {
-            self.start_direct_fence(runtime)?;
-            self.finish_direct_fence(runtime)?;
-        }
-        Ok(())
-    }
-
-    /// Keeps a direct operation from overtaking the writes to `target` that the server has yet to do.
-    fn switch_to_direct(&mut self, runtime: &Runtime, target: Target, writes: bool) -> Result<()> {
-        if writes {
-            self.written_directly.add(target);
-        }
-        if self.written_by_server.take_if_has(target) {
-            self.on_open(runtime, |channel| {
-                channel.fence(runtime, FenceScope::Program)
-            })?;
-        }
-        Ok(())
-    }
-
-    fn start_direct_fence(&mut self, runtime: &Runtime) -> Result<()> {
-        if self.on_direct(runtime, |direct| direct.start_fence(&runtime.waiter))? {
-            runtime.counters.fence();
-        }
-        Ok(())
-    }
-
-    fn finish_direct_fence(&mut self, runtime: &Runtime) -> Result<()> {
-        self.on_direct(runtime, |direct| direct.finish_fence(&runtime.waiter))
-    }
-
-    /// # Safety
-    /// As for `transfer`, and the adapter takes it.
-    unsafe fn transfer_directly(
-        &mut self,
-        runtime: &Runtime,
-        transfer: &Transfer,
-        mode: Mode,
-    ) -> Result<Ticket> {
-        let is_put = matches!(transfer.action, Action::Put);
-        self.switch_to_direct(runtime, transfer.remote.target, is_put)?;
-        let staged = self.attempt(runtime, |peer| {
-            let (adapter, waiter) = (runtime.adapter.as_ref(), &runtime.waiter);
-            let connect =
-                || Direct::connect(adapter.expect("it took the transfer"), waiter, peer.node);
-            let direct = match &mut peer.direct {
-                Some(direct) => direct,
-                none => none.insert(Box::new(connect()?)),
-            };
-            peer.issued += 1;
-            // SAFETY: the caller's promise.
-            unsafe { direct.transfer(waiter, peer.issued, transfer, mode) }
-        })?;
-        runtime.counters.rdma_bytes(transfer.shape.bytes(), staged);
-        if let Some(SignalOp { word, op }) = &transfer.signal {
-            // Signals are atomics, which only a CPU does.
-            self.switch_to_server(runtime, word.target, mode, true)?;
-            // SAFETY: nothing is fetched.
-            return self.request(runtime, mode, true, |channel, number| unsafe {
-                channel.atomic(runtime, number, word, op, std::ptr::null_mut(), mode)
-            });
-        }
-        Ok(if mode == Mode::Blocking {
-            Ticket::DONE
-        } else {
-            Ticket::new(self.node, self.issued)
-        })
-    }
-
-    /// Numbers an operation and has `send` hand it to the server.
-    fn request(
-        &mut self,
-        runtime: &Runtime,
-        mode: Mode,
-        urgent: bool,
-        send: impl FnOnce(&mut Channel, u64) -> Result<(), Failure>,
-    ) -> Result<Ticket> {
-        runtime.check_running()?;
-        self.attempt(runtime, |peer| {
-            let channel = match &mut peer.server {
-                Some(channel) => channel,
-                none => none.insert(Channel::connect(runtime, peer.node)?),
-            };
-            peer.issued += 1;
-            send(channel, peer.issued)?;
-            match mode {
-                Mode::Blocking | Mode::Internal => {
-                    return channel.wait(runtime, peer.issued).map(|()| Ticket::DONE);
-                }
-                Mode::NonBlocking if urgent => channel.push(runtime)?,
-                Mode::NonBlocking | Mode::Aggregate => {}
+        network: &Arc<Network>,
+        lane: Lane,
+        mut request: Request,
+    ) -> io::Result<u64> {
+        self.open(network, lane)?;
+        for (other, number) in Lane::ALL.into_iter().zip(request.after) {
+            let queue = &mut self.queues[other as usize];
+            if number > queue.completion.applied {
+                queue.wanted = queue.wanted.max(number);
+                self.advance(network, other, true)?;
+                self.arm(other, false)?;
             }
-            Ok(Ticket::new(peer.node, peer.issued))
-        })
-    }
-
-    /// # Safety
-    /// As for `Router::submit`; the transfer has been checked.
-    pub(super) unsafe fn transfer(
-        &mut self,
-        runtime: &Runtime,
-        transfer: &Transfer,
-        mode: Mode,
-    ) -> Result<Ticket> {
-        if runtime.goes_directly(transfer, mode) {
-            runtime.check_running()?;
-            // SAFETY: the caller's promise.
-            return unsafe { self.transfer_directly(runtime, transfer, mode) };
         }
-        let is_get = matches!(transfer.action, Action::Get);
-        self.switch_to_server(runtime, transfer.remote.target, mode, !is_get)?;
-        let urgent = is_get || transfer.signal.is_some();
-        // SAFETY: the caller's promise.
-        self.request(runtime, mode, urgent, |channel, number| unsafe {
-            channel.transfer(runtime, number, transfer, mode)
-        })
+        self.issued += 1;
+        request.number = self.issued;
+        let queue = &mut self.queues[lane as usize];
+        queue.submitted = self.issued;
+        queue.requests.push_back(request);
+        Ok(self.issued)
     }
 
-    /// # Safety
-    /// As for `Router::announce`; the transfer has been checked, and is for the server.
-    pub(super) unsafe fn announce<'a>(
-        &mut self,
-        runtime: &'a Runtime,
-        transfer: &Transfer,
-    ) -> Result<Option<Shift<'a>>> {
-        let mut shift = None;
-        self.request(runtime, Mode::Internal, true, |channel, number| {
-            // SAFETY: the caller's promise.
-            unsafe { channel.transfer(runtime, number, transfer, Mode::Internal) }?;
-            let started = runtime.waiter.start_shift();
-            // If the link has no room, `request` goes on to wait, and may sleep.
-            shift = channel.test(runtime, number)?.then_some(started).flatten();
-            Ok(())
-        })?;
-        Ok(shift)
-    }
-
-    /// # Safety
-    /// As for `Router::atomic`; the word has been checked.
-    pub(super) unsafe fn atomic(
-        &mut self,
-        runtime: &Runtime,
-        word: &Place,
-        op: &AtomicOp,
-        previous: *mut u8,
-        mode: Mode,
-    ) -> Result<Ticket> {
-        self.switch_to_server(runtime, word.target, mode, true)?;
-        // SAFETY: the caller's promise.
-        self.request(
-            runtime,
-            mode,
-            !previous.is_null(),
-            |channel, number| unsafe { channel.atomic(runtime, number, word, op, previous, mode) },
-        )
-    }
-
-    pub(super) fn release(&mut self, runtime: &Runtime, key: Key) -> Result<bool> {
-        let mut last = 0;
-        // SAFETY: the request blocks until `last` is written or the channel is dropped.
-        self.request(runtime, Mode::Internal, true, |channel, number| unsafe {
-            channel.release(runtime, number, key, &raw mut last)
-        })?;
-        Ok(last != 0)
-    }
-
-    pub(super) fn latest(&self) -> Ticket {
-        Ticket::new(self.node, self.issued)
-    }
-
-    fn number(&self, ticket: Ticket) -> u64 {
-        if ticket == Ticket::ALL {
-            self.issued
-        } else {
-            ticket.sequence(self.issued)
+    pub(super) fn open(&mut self, network: &Arc<Network>, lane: Lane) -> io::Result<()> {
+        let queue = &mut self.queues[lane as usize];
+        if queue.channel.is_none() {
+            let (channel, awaits_call_back) = network.connect(self.node, lane)?;
+            (queue.channel, queue.awaits_call_back) = (Some(channel), awaits_call_back);
         }
+        Ok(())
     }
 
-    pub(super) fn test(&mut self, runtime: &Runtime, ticket: Ticket) -> Result<bool> {
-        let number = self.number(ticket);
-        let unfinished = self.on_open(runtime, |channel| Ok(!channel.test(runtime, number)?))?;
-        let in_flight = self.on_direct(runtime, |direct| Ok(!direct.test(number)?))?;
-        Ok(!unfinished && !in_flight)
+    /// Makes the connection that the node's server has opened the channel of the small lane.
+    pub(super) fn share(&mut self, channel: Box<dyn Channel>) -> io::Result<()> {
+        let queue = &mut self.queues[Lane::Small as usize];
+        if queue.channel.is_some() && !queue.awaits_call_back {
+            return Err(io::Error::other("it offered a second shared connection"));
+        }
+        (queue.channel, queue.awaits_call_back) = (Some(channel), false);
+        Ok(())
     }
 
-    pub(super) fn wait(&mut self, runtime: &Runtime, ticket: Ticket) -> Result<()> {
-        let number = self.number(ticket);
-        self.on_open(runtime, |channel| channel.wait(runtime, number))?;
-        self.on_direct(runtime, |direct| direct.wait(&runtime.waiter, number))
+    /// Posts what can be posted in `lane`. If `is_awaited`, nothing is held back for a burst.
+    pub(super) fn advance(
+        &mut self,
+        network: &Network,
+        lane: Lane,
+        is_awaited: bool,
+    ) -> io::Result<()> {
+        let applied = self.applied();
+        let queue = &mut self.queues[lane as usize];
+        let Some(channel) = &mut queue.channel else {
+            return Ok(());
+        };
+        while !queue.awaits_call_back {
+            let next = queue.requests.front();
+            let is_blocked = next.is_some_and(|next| must_wait(next, &applied));
+            // A blocked request may be waiting, through another lane, for this very fence.
+            let fence_is_due = queue.wanted.min(queue.posted) > channel.completion().promised
+                && (queue.wanted <= queue.posted || is_blocked)
+                && next.is_none_or(|next| next.posted.is_none());
+            if fence_is_due {
+                if !channel.post(&mut Request::fence(queue.posted))? {
+                    break;
+                }
+                network.counters.fence();
+            }
+            let Some(next) = queue.requests.front_mut().filter(|_| !is_blocked) else {
+                break;
+            };
+            if !channel.post(next)? {
+                break;
+            }
+            queue.posted = next.number;
+            queue.requests.pop_front();
+        }
+        if queue.requests.is_empty() {
+            queue.requests.shrink_to(64);
+        }
+        self.moves += u64::from(channel.flush(is_awaited)?);
+        queue.completion = channel.completion();
+        Ok(())
     }
 
-    pub(super) fn flush(&mut self, runtime: &Runtime) -> Result<()> {
-        self.on_open(runtime, |channel| channel.settle(runtime))?;
-        self.on_direct(runtime, |direct| direct.settle(&runtime.waiter))
+    /// Takes what has come in `lane`, and posts whatever that allows, in other lanes too.
+    pub(super) fn poll(&mut self, network: &Network, lane: Lane) -> io::Result<()> {
+        let queue = &mut self.queues[lane as usize];
+        let Some(channel) = &mut queue.channel else {
+            return Ok(());
+        };
+        channel.poll()?;
+        let before = std::mem::replace(&mut queue.completion, channel.completion());
+        let has_applied_more = queue.completion.applied > before.applied;
+        self.advance(network, lane, false)?;
+        for other in Lane::ALL
+            .into_iter()
+            .filter(|&other| has_applied_more && other != lane)
+        {
+            if !self.queues[other as usize].requests.is_empty() {
+                self.advance(network, other, false)?;
+                self.arm(other, false)?;
+            }
+        }
+        Ok(())
     }
 
-    /// Sends what `fence` would send, without waiting.
-    pub(super) fn start_fence(&mut self, runtime: &Runtime, scope: FenceScope) -> Result<()> {
-        self.start_direct_fence(runtime)?;
-        self.on_open(runtime, |channel| channel.start_fence(runtime, scope))
+    /// Leaves `lane` to the engine. After an event, the channel has to be armed even if it is idle.
+    pub(super) fn arm(&mut self, lane: Lane, after_event: bool) -> io::Result<()> {
+        let queue = &mut self.queues[lane as usize];
+        let is_needed = after_event
+            || !queue.requests.is_empty()
+            || queue.completion.unanswered.is_some()
+            || queue.wanted > queue.completion.applied;
+        (queue.channel.as_mut()).map_or(Ok(()), |channel| channel.arm(is_needed))
     }
 
-    pub(super) fn fence(&mut self, runtime: &Runtime, scope: FenceScope) -> Result<()> {
-        self.start_direct_fence(runtime)?;
-        self.on_open(runtime, |channel| channel.fence(runtime, scope))?;
-        (self.written_by_server, self.written_directly) = Default::default();
-        self.finish_direct_fence(runtime)
+    /// Takes one step towards `goal`, and returns whether it is reached. Unless the caller
+    /// `will_return` for another step at once, the lanes are left to the engine.
+    pub(super) fn pursue(
+        &mut self,
+        network: &Network,
+        goal: &Goal,
+        will_return: bool,
+    ) -> io::Result<bool> {
+        let lanes = || {
+            Lane::ALL
+                .into_iter()
+                .filter(|&lane| goal.posted[lane as usize] > 0)
+        };
+        for lane in lanes() {
+            let queue = &mut self.queues[lane as usize];
+            if goal.applied {
+                queue.wanted = queue.wanted.max(goal.posted[lane as usize]);
+            }
+            self.advance(network, lane, true)?;
+        }
+        for lane in lanes() {
+            if !self.has_reached(goal) {
+                self.poll(network, lane)?;
+            }
+        }
+        let reached = self.has_reached(goal);
+        if reached || !will_return {
+            lanes().try_for_each(|lane| self.arm(lane, false))?;
+        }
+        Ok(reached)
     }
+}
 
-    pub(super) fn disconnect(&mut self) {
-        (self.server, self.direct) = (None, None);
-    }
+/// Whether an earlier write that `request` must follow has yet to take effect.
+fn must_wait(request: &Request, applied: &[u64; LANES]) -> bool {
+    std::iter::zip(&request.after, applied).any(|(needed, applied)| needed > applied)
 }

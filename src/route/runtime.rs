@@ -1,15 +1,17 @@
 //! What one rank holds for the length of a job.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 
-use super::rdma::Adapter;
-use super::server::{Directory, Server};
+use super::direct::Registry;
+use super::network::Network;
+use super::order;
 use super::stats::Counters;
-use super::{FenceScope, Mode, Router, Transfer};
 use crate::boot::{Boot, Control, FailureDetector, Topology, say};
-use crate::memory::{Arena, Heap, RankBlock, Segment, Waiter, lock, share_globals};
+use crate::memory::{Arena, Heap, RankBlock, Segment, lock, share_globals};
 use crate::observe::Observer;
+use crate::progress::Waiter;
+use crate::transport::{Environment, Transports};
 use crate::{Error, Options, Result};
 
 /// Registering commits every page, and larger globals may be arrays that are mostly never touched.
@@ -20,21 +22,19 @@ pub(crate) struct Runtime {
     detour: AtomicBool,
     ended: AtomicBool,
     pub(crate) boot: Arc<dyn Boot>,
-    pub(crate) topology: Topology,
+    pub(crate) topology: Arc<Topology>,
     pub(crate) arena: Arc<Arena>,
     pub(crate) heap: Mutex<Heap>,
     /// Where the ranges of `options.adopted` lie.
     pub(crate) adopted: Vec<Segment>,
     pub(crate) waiter: Waiter,
-    /// On every rank if the job uses RDMA, else on none.
-    pub(crate) adapter: Option<Arc<Adapter>>,
-    pub(crate) counters: Counters,
+    pub(crate) counters: Arc<Counters>,
     pub(crate) observer: Option<Arc<Observer>>,
     pub(crate) options: Options,
-    pub(super) directory: Directory,
-    pub(super) streams: Mutex<Vec<Weak<Router>>>,
-    server: Mutex<Option<Server>>,
-    pub(crate) control: Arc<Control>,
+    transports: Transports,
+    /// `None` in a job of one node.
+    pub(super) network: Option<Arc<Network>>,
+    control: Arc<Control>,
     failure_detector: Mutex<Option<FailureDetector>>,
     local_index: usize,
 }
@@ -42,36 +42,28 @@ pub(crate) struct Runtime {
 impl Runtime {
     /// Collective. Fails on every rank or on none.
     pub(crate) fn start(boot: Arc<dyn Boot>, options: Options) -> Result<Arc<Self>> {
-        let topology = Topology::discover(&*boot, &options)?;
+        let topology = Arc::new(Topology::discover(&*boot, &options)?);
         let arena = Arc::new(Arena::share(&*boot, &topology)?);
         let local_index = topology.local_index(topology.rank);
         let mut heap = Heap::new(arena.clone(), local_index, topology.machine_ranks);
         // SAFETY: `raw::start_adopting`'s caller vouches for its threads, and ours start later.
-        let mut adopted =
-            boot.agree(unsafe { share_globals(&arena, &mut heap, &options.adopted) })?;
+        let adopted = boot.agree(unsafe { share_globals(&arena, &mut heap, &options.adopted) })?;
         let control = Control::start(&boot, &topology, &options)?;
         let observer = Observer::start(&boot, &control, &topology, &options)?;
-        let waiter = |chores| {
-            Waiter::new(
-                boot.clone(),
-                arena.clone(),
-                &topology,
-                options.timeout,
-                chores,
-                observer.clone().map(|observer| observer as _),
-            )
+        let environment = Environment {
+            boot: &boot,
+            topology: &topology,
+            control: &control,
+            arena: &arena,
+            options: &options,
         };
-        let adapter = Adapter::start(&boot, &topology, &arena, waiter(None), &options)?;
-        let (server, directory) =
-            Server::start_all(&boot, &topology, &arena, adapter.as_ref(), &options)?;
+        let transports = Transports::start(&environment)?;
         let failure_detector = FailureDetector::start(&boot, &control, &topology, &options)?;
-        for segment in &mut adopted {
-            let adapter = adapter
-                .as_ref()
-                .filter(|_| segment.bytes <= REGISTERED_GLOBALS_BYTES);
-            // If that fails, they are reached through the server.
-            let _ = adapter.map(|adapter| adapter.expose(segment));
-        }
+        let counters = Arc::new(Counters::new(options.stats));
+        let start = || Network::start(&environment, &transports, &topology, &counters);
+        let network = (topology.nodes.len() > 1).then(start).transpose();
+        let network =
+            boot.agree(network.map_err(Error::starting("starting the progress engine")))?;
         for (range, segment) in options.adopted.iter().zip(&adopted) {
             let name = Some("the global variables");
             (observer.iter()).for_each(|observer| observer.allocated(segment, name, range.start));
@@ -79,27 +71,74 @@ impl Runtime {
         let observed = observer
             .as_deref()
             .is_some_and(Observer::follows_operations);
-        let chores = server.as_ref().map(Server::chores);
-        Ok(Arc::new(Self {
+        let mut runtime = Self {
             detour: AtomicBool::new(options.stats || observed),
             ended: AtomicBool::new(false),
             heap: Mutex::new(heap),
-            adopted,
-            waiter: waiter(chores),
-            adapter,
+            adopted: Vec::new(),
+            waiter: Waiter {
+                boot: boot.clone(),
+                arena: arena.clone(),
+                local_index,
+                crowded: topology.crowded,
+                timeout: options.timeout,
+                engine: network.as_ref().map(|network| network.engine.clone()),
+                observer: observer.clone(),
+            },
             observer,
-            counters: Counters::new(options.stats),
-            streams: Mutex::default(),
-            server: Mutex::new(server),
+            counters,
+            transports,
+            network,
             control,
             failure_detector: Mutex::new(Some(failure_detector)),
             boot,
             topology,
             arena,
             options,
-            directory,
             local_index,
-        }))
+        };
+        for mut segment in adopted {
+            // If that fails, they are reached through the server.
+            let _ =
+                (segment.bytes <= REGISTERED_GLOBALS_BYTES).then(|| runtime.expose(&mut segment));
+            runtime.adopted.push(segment);
+        }
+        Ok(Arc::new(runtime))
+    }
+
+    pub(super) fn network(&self) -> &Arc<Network> {
+        self.network.as_ref().expect("the job has several nodes")
+    }
+
+    /// The registry for `segment`, if the job has the direct route and the segment has memory.
+    fn registry(&self, segment: &Segment) -> Option<&Registry> {
+        self.network
+            .as_ref()?
+            .registry
+            .as_deref()
+            .filter(|_| segment.bytes > 0)
+    }
+
+    /// Lets the direct route use this rank's allocation `segment` in place, as a local side.
+    pub(crate) fn register(&self, segment: &Segment) {
+        self.registry(segment)
+            .inspect(|registry| registry.add(segment, true));
+    }
+
+    /// Lets other nodes reach this rank's allocation `segment` directly, if the job has that route.
+    pub(crate) fn expose(&self, segment: &mut Segment) -> std::io::Result<()> {
+        if let Some(registry) = self.registry(segment) {
+            registry.expose(&self.waiter, segment)?;
+            segment.set_exposed();
+        }
+        Ok(())
+    }
+
+    /// The device, port and address index that the transports have chosen, if any.
+    pub(crate) fn device(&self) -> Option<(String, u8, u8)> {
+        self.transports
+            .iter()
+            .find_map(|transport| transport.device())
     }
 
     #[inline(always)]
@@ -116,41 +155,19 @@ impl Runtime {
         }
     }
 
-    /// Whether `transfer`, to another node, goes by RDMA.
-    #[inline]
-    pub(super) fn goes_directly(&self, transfer: &Transfer, mode: Mode) -> bool {
-        (self.adapter.as_ref()).is_some_and(|adapter| adapter.takes(transfer, mode))
-    }
-
     fn block(&self) -> &RankBlock {
         self.arena.block(self.local_index)
-    }
-
-    /// Waits for any that another thread is dropping, since those still have operations under way.
-    fn live_streams(&self) -> Vec<Arc<Router>> {
-        loop {
-            // Not upgraded under the lock, which dropping a stream takes.
-            let streams = lock(&self.streams).clone();
-            match streams.iter().map(Weak::upgrade).collect() {
-                Some(streams) => return streams,
-                None => std::thread::sleep(std::time::Duration::from_micros(50)),
-            }
-        }
     }
 
     /// Completes everything that any context of this rank has issued.
     pub(crate) fn quiesce(&self) -> Result<()> {
         std::sync::atomic::fence(Ordering::SeqCst);
-        if self.topology.nodes.len() == 1 && !self.takes_detour() {
-            return Ok(());
+        if let Some(network) = &self.network {
+            order::quiesce(self, network)?;
         }
-        self.live_streams()
+        self.observer
             .iter()
-            .try_for_each(|stream| stream.fence_all(FenceScope::Everything))?;
-        if let Some(observer) = &self.observer {
-            // The checker must hear of accesses while their allocations are still there.
-            observer.check(|origin| origin.flush());
-        }
+            .for_each(|observer| observer.quiesced());
         Ok(())
     }
 
@@ -167,11 +184,15 @@ impl Runtime {
 
     /// Frees an allocation of this rank's that no rank will touch again.
     pub(crate) fn free(&self, slot: u32) -> Result<()> {
-        if let Some(observer) = &self.observer {
-            observer.freed(self.arena.table().key(slot));
-        }
-        if let Some(adapter) = &self.adapter {
-            adapter.withdraw(slot)?;
+        let key = self.arena.table().key(slot);
+        self.observer
+            .iter()
+            .for_each(|observer| observer.freed(key));
+        if self.transports.direct.is_some()
+            && let Some((segment, _)) = self.arena.table().find(key)
+            && let Some(registry) = self.registry(&segment)
+        {
+            registry.remove(&self.waiter, &segment)?;
         }
         lock(&self.heap).free(slot);
         Ok(())
@@ -182,18 +203,16 @@ impl Runtime {
         self.quiesce()?;
         self.ended.store(true, Ordering::Release);
         self.detour.store(true, Ordering::Relaxed);
-        self.live_streams()
+        self.network
             .iter()
-            .for_each(|stream| stream.disconnect());
+            .for_each(|network| network.is_ending.store(true, Ordering::Release));
         if let Some(observer) = &self.observer {
             observer.finish(&*self.boot)?;
         }
         drop(lock(&self.failure_detector).take());
         // Servers stop last: another rank may still be completing its writes.
         self.boot.gather(0_u8)?;
-        self.control.stop();
-        drop(lock(&self.server).take());
-        self.adapter.iter().for_each(|adapter| adapter.stop());
+        self.disconnect();
         // A window that outlives the job keeps the arena mapped, but need not keep these pages.
         self.reclaim()?;
         lock(&self.heap).trim_cache(0);
@@ -206,5 +225,20 @@ impl Runtime {
         }
         self.boot.leave();
         Ok(())
+    }
+
+    /// Stops the threads, and lets go of connections and registrations.
+    fn disconnect(&self) {
+        self.network.iter().for_each(|network| network.stop());
+        self.control.stop();
+        self.transports
+            .iter()
+            .for_each(|transport| transport.stop());
+    }
+}
+
+impl Drop for Runtime {
+    fn drop(&mut self) {
+        self.disconnect();
     }
 }

@@ -2,8 +2,9 @@
 
 use std::sync::atomic::{Ordering, fence};
 
+use super::transfer::check_word;
 use super::{Action, Rmw, Transfer};
-use crate::memory::{AtomicKind, AtomicOp, RankBlock, Updater, deliver};
+use crate::memory::{Arena, AtomicKind, AtomicOp, RankBlock, Segment, Updater, deliver};
 
 /// Carries out `transfer` if its target is on this node, and says whether it is.
 #[inline(always)]
@@ -31,8 +32,8 @@ pub(super) fn transfer(transfer: &Transfer) -> bool {
                 shape.copy(remote.address(), local);
             }
             Action::Accumulate(update) => {
-                let updater = Updater::new(&owner.stripes, remote.target.arena, update);
-                shape.accumulate(updater, local, remote.address());
+                let mut updater = Updater::new(&owner.stripes, remote.target.arena, update);
+                shape.accumulate(&mut updater, local, remote.address());
             }
         }
         // Orders this operation before later writes. It costs nothing on x86.
@@ -61,12 +62,25 @@ pub(super) fn rmw(rmw: &Rmw) -> bool {
     true
 }
 
+/// Applies what another node asks of the live allocation `segment`, if that is within it and
+/// aligned. Returns the word's previous value.
+pub(super) fn requested_atomic(
+    arena: &Arena,
+    (segment, owner): (&Segment, &RankBlock),
+    offset: usize,
+    op: &AtomicOp,
+) -> Option<u64> {
+    check_word(offset, op.bytes(), segment.bytes).ok()?;
+    // SAFETY: the word is aligned and within a live allocation, which the table has mapped.
+    Some(unsafe { atomic(op, arena.base().add(segment.offset + offset), owner) })
+}
+
 /// Applies `op`, wakes `owner` if it waits for a change, and returns the word's previous value.
 ///
 /// # Safety
 /// `word` is aligned and mapped for the width of `op`.
 #[inline(always)]
-pub(super) unsafe fn atomic(op: &AtomicOp, word: *mut u8, owner: &RankBlock) -> u64 {
+unsafe fn atomic(op: &AtomicOp, word: *mut u8, owner: &RankBlock) -> u64 {
     if op.kind == AtomicKind::Fetch {
         // A load could overtake an earlier store. The other kinds are fences themselves.
         fence(Ordering::SeqCst);

@@ -1,9 +1,16 @@
 //! Names for unfinished operations. They are plain numbers, so no table can fill up.
 
-const SEQUENCE_BITS: u32 = 44;
-const SEQUENCE_MASK: u64 = (1 << SEQUENCE_BITS) - 1;
+use std::collections::BTreeMap;
 
-/// Stands for an operation, and for its context's earlier ones to the same node.
+use super::select::{LANES, Lane};
+
+// From the top: the node plus one, a bit for each lane, `NEEDS_REPLY`, and a request's number.
+const NODE_SHIFT: u32 = 44;
+const LANE_SHIFT: u32 = NODE_SHIFT - LANES as u32;
+const NEEDS_REPLY: u64 = 1 << (LANE_SHIFT - 1);
+const NUMBER_MASK: u64 = NEEDS_REPLY - 1;
+
+/// Stands for an operation, and for the earlier ones in the same queue.
 ///
 /// Any bits are harmless to wait for: at worst they stand for more than was meant.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -16,36 +23,78 @@ impl Ticket {
     /// Everything that the context has issued.
     pub const ALL: Self = Self(u64::MAX);
 
-    pub(super) fn new(node: usize, sequence: u64) -> Self {
+    pub(super) fn new(node: usize, number: u64) -> Self {
         let node = node as u64 + 1;
-        if node >= u64::MAX >> SEQUENCE_BITS {
+        if node >= u64::MAX >> NODE_SHIFT {
             return Self::ALL;
         }
-        Self(node << SEQUENCE_BITS | sequence & SEQUENCE_MASK)
+        Self(node << NODE_SHIFT | number & NUMBER_MASK)
+    }
+
+    /// Adds the queue of the request, and whether it is complete only once the target has replied.
+    pub(super) fn in_lane(self, lane: Lane, needs_reply: bool) -> Self {
+        Self(self.0 | 1 << (LANE_SHIFT + lane as u32) | (u64::from(needs_reply) * NEEDS_REPLY))
     }
 
     pub(super) fn node(self) -> usize {
-        ((self.0 >> SEQUENCE_BITS) as usize).wrapping_sub(1)
+        ((self.0 >> NODE_SHIFT) as usize).wrapping_sub(1)
+    }
+
+    pub(super) fn has_lane(self, lane: Lane) -> bool {
+        self.0 >> (LANE_SHIFT + lane as u32) & 1 != 0
+    }
+
+    pub(super) fn needs_reply(self) -> bool {
+        self.0 & NEEDS_REPLY != 0
     }
 
     /// The latest number, up to `issued`, that ends in this ticket's bits.
-    pub(super) fn sequence(self, issued: u64) -> u64 {
-        issued
-            .checked_sub(issued.wrapping_sub(self.0) & SEQUENCE_MASK)
-            .unwrap_or(issued)
+    pub(super) fn number(self, issued: u64) -> u64 {
+        let age = issued.wrapping_sub(self.0) & NUMBER_MASK;
+        issued.checked_sub(age).unwrap_or(issued)
     }
 
-    /// A ticket for this operation and for a `later` one.
+    /// A ticket for both operations. For two nodes that is [`ALL`](Self::ALL).
     #[inline]
     #[must_use]
-    pub fn and(self, later: Self) -> Self {
-        if later == Self::DONE {
-            self
-        } else if self == Self::DONE || self.node() == later.node() {
-            later
+    pub fn and(self, other: Self) -> Self {
+        if self == Self::DONE || other == Self::DONE {
+            Self(self.0 | other.0)
+        } else if self.node() == other.node() {
+            let other_is_later = other.0.wrapping_sub(self.0) & NUMBER_MASK <= NUMBER_MASK / 2;
+            let later = if other_is_later { other } else { self };
+            Self(later.0 | (self.0 | other.0) & !NUMBER_MASK)
         } else {
             Self::ALL
         }
+    }
+}
+
+/// The tickets of some operations and no others. It grows with the nodes, not with the operations.
+#[derive(Clone, Debug, Default)]
+pub struct Tickets(BTreeMap<u64, Ticket>);
+
+impl Tickets {
+    /// Adds an operation.
+    #[inline]
+    pub fn add(&mut self, ticket: Ticket) {
+        if ticket != Ticket::DONE {
+            self.insert(ticket);
+        }
+    }
+
+    fn insert(&mut self, ticket: Ticket) {
+        let same_queue = self.0.entry(ticket.0 & !NUMBER_MASK).or_default();
+        *same_queue = same_queue.and(ticket);
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = Ticket> {
+        self.0.values().copied()
     }
 }
 
@@ -54,13 +103,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn sequence_numbers_survive_wrapping() {
-        let sequence = (3 << SEQUENCE_BITS) - 2;
-        let ticket = Ticket::new(7, sequence);
-        assert_eq!(
-            (ticket.node(), ticket.sequence(sequence + 5)),
-            (7, sequence)
-        );
-        assert_eq!(ticket.and(Ticket::new(8, 1)), Ticket::ALL);
+    fn numbers_survive_wrapping() {
+        let number = 3 * (NUMBER_MASK + 1) - 2;
+        let early = Ticket::new(7, number).in_lane(Lane::Bulk, true);
+        let late = Ticket::new(7, number + 4).in_lane(Lane::Small, false);
+        assert_eq!((early.node(), early.number(number + 5)), (7, number));
+        for both in [early.and(late), late.and(early)] {
+            assert_eq!(both.number(number + 5), number + 4);
+            let lanes = Lane::ALL.map(|lane| both.has_lane(lane));
+            assert!(both.needs_reply() && lanes == [true, true, false, false]);
+        }
+        assert_eq!(early.and(Ticket::new(8, 1)), Ticket::ALL);
     }
 }

@@ -38,11 +38,9 @@ impl NewPart {
         match allocated {
             Ok(mut segment) => {
                 // Registering would commit the pages.
-                let adapter = runtime
-                    .adapter
-                    .as_ref()
-                    .filter(|_| contents != Contents::LazyZero);
-                let refusal = adapter.and_then(|adapter| adapter.expose(&mut segment).err());
+                let exposed =
+                    (contents != Contents::LazyZero).then(|| runtime.expose(&mut segment));
+                let refusal = exposed.and_then(Result::err);
                 Self {
                     segment,
                     shortage: 0,

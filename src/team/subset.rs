@@ -10,7 +10,8 @@ use farspan_accumulate::ElementType;
 use super::Team;
 use super::allocate::NewPart;
 use crate::access::Mailbox;
-use crate::memory::{Contents, Wakeup, lock};
+use crate::memory::{Contents, lock};
+use crate::progress::Wakeup;
 use crate::{Error, Result, Window};
 
 /// What each member of a new team tells each other.
@@ -83,7 +84,7 @@ impl SubsetTeams {
         for &rank in ranks {
             let (mailbox, number) = (mailbox(rank), made[&rank]);
             let what = || format!("rank {rank} to join a collective of some of the ranks");
-            parent.wait_local(Wakeup::Announced, &what, || {
+            parent.wait_local(Wakeup::Doorbell, &what, || {
                 mailbox.has_arrived(window, number)
             })?;
             let theirs: Introduction = mailbox.own_room(window, number).read(0);

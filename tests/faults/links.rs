@@ -19,7 +19,7 @@ pub fn checks() -> Vec<Check> {
         check("cut::while_in_use", cut_in_use)
             .judged_by(|job| fails_after_cut(job, "the connection to node 0 (rank 0) failed")),
         check("cut::while_all_wait", cut_while_all_wait)
-            .judged_by(|job| fails_after_cut(job, "the connection from rank 1 failed")),
+            .judged_by(|job| fails_after_cut(job, "failed: Connection reset by peer")),
         check("strangers", work_until_told).judged_by(strangers),
         check("another_version", another_version).judged_by(|job| {
             let phrases = [
@@ -31,13 +31,10 @@ pub fn checks() -> Vec<Check> {
     ]
 }
 
-/// Resets the connections that this process has opened, as a firewall might.
+/// Resets the connections of this process, as a firewall might.
 fn cut() {
-    let sockets = check::tcp_sockets();
-    let listener = sockets.iter().find(|socket| socket.is_listener().unwrap());
-    let own_server = listener.expect("a server").local_addr().unwrap();
-    for socket in &sockets {
-        if socket.local_addr().unwrap() != own_server {
+    for socket in check::tcp_sockets() {
+        if !socket.is_listener().unwrap() {
             let bytes = size_of::<libc::sockaddr>() as libc::socklen_t;
             // SAFETY: a zeroed address is a valid one, `AF_UNSPEC`, which dissolves a connection.
             let result = unsafe { libc::connect(socket.as_raw_fd(), &std::mem::zeroed(), bytes) };

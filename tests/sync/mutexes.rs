@@ -84,6 +84,8 @@ pub fn waiters_are_served_in_order_without_traffic(world: &Team) -> Result<()> {
         while !waiter_is_queued() {
             std::thread::sleep(Duration::from_millis(1));
         }
+        // The waiter may only be awaiting the reply to its request, which this one follows.
+        world.fetch_add(served.at(0, 0)?, 0)?;
         pass_on()?;
         waiter.join().unwrap()
     })

@@ -10,7 +10,8 @@ use queue::{QueueWord, QueueWords};
 pub use word::WordLock;
 
 use super::{Allocation, Atomic, Context};
-use crate::memory::{Wakeup, lock};
+use crate::memory::lock;
+use crate::progress::Wakeup;
 use crate::route::{Mode, Place, Rmw};
 use crate::{Error, Result};
 
@@ -225,7 +226,7 @@ impl QueueWords for QueueEntry<'_> {
     fn take(&self, cell: QueueWord) -> Result<u64> {
         let what = || format!("mutex {} of rank {}", self.index, self.owner);
         self.context
-            .wait_local(Wakeup::Announced, &what, || self.is_set(cell))?;
+            .wait_local(Wakeup::Doorbell, &what, || self.is_set(cell))?;
         Ok(self.own(cell).swap(0, Ordering::SeqCst))
     }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::queue::{self, QueueWord, QueueWords};
 use crate::access::BytesMut;
-use crate::memory::Wakeup;
+use crate::progress::Wakeup;
 use crate::route::{Mode, Place, Rmw};
 use crate::{Atomic, Context, Error, Result};
 
@@ -130,7 +130,7 @@ impl QueueWords for WordLock<'_> {
     fn take(&self, cell: QueueWord) -> Result<u64> {
         let what = || format!("a lock whose queue is on rank {}", self.home);
         self.context
-            .wait_local(Wakeup::Announced, &what, || self.is_set(cell))?;
+            .wait_local(Wakeup::Doorbell, &what, || self.is_set(cell))?;
         let taken = self.entry.fetch_and(!bits(cell), Ordering::SeqCst) & bits(cell);
         Ok((taken >> bits(cell).trailing_zeros()).into())
     }

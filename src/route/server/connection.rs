@@ -1,320 +1,218 @@
-//! The server's side of one connection: checking and carrying out its requests.
+//! Both halves of a connection on one endpoint, and when its buffered messages are sent.
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{Ordering, fence};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use bytemuck::bytes_of;
+use super::framing::Framing;
+use super::protocol::{Purpose, REPLY, REPLY_BYTES, Refusal, Task, reply};
+use super::requester::Requester;
+use super::responder::Responder;
+use crate::progress::{Source, Watched};
+use crate::route::network::Network;
+use crate::route::request::{Channel, Completion, Request, Urgency};
+use crate::route::stats::Counters;
+use crate::transport::{Interest, MessageEndpoint};
 
-use super::link::{Alarm, Pipe, Want};
-use super::protocol::{Hello, Refusal, Region, Reply, Request, Task, WordOp};
-use super::wire::Wire;
-use crate::boot::Secret;
-use crate::memory::{Arena, Key, RankBlock, Updater};
-use crate::route::transfer::{check_shape, check_word};
-use crate::route::{Action, shm};
+/// How long a small request waits for the rest of its burst.
+const BURST_TIME: Duration = Duration::from_micros(300);
+/// How long an aggregate that nobody waits for goes on gathering.
+const GATHERING_TIME: Duration = Duration::from_millis(100);
 
-/// Reads and bulk steps in one turn, after which the other connections get theirs.
-const TURN_STEPS: usize = 16;
-
-/// What a server serves.
-pub(super) struct Host {
-    pub(super) arena: Arc<Arena>,
-    pub(super) secret: Secret,
-    pub(super) delay: Option<Duration>,
-}
-
-impl Host {
-    /// The first byte, length and owner of a live allocation.
-    fn find(&self, key: Key) -> Result<(*mut u8, usize, &RankBlock), Refusal> {
-        let (segment, owner) = self.arena.table().find(key).ok_or(Refusal::NoAllocation)?;
-        Ok((
-            self.arena.base().wrapping_add(segment.offset),
-            segment.bytes,
-            owner,
-        ))
-    }
-
-    fn check_region(&self, region: &Region, action: Action) -> Result<(), Refusal> {
-        let len = self.find(region.key)?.1;
-        let checked = region
-            .side
-            .with_shape(|shape| check_shape(action, shape, region.offset, len));
-        checked.map_err(|_| Refusal::OutOfBounds)
-    }
-
-    fn word(&self, word: &WordOp) -> Result<(*mut u8, &RankBlock), Refusal> {
-        let (start, len, owner) = self.find(word.key)?;
-        check_word(word.offset, word.op.bytes(), len).map_err(|_| Refusal::OutOfBounds)?;
-        Ok((start.wrapping_add(word.offset), owner))
-    }
-
-    fn atomic(&self, word: &WordOp) -> Result<u64, Refusal> {
-        let (address, owner) = self.word(word)?;
-        // SAFETY: checked just now.
-        Ok(unsafe { shm::atomic(&word.op, address, owner) })
-    }
-
-    /// Refuses a transfer before any of it is carried out.
-    fn check(&self, task: &Task) -> Result<(), Refusal> {
-        match task {
-            Task::Write {
-                region,
-                update,
-                signal,
-            } => {
-                self.check_region(
-                    region,
-                    update.as_ref().map_or(Action::Put, Action::Accumulate),
-                )?;
-                signal.iter().try_for_each(|word| self.word(word).map(drop))
-            }
-            Task::Read(region) => self.check_region(region, Action::Get),
-            Task::Nothing | Task::Atomic(_) | Task::Release(_) => Ok(()),
-        }
-    }
-}
-
-enum Trouble {
-    Refused(Refusal),
-    Link(io::Error),
-}
-
-impl From<Refusal> for Trouble {
-    fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal)
-    }
-}
-
-impl From<io::Error> for Trouble {
-    fn from(error: io::Error) -> Self {
-        Self::Link(error)
-    }
-}
-
-/// What one step achieved.
-enum Step {
-    /// It used up buffered input, which is bounded.
-    Buffered,
-    /// It moved data, and could go on for ever.
-    Streamed,
-    NeedsInput,
-    NeedsOutput,
-}
-
-pub(super) struct Connection {
-    wire: Wire,
-    origin: Option<u64>,
-    /// A checked request, and how much of its payload has moved.
-    current: Option<(Request, usize)>,
-    /// What the next turn needs; `None` if the last was merely cut short.
-    want: Option<Want>,
+pub(in crate::route) struct Connection {
+    framing: Framing,
+    requester: Requester,
+    responder: Responder,
+    /// That of the most urgent message in the outbox.
+    urgency: Option<Urgency>,
+    /// When the outbox is sent if nothing in it is urgent.
+    deadline: Option<Instant>,
+    /// The engine has been told of `deadline` since it last polled.
+    is_timed: bool,
+    /// The last request was not posted whole for lack of room.
+    needs_room: bool,
+    /// Whether what is being sent holds a request. The statistics do not count replies.
+    has_request: bool,
+    /// The other end may send requests at any time.
+    is_serving: bool,
+    counters: Arc<Counters>,
 }
 
 impl Connection {
-    pub(super) fn new(pipe: Box<dyn Pipe>) -> io::Result<Self> {
+    /// The end that has accepted.
+    pub(super) fn new(network: &Network, link: Watched<dyn MessageEndpoint>) -> io::Result<Self> {
         Ok(Self {
-            wire: Wire::new(pipe)?,
-            origin: None,
-            current: None,
-            want: Some(Want::Read),
+            framing: Framing::new(link)?,
+            requester: Requester::default(),
+            responder: Responder::new(network.arena.clone(), network.server_delay),
+            urgency: None,
+            deadline: None,
+            is_timed: false,
+            needs_room: false,
+            has_request: false,
+            is_serving: true,
+            counters: network.counters.clone(),
         })
     }
 
-    /// The rank at the other end, once it has shown the job's secret.
-    pub(super) fn origin(&self) -> Option<u64> {
-        self.origin
+    /// The end that connects.
+    pub(in crate::route) fn open(
+        network: &Network,
+        link: Watched<dyn MessageEndpoint>,
+        purpose: Purpose,
+    ) -> io::Result<Self> {
+        let mut connection = Self::new(network, link)?;
+        Task::Greeting(purpose).encode(false, false, |part| connection.framing.outbox.append(part));
+        // Otherwise the greeting goes with the first request.
+        connection.urgency = (purpose != Purpose::OneWay).then_some(Urgency::Now);
+        connection.is_serving = purpose == Purpose::Shared;
+        Ok(connection)
     }
 
-    /// Whether it has yet to show the job's secret.
-    pub(super) fn is_stranger(&self) -> bool {
-        self.origin.is_none() && !self.wire.pipe.is_trusted()
+    pub(in crate::route) fn source(&self) -> &Source {
+        &self.framing.link.source
     }
 
-    /// What tells that it is time for the next turn.
-    pub(super) fn alarm(&mut self) -> io::Result<Alarm> {
-        self.want
-            .map_or(Ok(Alarm::None), |want| self.wire.pipe.alarm(want))
+    pub(super) fn take_greeting(&mut self) -> Option<Purpose> {
+        self.responder.greeting.take()
     }
 
-    /// Does a bounded amount of work, and returns whether there was any. An error ends the
-    /// connection.
-    pub(super) fn turn(&mut self, host: &Host) -> io::Result<bool> {
-        self.take_turn(host).map_err(|trouble| match trouble {
-            Trouble::Link(error) => error,
-            Trouble::Refused(refusal) => {
-                // In the middle of a get's payload a reply would be taken for data.
-                let replying = matches!(
-                    self.current,
-                    Some((
-                        Request {
-                            task: Task::Read(_),
-                            ..
-                        },
-                        _
-                    ))
-                );
-                let reply = Reply {
-                    refusal: refusal as u64,
-                    value: 0,
-                };
-                if !replying && self.wire.outbox.room() >= size_of::<Reply>() {
-                    self.wire.outbox.append(bytes_of(&reply));
-                    let _ = self.wire.flush();
-                }
-                let objection = reply.objection().unwrap_or_default();
-                io::Error::other(format!("a request was refused: {objection}"))
-            }
-        })
-    }
-
-    fn take_turn(&mut self, host: &Host) -> Result<bool, Trouble> {
-        let (mut worked, mut steps) = (false, 0);
-        loop {
-            let (moved, want) = match self.step(host)? {
-                Step::Buffered => {
-                    worked = true;
-                    continue;
-                }
-                Step::Streamed => (true, Want::Either),
-                Step::NeedsOutput => (self.wire.flush()?, Want::Write),
-                Step::NeedsInput => {
-                    let flushed = self.wire.flush()?;
-                    let received = self.current.is_none() && self.wire.receive()?;
-                    let all_sent = self.wire.outbox.is_empty();
-                    worked |= flushed;
-                    (received, if all_sent { Want::Read } else { Want::Either })
-                }
-            };
-            worked |= moved;
-            steps += 1;
-            if !moved || steps == TURN_STEPS {
-                self.want = (!moved).then_some(want);
-                return Ok(worked);
-            }
+    /// Takes one message, and returns whether all of it had come.
+    fn take_message(&mut self) -> io::Result<bool> {
+        let Self {
+            framing,
+            requester,
+            responder,
+            ..
+        } = self;
+        let between_messages = !requester.is_receiving() && !responder.is_receiving();
+        if between_messages && framing.inbox.bytes().is_empty() && !framing.receive()? {
+            return Ok(false);
         }
-    }
-
-    fn step(&mut self, host: &Host) -> Result<Step, Trouble> {
-        if self.wire.outbox.room() < size_of::<Reply>() {
-            return Ok(Step::NeedsOutput);
-        }
-        if self.origin.is_none() {
-            return self.admit(host);
-        }
-        if self.current.is_some() {
-            return self.proceed(host);
-        }
-        let Some((request, length)) = Request::decode(self.wire.inbox.bytes())? else {
-            return Ok(Step::NeedsInput);
-        };
-        self.wire.inbox.consume(length);
-        host.check(&request.task)?;
-        match (&request.task, host.delay) {
-            (Task::Read(_), _) => self.reply(0),
-            (Task::Write { .. } | Task::Atomic(_), Some(delay)) => std::thread::sleep(delay),
-            _ => {}
-        }
-        self.current = Some((request, 0));
-        Ok(Step::Buffered)
-    }
-
-    fn admit(&mut self, host: &Host) -> Result<Step, Trouble> {
-        let Some(hello) = self.wire.inbox.take::<Hello>() else {
-            return Ok(Step::NeedsInput);
-        };
-        // Every byte is compared, so the time taken tells nothing.
-        let difference = hello
-            .secret
-            .iter()
-            .zip(host.secret)
-            .fold(0, |bits, (one, other)| bits | one ^ other);
-        if std::hint::black_box(difference) != 0 {
-            return Err(Trouble::Link(io::ErrorKind::PermissionDenied.into()));
-        }
-        self.origin = Some(hello.rank);
-        self.reply(0);
-        Ok(Step::Buffered)
-    }
-
-    fn reply(&mut self, value: u64) {
-        self.wire
-            .outbox
-            .append(bytes_of(&Reply { refusal: 0, value }));
-    }
-
-    /// Carries the current request further. The allocation is looked up anew each time, so no
-    /// pointer outlives a step.
-    fn proceed(&mut self, host: &Host) -> Result<Step, Trouble> {
-        let (request, done) = self.current.as_mut().expect("there is a request");
-        let value = match &request.task {
-            Task::Nothing => 0,
-            Task::Atomic(word) => host.atomic(word)?,
-            Task::Release(key) => host
-                .arena
-                .table()
-                .release(*key)
-                .ok_or(Refusal::NoAllocation)?
-                .into(),
-            Task::Read(region) => {
-                let base = host.find(region.key)?.0.wrapping_add(region.offset);
-                let (moved, total) = region.side.with_shape(|shape| {
-                    // SAFETY: the region was checked against this allocation, which is still live.
-                    let moved = unsafe { self.wire.emit(shape, base, done)? };
-                    Ok::<_, io::Error>((moved, shape.bytes()))
-                })?;
-                if *done < total {
-                    return Ok(if moved {
-                        Step::Streamed
-                    } else {
-                        Step::NeedsOutput
-                    });
-                }
-                self.current = None;
-                return Ok(if total < super::wire::DIRECT_BYTES {
-                    Step::Buffered
+        if requester.is_receiving() || between_messages && framing.inbox.bytes()[0] == REPLY {
+            // The requests that were held back behind this reply's can go now.
+            self.urgency = self.urgency.map(|held| {
+                if held == Urgency::Soon {
+                    Urgency::Now
                 } else {
-                    Step::Streamed
-                });
-            }
-            Task::Write {
-                region,
-                update,
-                signal,
-            } => {
-                let (start, _, owner) = host.find(region.key)?;
-                let updater = update
-                    .as_ref()
-                    .map(|update| Updater::new(&owner.stripes, host.arena.base(), update));
-                let (moved, total) = region.side.with_shape(|shape| {
-                    let base = start.wrapping_add(region.offset);
-                    // SAFETY: as for a read.
-                    let moved = *done < shape.bytes()
-                        && unsafe { self.wire.absorb(shape, base, done, updater)? };
-                    Ok::<_, io::Error>((moved, shape.bytes()))
-                })?;
-                if *done < total {
-                    return Ok(if moved {
-                        Step::Streamed
-                    } else {
-                        Step::NeedsInput
-                    });
+                    held
                 }
-                fence(Ordering::Release);
-                match signal {
-                    Some(word) => drop(host.atomic(word)?),
-                    // Programs also wait on words that plain puts change.
-                    None if total <= size_of::<u64>() => owner.doorbell.ring(),
-                    None => {}
-                }
-                0
-            }
-        };
-        if request.wants_reply {
-            self.reply(value);
+            });
+            return requester.take_reply(framing);
         }
-        self.current = None;
-        Ok(Step::Buffered)
+        let is_whole = responder.take_request(framing)?;
+        self.send_replies().map(|()| is_whole)
+    }
+
+    fn send_replies(&mut self) -> io::Result<()> {
+        if self.responder.has_replies() && !self.requester.is_sending {
+            self.urgency = Some(Urgency::Now);
+            self.responder.send_replies(&mut self.framing)?;
+        }
+        Ok(())
+    }
+
+    /// Tells the origin why its request was refused, if that can be done between two messages.
+    fn report(&mut self, error: io::Error) -> io::Error {
+        let Some(&refusal) = error
+            .get_ref()
+            .and_then(|inner| inner.downcast_ref::<Refusal>())
+        else {
+            return error;
+        };
+        let is_sending = self.requester.is_sending || self.responder.is_sending();
+        if !is_sending && self.framing.outbox.room() >= REPLY_BYTES {
+            self.framing.outbox.append(&reply(Some(refusal)));
+            let _ = self.framing.flush();
+        }
+        io::Error::other(format!("a request was refused: {refusal}"))
+    }
+}
+
+impl Channel for Connection {
+    fn poll(&mut self) -> io::Result<()> {
+        while self.take_message().map_err(|error| self.report(error))? {}
+        self.is_timed = false;
+        if self
+            .deadline
+            .is_some_and(|deadline| deadline <= Instant::now())
+        {
+            self.urgency = Some(Urgency::Now);
+        }
+        self.send_replies()
+    }
+
+    fn post(&mut self, request: &mut Request) -> io::Result<bool> {
+        // Replies go first, as their origin is waiting for them.
+        self.send_replies()?;
+        self.needs_room = false;
+        if self.requester.is_far_ahead()
+            || self.responder.has_replies() && !self.requester.is_sending
+        {
+            self.urgency = Some(Urgency::Now);
+            return Ok(false);
+        }
+        let was_answered = self.requester.completion().unanswered.is_none();
+        self.has_request = true;
+        self.needs_room = !self.requester.post(&mut self.framing, request)?;
+        // The first get of a burst goes at once, so that it overlaps with the program's work.
+        let is_first_get = was_answered && self.requester.completion().unanswered.is_some();
+        let urgency = match request.urgency {
+            _ if self.needs_room => Urgency::Now,
+            Urgency::Soon if is_first_get => Urgency::Now,
+            urgency => urgency,
+        };
+        if Some(urgency) > self.urgency {
+            self.urgency = Some(urgency);
+            self.is_timed = false;
+            self.deadline = match urgency {
+                Urgency::Gathered => Some(Instant::now() + GATHERING_TIME),
+                Urgency::Soon => Some(Instant::now() + BURST_TIME),
+                Urgency::Now => None,
+            };
+        }
+        Ok(!self.needs_room)
+    }
+
+    fn flush(&mut self, is_awaited: bool) -> io::Result<bool> {
+        self.send_replies()?;
+        if self
+            .urgency
+            .is_some_and(|urgency| is_awaited || urgency == Urgency::Now)
+        {
+            self.framing.flush()?;
+            self.urgency = (!self.framing.outbox.bytes().is_empty()).then_some(Urgency::Now);
+            self.deadline = None;
+        }
+        let messages = std::mem::take(&mut self.framing.messages);
+        if self.has_request {
+            self.counters.messages(messages);
+            self.has_request = self.urgency.is_some();
+        }
+        Ok(self.framing.end_step())
+    }
+
+    fn completion(&self) -> Completion {
+        self.requester.completion()
+    }
+
+    fn arm(&mut self, is_needed: bool) -> io::Result<()> {
+        let link = &mut self.framing.link;
+        if let Some(deadline) = self.deadline.filter(|_| !self.is_timed) {
+            link.source.poll_by(deadline);
+            self.is_timed = true;
+        }
+        if let Some(until) = self.responder.paused_until {
+            link.disarm();
+            link.source.poll_by(until);
+        } else if self.urgency == Some(Urgency::Now)
+            || self.needs_room
+            || self.responder.has_replies()
+        {
+            link.arm(Interest::ReadWrite)?;
+        } else if is_needed || self.is_serving || !link.endpoint.flush()? {
+            link.arm(Interest::Read)?;
+        }
+        Ok(())
     }
 }

@@ -5,22 +5,23 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use bytemuck::{Zeroable, bytes_of};
 use farspan_accumulate::Update;
 use farspan_strided::{Level, Plan};
 use fastrand::Rng;
 use rustix::mm::{MprotectFlags, mprotect};
 
-use super::connection::{Connection, Host};
-use super::link::{Alarm, Bytes, Pipe, Want};
-use super::protocol::{Hello, Region, Request, Task, WordOp};
+use super::framing::Framing;
+use super::protocol::{RemoteSide, Task, WordOp};
+use super::responder::Responder;
 use crate::Options;
-use crate::memory::{AtomicKind, AtomicOp, Contents, Key, lock};
+use crate::memory::{Arena, AtomicKind, AtomicOp, Contents, Key, Span, lock};
+use crate::progress::{Engine, Source, Watched};
 use crate::route::Runtime;
-use crate::route::shape::Side;
+use crate::route::region::{Rows, Side};
+use crate::transport::{Endpoint, Interest, MessageEndpoint, Readiness};
 
 /// The allocation's length: whole pages of any size.
 const LEN: usize = 128 << 10;
@@ -31,7 +32,7 @@ const MOST_REPLIED: usize = 2 * LEN;
 struct Script {
     input: Vec<u8>,
     sent: usize,
-    replied: Arc<AtomicUsize>,
+    replied: usize,
     rng: Rng,
 }
 
@@ -41,41 +42,45 @@ impl Script {
     }
 }
 
-impl Pipe for Script {
-    unsafe fn send(&mut self, parts: [Bytes; 2]) -> io::Result<usize> {
-        let part = parts[usize::from(parts[0].len == 0)];
-        let len = self.portion(part.len);
-        // SAFETY: the caller's promise, which is what this tests.
-        std::hint::black_box(unsafe { std::slice::from_raw_parts(part.start, len) }.to_vec());
-        match self.replied.fetch_add(len, Relaxed) {
-            ..MOST_REPLIED => Ok(len),
+impl Endpoint for Script {
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn arm(&mut self, _: Interest) -> io::Result<Readiness> {
+        Ok(Readiness::Poll)
+    }
+}
+
+impl MessageEndpoint for Script {
+    fn send(&mut self, parts: [Span; 2]) -> io::Result<usize> {
+        let part = parts[usize::from(parts[0].len() == 0)];
+        let mut copy = vec![0; self.portion(part.len())];
+        self.replied += Span::from(&mut copy[..]).copy_from(part);
+        match self.replied {
+            ..MOST_REPLIED => Ok(std::hint::black_box(copy).len()),
             _ => Err(io::ErrorKind::BrokenPipe.into()),
         }
     }
 
-    unsafe fn receive(&mut self, into: Bytes) -> io::Result<usize> {
+    fn receive(&mut self, into: Span) -> io::Result<usize> {
         if self.sent == self.input.len() {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        let len = self.portion(into.len.min(self.input.len() - self.sent));
-        // SAFETY: as in `send`.
-        unsafe { into.start.copy_from(self.input[self.sent..].as_ptr(), len) };
+        let len = self.portion(self.input.len() - self.sent);
+        let len = into.copy_from(self.input[self.sent..][..len].into());
         self.sent += len;
         Ok(len)
-    }
-
-    fn alarm(&mut self, _: Want) -> io::Result<Alarm> {
-        Ok(Alarm::None)
     }
 }
 
 /// A region that touches the start or the end of the allocation.
-fn region(rng: &mut Rng, key: Key, is_source: bool) -> Region {
+fn region(rng: &mut Rng, key: Key, is_source: bool) -> RemoteSide {
     let row_bytes = 16 * rng.usize(1..4);
-    let (side, below, above) = match rng.u8(..3) {
+    let (rows, below, above) = match rng.u8(..3) {
         0 => {
             let bytes = LEN >> rng.u32(..14);
-            (Side::Contiguous(bytes), 0, bytes)
+            (Rows::Contiguous(bytes), 0, bytes)
         }
         1 => {
             let levels = (0..rng.u8(1..4)).map(|_| {
@@ -88,23 +93,33 @@ fn region(rng: &mut Rng, key: Key, is_source: bool) -> Region {
             });
             let plan = Plan::new(row_bytes, levels).expect("small numbers");
             let reach = plan.src_reach();
-            let side = Side::of(crate::route::Shape::of(&plan), is_source);
-            (side, reach.below, reach.above)
+            (
+                Side::strided(&plan, is_source).rows,
+                reach.below,
+                reach.above,
+            )
         }
         _ => {
             let last = LEN - row_bytes;
             let mut offsets = vec![0, 16 * rng.usize(..last / 16), last];
             rng.shuffle(&mut offsets);
-            let side = Side::Listed {
-                piece_bytes: row_bytes,
-                offsets,
-                is_source,
-            };
-            (side, 0, LEN)
+            let (piece_bytes, offsets) = (row_bytes, offsets.into());
+            (
+                Rows::Listed {
+                    piece_bytes,
+                    offsets,
+                },
+                0,
+                LEN,
+            )
         }
     };
     let offset = if rng.bool() { below } else { LEN - above };
-    Region { key, offset, side }
+    RemoteSide {
+        key,
+        offset,
+        side: Side { rows, is_source },
+    }
 }
 
 fn word(rng: &mut Rng, key: Key) -> WordOp {
@@ -127,19 +142,19 @@ fn request(rng: &mut Rng, key: Key) -> (Vec<u8>, usize) {
         2 => Task::Atomic(word(rng, key)),
         3..6 => Task::Read(region(rng, key, true)),
         _ => {
-            let region = region(rng, key, false);
-            payload = region.side.with_shape(|shape| shape.bytes());
+            let remote = region(rng, key, false);
+            payload = remote.side.bytes();
             let any_update = || Update::decode(rng.u8(..), [0; 16]);
             let update = std::iter::repeat_with(any_update).flatten().next();
             Task::Write {
-                region,
+                remote,
                 update: update.filter(|_| rng.bool()),
                 signal: rng.bool().then(|| word(rng, key)),
             }
         }
     };
-    let (wants_reply, mut bytes) = (rng.bool(), Vec::new());
-    Request { task, wants_reply }.encode(|part| bytes.extend(part));
+    let mut bytes = Vec::new();
+    task.encode(rng.bool(), rng.bool(), |part| bytes.extend(part));
     (bytes, payload)
 }
 
@@ -161,12 +176,8 @@ fn mutate(rng: &mut Rng, bytes: &mut [u8]) {
 }
 
 /// Serves one connection to its end, and returns how it ended.
-fn case(host: &Host, key: Key, mut rng: Rng) -> io::Error {
-    let mut hello = Hello::zeroed();
-    hello.secret = host.secret;
-    let is_stranger = rng.u8(..32) == 0;
-    hello.secret[rng.usize(..32)] ^= u8::from(is_stranger) << rng.u32(..8);
-    let (mut input, mut is_valid) = (bytes_of(&hello).to_vec(), true);
+fn case(engine: &Arc<Engine>, arena: &Arc<Arena>, key: Key, mut rng: Rng) -> io::Error {
+    let (mut input, mut is_valid) = (Vec::new(), true);
     for _ in 0..rng.u8(1..4) {
         let (mut bytes, payload) = request(&mut rng, key);
         for _ in 0..rng.u8(..3) {
@@ -183,17 +194,22 @@ fn case(host: &Host, key: Key, mut rng: Rng) -> io::Error {
         _ => {}
     }
 
-    let replied = Arc::<AtomicUsize>::default();
-    let script = Script {
+    let script = Box::new(Script {
         input,
         sent: 0,
-        replied: replied.clone(),
+        replied: 0,
         rng,
+    });
+    let mut framing = Framing::new(Watched::new(script, Source::new(engine))).expect("buffers");
+    let mut responder = Responder::new(arena.clone(), None);
+    let mut step = || {
+        framing.end_step();
+        responder.take_request(&mut framing)?;
+        responder.send_replies(&mut framing)?;
+        framing.flush()
     };
-    let mut connection = Connection::new(Box::new(script)).expect("buffers");
-    let end = (0..100_000).find_map(|_| connection.turn(host).err());
+    let end = (0..100_000).find_map(|_| step().err());
     let end = end.expect("the connection ends");
-    assert!(!is_stranger || connection.origin().is_none() && replied.load(Relaxed) == 0);
     assert!(!is_valid || end.kind() != io::ErrorKind::Other, "{end}");
     end
 }
@@ -214,28 +230,19 @@ fn mutated_requests_are_refused_or_stay_within_their_allocation() {
         // SAFETY: nothing lies in these parts of the arena.
         unsafe { mprotect(start.cast(), range.len(), MprotectFlags::empty()) }.unwrap();
     }
-    let host = Host {
-        arena: runtime.arena.clone(),
-        secret: runtime.topology.secret,
-        delay: None,
-    };
+    let engine = Engine::start(runtime.boot.clone(), || ()).unwrap();
 
     let scale = std::env::var("FARSPAN_FUZZ_SCALE").map_or(1, |text| text.parse().unwrap());
     let mut ends = BTreeMap::new();
     for seed in 0..5000 * scale {
-        let case = || case(&host, target.key, Rng::with_seed(seed));
+        let case = || case(&engine, &runtime.arena, target.key, Rng::with_seed(seed));
         let end = std::panic::catch_unwind(std::panic::AssertUnwindSafe(case));
         let end = end.unwrap_or_else(|_| panic!("failed with seed {seed}"));
         *ends.entry(end.to_string()).or_insert(0) += 1;
     }
+    engine.stop();
     println!("{ends:#?}");
-    for phrase in [
-        "malformed",
-        "freed",
-        "out of bounds",
-        "denied",
-        "end of file",
-    ] {
+    for phrase in ["malformed", "freed", "out of bounds", "end of file"] {
         assert!(ends.keys().any(|end| end.contains(phrase)), "{phrase}");
     }
 }

@@ -1,138 +1,111 @@
-//! The data-server route: requests to a thread on the target's node.
+//! The server route: requests that a process on the target's node carries out.
+//!
+//! A [`Connection`] has a [`requester`] half and a [`responder`] half, which speak [`protocol`]
+//! through the buffers of [`framing`]. The data server is the handlers below, on the engine.
 
-mod channel;
 mod connection;
+mod framing;
 #[cfg(test)]
 mod fuzz;
-mod link;
-mod protocol;
-mod service;
-mod wire;
+pub(super) mod protocol;
+mod requester;
+mod responder;
 
 use std::io;
-use std::sync::Arc;
-use std::thread::JoinHandle;
+use std::sync::{Arc, Mutex};
 
-use bytemuck::Zeroable;
-pub(super) use channel::Channel;
-use link::{Endpoint, Kind, Listener, Pipe};
-use service::Service;
+pub(super) use connection::Connection;
+use protocol::Purpose;
 
-use super::Runtime;
-use super::rdma::Adapter;
-use crate::boot::{Boot, Topology};
-use crate::memory::{Arena, Chores};
-use crate::{Error, Options, Result};
+use super::network::Network;
+use super::request::Channel;
+use crate::memory::lock;
+use crate::progress::{Handler, Source, Watched};
 
-/// Why a connection is of no further use.
-pub(super) type Failure = io::Error;
-
-/// Where this rank finds each node's server.
-pub(super) struct Directory {
-    kind: Kind,
-    /// By node; empty in a job of one node.
-    endpoints: Vec<Endpoint>,
+/// Makes this process a data server until its engine stops.
+pub(super) fn listen(network: &Arc<Network>) {
+    let (network, source) = (network.clone(), Source::new(&network.engine));
+    let listener = Arc::new(Listener { network, source });
+    listener.source.set_handler(listener.clone());
+    listener.source.waker().wake();
 }
 
-impl Directory {
-    fn connect(runtime: &Runtime, node: usize) -> io::Result<Box<dyn Pipe>> {
-        link::connect(
-            runtime,
-            &runtime.directory.kind,
-            &runtime.directory.endpoints[node],
-        )
+struct Listener {
+    network: Arc<Network>,
+    source: Source,
+}
+
+impl Listener {
+    fn accept(&self) -> io::Result<bool> {
+        let Self { network, source } = self;
+        let Some((origin, endpoint)) = network.messages.accept(&source.waker())? else {
+            if !network.messages.capabilities().can_sleep {
+                source.keep_polling();
+            }
+            return Ok(false);
+        };
+        let connection = Connection::new(
+            network,
+            Watched::new(endpoint, Source::new(&network.engine)),
+        )?;
+        let client = Arc::new(Client {
+            network: network.clone(),
+            origin,
+            connection: Mutex::default(),
+        });
+        connection.source().set_handler(client.clone());
+        *lock(&client.connection) = Some(connection);
+        client.poll();
+        // There may be more.
+        source.waker().wake();
+        Ok(true)
     }
 }
 
-/// A server thread of this process. Dropping it stops the thread.
-pub(super) struct Server {
-    service: Arc<Service>,
-    thread: Option<JoinHandle<()>>,
-}
-
-impl Server {
-    /// Collective. In a job of several nodes, the first ranks of each node start one server each.
-    pub(super) fn start_all(
-        boot: &Arc<dyn Boot>,
-        topology: &Topology,
-        arena: &Arc<Arena>,
-        adapter: Option<&Arc<Adapter>>,
-        options: &Options,
-    ) -> Result<(Option<Self>, Directory)> {
-        let kind = boot.agree(Kind::choose(&**boot, adapter, options))?;
-        if topology.nodes.len() == 1 {
-            return Ok((
-                None,
-                Directory {
-                    kind,
-                    endpoints: Vec::new(),
-                },
-            ));
-        }
-        let servers = options.servers.unwrap_or(1);
-        let start = || -> Result<_> {
-            let (listener, endpoint) = link::listen(&**boot, &kind, topology, options)?;
-            let server = Self::start(listener, boot, topology, arena, options);
-            Ok((
-                server.map_err(Error::starting("starting the data server"))?,
-                endpoint,
-            ))
-        };
-        let started = boot.agree(
-            (topology.local_index(topology.rank) < servers)
-                .then(start)
-                .transpose(),
-        )?;
-        let all = boot.gather(
-            started
-                .as_ref()
-                .map_or(Endpoint::zeroed(), |started| started.1),
-        )?;
-        // An origin always uses the same server of a node, which keeps its requests in order.
-        let mine = |ranks: &Vec<u32>| all[ranks[topology.rank % servers.min(ranks.len())] as usize];
-        let directory = Directory {
-            kind,
-            endpoints: topology.nodes.iter().map(mine).collect(),
-        };
-        Ok((started.map(|started| started.0), directory))
-    }
-
-    fn start(
-        listener: Box<dyn Listener>,
-        boot: &Arc<dyn Boot>,
-        topology: &Topology,
-        arena: &Arc<Arena>,
-        options: &Options,
-    ) -> io::Result<Self> {
-        let host = connection::Host {
-            arena: arena.clone(),
-            secret: topology.secret,
-            delay: options.server_delay,
-        };
-        let service = Arc::new(Service::new(
-            listener,
-            host,
-            topology.local_index(topology.rank),
-            boot.clone(),
-        )?);
-        let serving = service.clone();
-        let thread = std::thread::Builder::new()
-            .name("farspan-server".to_owned())
-            .spawn(move || serving.run())?;
-        Ok(Self {
-            service,
-            thread: Some(thread),
+impl Handler for Listener {
+    fn poll(&self) -> bool {
+        self.accept().unwrap_or_else(|cause| {
+            let message = format!("the data server cannot accept a connection: {cause}");
+            self.network.fail_soon(message);
+            false
         })
     }
-
-    pub(super) fn chores(&self) -> Arc<dyn Chores> {
-        self.service.clone()
-    }
 }
 
-impl Drop for Server {
-    fn drop(&mut self) {
-        self.service.stop();
-        self.thread.take().map(JoinHandle::join);
+/// A connection that another node's rank has opened.
+struct Client {
+    network: Arc<Network>,
+    origin: usize,
+    /// `None` once it has closed, or has become the channel of a lane.
+    connection: Mutex<Option<Connection>>,
+}
+
+impl Handler for Client {
+    fn poll(&self) -> bool {
+        let mut slot = lock(&self.connection);
+        let Some(connection) = &mut *slot else {
+            return false;
+        };
+        let served = connection.poll().and_then(|()| connection.flush(false));
+        let node = self.network.topology.node_of[self.origin] as usize;
+        match served.and_then(|moved| connection.arm(true).map(|()| moved)) {
+            Ok(moved) => {
+                match connection.take_greeting() {
+                    Some(Purpose::Shared) => self.network.share_connection(node, slot.take()),
+                    Some(Purpose::CallBack) => self.network.share_connection(node, None),
+                    Some(Purpose::OneWay) | None => {}
+                }
+                moved
+            }
+            Err(cause) => {
+                if cause.kind() != io::ErrorKind::UnexpectedEof {
+                    let message =
+                        format!("the connection from rank {} failed: {cause}", self.origin);
+                    self.network.fail_soon(message);
+                }
+                *slot = None;
+                true
+            }
+        }
     }
 }

@@ -1,94 +1,124 @@
-//! The bytes between an origin and a server, on any link. All ranks share one byte order.
+//! The bytes between an origin and a server, on any transport. All ranks share one byte order.
 //!
-//! A connection starts with a `Hello`, which gets a `Reply`. Then each request is a `Header`, the
-//! parts that the header calls for, and the payload of a write. Requests take effect in order, so
-//! any reply proves that all earlier ones have. A get's payload follows its `Reply`.
+//! A connection starts with a greeting. Each request is a `Header`, the parts that it calls for,
+//! and the payload of a write. Writes take effect in order, so any reply proves that all earlier
+//! ones have. A reply starts with `REPLY`, and what was fetched follows it.
+
+use std::io;
 
 use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 use farspan_accumulate::Update;
 use farspan_strided::{Level, MAX_DIMS, Plan};
 
-use crate::boot::Secret;
 use crate::memory::{AtomicKind, AtomicOp, Key};
-use crate::route::shape::Side;
+use crate::route::Place;
+use crate::route::region::{Rows, Side};
 
 /// The most pieces in one request's address list.
-pub(super) const MAX_PIECES: usize = 4096;
-/// The longest piece in an address list.
-pub(super) const MAX_PIECE_BYTES: usize = 4096;
+pub(in crate::route) const MAX_PIECES: usize = 4096;
+/// An origin sends no request while the headers of those that it awaits replies to are this long.
+pub(super) const MAX_UNANSWERED_BYTES: usize = 128 << 10;
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Hello {
-    pub(super) secret: Secret,
-    /// The origin, for messages.
-    pub(super) rank: u64,
-}
+/// The first byte of a reply. That of a request is its task.
+pub(super) const REPLY: u8 = 0xff;
+pub(super) const REPLY_BYTES: usize = 8;
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Reply {
-    /// 0, or a `Refusal`, after which the server hangs up.
-    pub(super) refusal: u64,
-    pub(super) value: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Why a server closes a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(super) enum Refusal {
+    #[error("it is malformed")]
     Malformed = 1,
+    #[error("it names memory that has been freed")]
     NoAllocation,
+    #[error("it is out of bounds or misaligned")]
     OutOfBounds,
 }
 
-impl Reply {
-    pub(super) fn objection(&self) -> Option<&'static str> {
-        match self.refusal {
-            0 => None,
-            code if code == Refusal::NoAllocation as u64 => {
-                Some("it names memory that has been freed")
-            }
-            code if code == Refusal::OutOfBounds as u64 => {
-                Some("it is out of bounds or misaligned")
-            }
-            _ => Some("it is malformed"),
-        }
+impl From<Refusal> for io::Error {
+    fn from(refusal: Refusal) -> Self {
+        Self::other(refusal)
     }
 }
 
+pub(super) fn reply(refusal: Option<Refusal>) -> [u8; REPLY_BYTES] {
+    [
+        REPLY,
+        refusal.map_or(0, |refusal| refusal as u8),
+        0,
+        0,
+        0,
+        0,
+        0,
+        0,
+    ]
+}
+
+impl Refusal {
+    pub(super) fn in_reply(reply: &[u8]) -> Option<Self> {
+        let known = [Self::NoAllocation, Self::OutOfBounds]
+            .into_iter()
+            .find(|&known| known as u8 == reply[1]);
+        (reply[1] != 0).then(|| known.unwrap_or(Self::Malformed))
+    }
+}
+
+/// What a rank opens a connection for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::route) enum Purpose {
+    /// Its own requests.
+    OneWay,
+    /// Those, and the small requests of the other end.
+    Shared,
+    /// Asking the other end to open a shared one.
+    CallBack,
+}
+
 /// A word in an allocation, and an atomic on it.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct WordOp {
-    pub(super) key: Key,
-    pub(super) offset: usize,
-    pub(super) op: AtomicOp,
+#[derive(Clone, Copy)]
+pub(in crate::route) struct WordOp {
+    pub(in crate::route) key: Key,
+    pub(in crate::route) offset: usize,
+    pub(in crate::route) op: AtomicOp,
 }
 
-/// The remote side of a transfer.
-pub(super) struct Region {
-    pub(super) key: Key,
-    pub(super) offset: usize,
-    pub(super) side: Side,
+impl WordOp {
+    pub(in crate::route) fn new(word: &Place, op: AtomicOp) -> Self {
+        let (key, offset) = (word.target.segment.key, word.offset);
+        Self { key, offset, op }
+    }
 }
 
-pub(super) enum Task {
+/// The target's side of a transfer: an allocation, the offset of a base in it, and rows from there.
+pub(in crate::route) struct RemoteSide {
+    pub(in crate::route) key: Key,
+    pub(in crate::route) offset: usize,
+    pub(in crate::route) side: Side,
+}
+
+pub(in crate::route) enum Task {
     /// Nothing: its reply is a fence.
     Nothing,
+    Greeting(Purpose),
     /// A put, or an accumulate, then perhaps a signal.
     Write {
-        region: Region,
+        remote: RemoteSide,
         update: Option<Update>,
         signal: Option<WordOp>,
     },
-    Read(Region),
-    /// Replies with the previous value.
+    Read(RemoteSide),
+    /// It fetches the previous value.
     Atomic(WordOp),
-    /// Takes a holder off an allocation, and replies whether it was the last.
+    /// Takes a holder off an allocation. It fetches a byte that says whether that was the last.
     Release(Key),
 }
 
-pub(super) struct Request {
+/// A decoded request.
+pub(super) struct Received {
     pub(super) task: Task,
     pub(super) wants_reply: bool,
+    pub(super) fetches: bool,
+    /// Its length without the payload.
+    pub(super) header_bytes: usize,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -96,7 +126,8 @@ pub(super) struct Request {
 struct Header {
     task: u8,
     flags: u8,
-    update: u8,
+    /// The code of an update, or the purpose of a greeting.
+    detail: u8,
     form: u8,
     /// Levels or pieces.
     count: u32,
@@ -110,12 +141,15 @@ const WRITE: u8 = 1;
 const READ: u8 = 2;
 const ATOMIC: u8 = 3;
 const RELEASE: u8 = 4;
+const GREETING: u8 = 5;
 
 const WANTS_REPLY: u8 = 1;
 /// A 16-byte scale follows the header.
 const HAS_UPDATE: u8 = 2;
 /// A `WireWord` follows.
 const HAS_WORD: u8 = 4;
+/// The reply is to have a payload.
+const FETCHES: u8 = 8;
 
 /// `count` `WireLevel`s follow, innermost first; none if it is contiguous.
 const STRIDED: u8 = 0;
@@ -125,8 +159,8 @@ const LISTED: u8 = 1;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct WireLevel {
-    count: u64,
-    stride: i64,
+    count: usize,
+    stride: isize,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -135,7 +169,7 @@ struct WireWord {
     kind: u32,
     wide: u32,
     key: Key,
-    offset: u64,
+    offset: usize,
     operand: u64,
     expected: u64,
 }
@@ -144,7 +178,7 @@ impl Header {
     /// The length of the header and the parts that follow it.
     fn encoded_bytes(&self) -> Result<usize, Refusal> {
         let optional = |flag, bytes| if self.flags & flag == 0 { 0 } else { bytes };
-        let shape = match (self.form, self.count as usize) {
+        let rows = match (self.form, self.count as usize) {
             (STRIDED, levels @ ..=MAX_DIMS) => levels * size_of::<WireLevel>(),
             (LISTED, pieces @ ..=MAX_PIECES) => pieces * size_of::<u64>(),
             _ => return Err(Refusal::Malformed),
@@ -152,46 +186,44 @@ impl Header {
         Ok(size_of::<Self>()
             + optional(HAS_UPDATE, 16)
             + optional(HAS_WORD, size_of::<WireWord>())
-            + shape)
+            + rows)
     }
 }
 
-impl Request {
-    fn parts(&self) -> (Header, Option<&Region>, Option<&Update>, Option<&WordOp>) {
+impl Task {
+    fn parts(&self) -> (Header, Option<&Side>, Option<[u8; 16]>, Option<&WordOp>) {
         let mut header = Header::zeroed();
-        let (task, region, update, word) = match &self.task {
-            Task::Nothing => (NOTHING, None, None, None),
-            Task::Write {
-                region,
+        let (mut scale, mut word, mut remote_side) = (None, None, None);
+        match self {
+            Self::Nothing => header.task = NOTHING,
+            Self::Greeting(purpose) => (header.task, header.detail) = (GREETING, *purpose as u8),
+            Self::Write {
+                remote,
                 update,
                 signal,
-            } => (WRITE, Some(region), update.as_ref(), signal.as_ref()),
-            Task::Read(region) => (READ, Some(region), None, None),
-            Task::Atomic(word) => (ATOMIC, None, None, Some(word)),
-            Task::Release(key) => {
-                header.key = *key;
-                (RELEASE, None, None, None)
+            } => {
+                let (code, bytes) = update.as_ref().map(Update::encode).unzip();
+                (header.task, header.detail) = (WRITE, code.unwrap_or(0));
+                (scale, word, remote_side) = (bytes, signal.as_ref(), Some(remote));
             }
-        };
-        header.task = task;
-        header.flags = u8::from(self.wants_reply) * WANTS_REPLY
-            + u8::from(update.is_some()) * HAS_UPDATE
-            + u8::from(word.is_some()) * HAS_WORD;
-        header.update = update.map_or(0, |update| update.encode().0);
-        if let Some(region) = region {
-            let (form, count, row_bytes) = match &region.side {
-                Side::Contiguous(bytes) => (STRIDED, 0, *bytes),
-                Side::Strided(plan) => (STRIDED, plan.levels().len(), plan.row_bytes()),
-                Side::Listed {
+            Self::Read(remote) => (header.task, remote_side) = (READ, Some(remote)),
+            Self::Atomic(op) => (header.task, word) = (ATOMIC, Some(op)),
+            Self::Release(key) => (header.task, header.key) = (RELEASE, *key),
+        }
+        header.flags = u8::from(scale.is_some()) * HAS_UPDATE + u8::from(word.is_some()) * HAS_WORD;
+        if let Some(remote) = remote_side {
+            let (form, count, row_bytes) = match &remote.side.rows {
+                Rows::Contiguous(bytes) => (STRIDED, 0, *bytes),
+                Rows::Strided(plan) => (STRIDED, plan.levels().len(), plan.row_bytes()),
+                Rows::Listed {
                     piece_bytes,
                     offsets,
-                    ..
                 } => (LISTED, offsets.len(), *piece_bytes),
             };
             (header.form, header.count, header.row_bytes) = (form, count as u32, row_bytes as u64);
-            (header.key, header.offset) = (region.key, region.offset as u64);
+            (header.key, header.offset) = (remote.key, remote.offset as u64);
         }
-        (header, region, update, word)
+        (header, remote_side.map(|remote| &remote.side), scale, word)
     }
 
     /// The length of the encoding, without the payload.
@@ -202,158 +234,135 @@ impl Request {
             .expect("origins keep to the limits")
     }
 
-    pub(super) fn encode(&self, mut write: impl FnMut(&[u8])) {
-        let (header, region, update, word) = self.parts();
+    pub(super) fn encode(&self, wants_reply: bool, fetches: bool, mut write: impl FnMut(&[u8])) {
+        let (mut header, side, scale, word) = self.parts();
+        header.flags += u8::from(wants_reply) * WANTS_REPLY + u8::from(fetches) * FETCHES;
         write(bytes_of(&header));
-        if let Some(update) = update {
-            write(&update.encode().1);
-        }
-        if let Some(&WordOp {
-            key,
-            offset,
-            op:
-                AtomicOp {
-                    kind,
-                    wide,
-                    operand,
-                    expected,
-                },
-        }) = word
-        {
+        scale.inspect(|scale| write(scale));
+        if let Some(&WordOp { key, offset, op }) = word {
             write(bytes_of(&WireWord {
-                kind: kind as u32,
-                wide: wide.into(),
+                kind: op.kind as u32,
+                wide: op.wide.into(),
                 key,
-                offset: offset as u64,
-                operand,
-                expected,
+                offset,
+                operand: op.operand,
+                expected: op.expected,
             }));
         }
-        match region.map(|region| &region.side) {
-            None | Some(Side::Contiguous(_)) => {}
-            Some(Side::Strided(plan)) => plan.levels().iter().for_each(|level| {
-                let stride = if header.task == READ {
-                    level.src_stride
-                } else {
-                    level.dst_stride
-                };
-                write(bytes_of(&WireLevel {
-                    count: level.count as u64,
-                    stride: stride as i64,
-                }));
-            }),
-            Some(Side::Listed { offsets, .. }) => write(bytemuck::cast_slice(offsets)),
+        match side.map(|side| (&side.rows, side.is_source)) {
+            None | Some((Rows::Contiguous(_), _)) => {}
+            Some((Rows::Strided(plan), is_source)) => {
+                for &Level {
+                    count,
+                    src_stride,
+                    dst_stride,
+                } in plan.levels()
+                {
+                    let stride = if is_source { src_stride } else { dst_stride };
+                    write(bytes_of(&WireLevel { count, stride }));
+                }
+            }
+            Some((Rows::Listed { offsets, .. }, _)) => write(bytemuck::cast_slice(offsets)),
         }
     }
 
-    /// The request at the start of `bytes` and its length, or `None` if it is not all there yet.
-    pub(super) fn decode(bytes: &[u8]) -> Result<Option<(Self, usize)>, Refusal> {
+    /// The request at the start of `bytes`, or `None` if its header is not all there yet.
+    pub(super) fn decode(bytes: &[u8]) -> Result<Option<Received>, Refusal> {
         let Some(header) = bytes
             .get(..size_of::<Header>())
             .map(pod_read_unaligned::<Header>)
         else {
             return Ok(None);
         };
-        let length = header.encoded_bytes()?;
-        let Some(mut rest) = bytes.get(size_of::<Header>()..length) else {
+        let header_bytes = header.encoded_bytes()?;
+        let Some(rest) = bytes.get(size_of::<Header>()..header_bytes) else {
             return Ok(None);
         };
-        let mut optional = |flag, bytes| {
-            rest.split_off(..bytes * usize::from(header.flags & flag != 0))
-                .filter(|part| !part.is_empty())
-        };
-        let update = optional(HAS_UPDATE, 16)
-            .map(|scale| {
-                Update::decode(header.update, pod_read_unaligned(scale)).ok_or(Refusal::Malformed)
-            })
-            .transpose()?;
-        let word = optional(HAS_WORD, size_of::<WireWord>())
-            .map(decode_word)
-            .transpose()?;
-        let region = |is_source| {
-            let side = decode_side(&header, rest, is_source).ok_or(Refusal::Malformed)?;
-            Ok(Region {
-                key: header.key,
-                offset: header.offset as usize,
-                side,
-            })
-        };
-        let task = match (header.task, word) {
-            (NOTHING, None) => Task::Nothing,
-            (WRITE, signal) => Task::Write {
-                region: region(false)?,
-                update,
-                signal,
-            },
-            (READ, None) => Task::Read(region(true)?),
-            (ATOMIC, Some(word)) => Task::Atomic(word),
-            (RELEASE, None) => Task::Release(header.key),
-            _ => return Err(Refusal::Malformed),
-        };
-        Ok(Some((
-            Self {
-                task,
-                wants_reply: header.flags & WANTS_REPLY != 0,
-            },
-            length,
-        )))
+        Ok(Some(Received {
+            task: decode_task(&header, rest).ok_or(Refusal::Malformed)?,
+            wants_reply: header.flags & WANTS_REPLY != 0,
+            fetches: header.flags & FETCHES != 0,
+            header_bytes,
+        }))
     }
 }
 
-fn decode_word(bytes: &[u8]) -> Result<WordOp, Refusal> {
-    let WireWord {
-        kind,
-        wide,
-        key,
-        offset,
-        operand,
-        expected,
-    } = pod_read_unaligned(bytes);
-    let kind = u8::try_from(kind)
-        .ok()
-        .and_then(AtomicKind::from_code)
-        .ok_or(Refusal::Malformed)?;
-    Ok(WordOp {
-        key,
-        offset: offset as usize,
-        op: AtomicOp {
-            kind,
-            wide: wide != 0,
-            operand,
-            expected,
+fn decode_task(header: &Header, mut rest: &[u8]) -> Option<Task> {
+    let (mut update, mut word) = (None, None);
+    if header.flags & HAS_UPDATE != 0 {
+        update = Some(Update::decode(
+            header.detail,
+            pod_read_unaligned(rest.split_off(..16)?),
+        )?);
+    }
+    if header.flags & HAS_WORD != 0 {
+        word = Some(decode_word(pod_read_unaligned(
+            rest.split_off(..size_of::<WireWord>())?,
+        ))?);
+    }
+    let remote = |is_source| {
+        let (key, offset) = (header.key, header.offset as usize);
+        decode_side(header, rest, is_source).map(|side| RemoteSide { key, offset, side })
+    };
+    let purposes = [Purpose::OneWay, Purpose::Shared, Purpose::CallBack];
+    Some(match (header.task, word) {
+        (NOTHING, None) => Task::Nothing,
+        (GREETING, None) => Task::Greeting(*purposes.get(usize::from(header.detail))?),
+        (WRITE, signal) => Task::Write {
+            remote: remote(false)?,
+            update,
+            signal,
         },
+        (READ, None) => Task::Read(remote(true)?),
+        (ATOMIC, Some(word)) => Task::Atomic(word),
+        (RELEASE, None) => Task::Release(header.key),
+        _ => return None,
+    })
+}
+
+fn decode_word(word: WireWord) -> Option<WordOp> {
+    let op = AtomicOp {
+        kind: AtomicKind::from_code(word.kind.try_into().ok()?)?,
+        wide: word.wide != 0,
+        operand: word.operand,
+        expected: word.expected,
+    };
+    Some(WordOp {
+        key: word.key,
+        offset: word.offset,
+        op,
     })
 }
 
 fn decode_side(header: &Header, bytes: &[u8], is_source: bool) -> Option<Side> {
-    let row_bytes = header.row_bytes as usize;
-    if header.form == LISTED {
+    let piece_bytes = header.row_bytes as usize;
+    let rows = if header.form == LISTED {
+        let total = piece_bytes.checked_mul(header.count as usize)?;
+        (1..=isize::MAX as usize).contains(&total).then_some(())?;
         let offsets = bytes
             .chunks_exact(size_of::<u64>())
             .map(pod_read_unaligned)
             .collect();
-        let side = Side::Listed {
-            piece_bytes: row_bytes,
+        Rows::Listed {
+            piece_bytes,
             offsets,
-            is_source,
-        };
-        return (1..=MAX_PIECE_BYTES).contains(&row_bytes).then_some(side);
-    }
-    if bytes.is_empty() {
-        return Some(Side::Contiguous(row_bytes));
-    }
-    let levels = bytes
-        .chunks_exact(size_of::<WireLevel>())
-        .map(pod_read_unaligned)
-        .map(|WireLevel { count, stride }| Level {
-            count: count as usize,
-            src_stride: stride as isize,
-            dst_stride: stride as isize,
-        });
-    let plan = Plan::new(row_bytes, levels).ok()?;
-    Some(Side::strided(if is_source {
-        plan.packing()
+        }
+    } else if bytes.is_empty() {
+        Rows::Contiguous(piece_bytes)
     } else {
-        plan.unpacking()
-    }))
+        let level = |WireLevel { count, stride }| Level {
+            count,
+            src_stride: stride,
+            dst_stride: stride,
+        };
+        let levels = bytes
+            .chunks_exact(size_of::<WireLevel>())
+            .map(pod_read_unaligned)
+            .map(level);
+        return Some(Side::strided(
+            &Plan::new(piece_bytes, levels).ok()?,
+            is_source,
+        ));
+    };
+    Some(Side { rows, is_source })
 }

@@ -1,0 +1,67 @@
+//! Handing the engine over between its own thread and waiting threads, without losing a wake-up.
+
+use super::primitives::{Mutex, lock};
+
+/// Where the engine's thread sleeps.
+pub(super) trait Sleeper {
+    /// Sets whether events wake the thread. Those that come meanwhile stay pending.
+    fn wake_on_events(&self, on: bool);
+
+    /// Makes an event pending.
+    fn notify(&self);
+}
+
+#[derive(Default)]
+struct State {
+    /// The threads that have taken over.
+    drivers: usize,
+    /// The handlers to poll in the next round. While there are any, an event is pending, or a
+    /// driver has yet to hand back.
+    due: Vec<u64>,
+}
+
+pub(super) struct Handover<S> {
+    pub(super) sleeper: S,
+    state: Mutex<State>,
+}
+
+impl<S: Sleeper> Handover<S> {
+    pub(super) fn new(sleeper: S) -> Self {
+        let state = Mutex::default();
+        Self { sleeper, state }
+    }
+
+    /// The caller runs the rounds from now on, so events need not wake the engine's thread.
+    pub(super) fn take_over(&self) {
+        let mut state = lock(&self.state);
+        state.drivers += 1;
+        if state.drivers == 1 {
+            self.sleeper.wake_on_events(false);
+        }
+    }
+
+    pub(super) fn hand_back(&self) {
+        let mut state = lock(&self.state);
+        state.drivers -= 1;
+        if state.drivers == 0 {
+            if !state.due.is_empty() {
+                self.sleeper.notify();
+            }
+            self.sleeper.wake_on_events(true);
+        }
+    }
+
+    /// Has the handler of `token` polled soon. While a thread drives, that takes no system call.
+    pub(super) fn schedule(&self, token: u64) {
+        let mut state = lock(&self.state);
+        if state.drivers == 0 && state.due.is_empty() {
+            self.sleeper.notify();
+        }
+        state.due.push(token);
+    }
+
+    /// A round calls this after it has taken the pending events.
+    pub(super) fn take_due(&self, into: &mut Vec<u64>) {
+        into.append(&mut lock(&self.state).due);
+    }
+}

@@ -1,0 +1,15 @@
+//! Who drives the transports, and when they sleep.
+//!
+//! A process has one [`Engine`]. A thread that waits inside the library drives it. When none does,
+//! the engine's own thread does, and that sleeps while there is nothing to do.
+
+mod engine;
+mod handover;
+mod source;
+mod wait;
+
+pub(crate) use engine::{Driver, Engine, Handler};
+pub(crate) use source::{Source, Watched};
+pub(crate) use wait::{Poll, Waiter, Wakeup};
+
+use crate::memory::primitives;

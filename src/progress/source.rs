@@ -1,0 +1,124 @@
+//! How a handler tells the engine when to poll it.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::task::{Wake, Waker};
+use std::time::Instant;
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+
+use super::{Engine, Handler};
+use crate::memory::lock;
+use crate::transport::{Endpoint, Interest, Readiness};
+
+struct Token {
+    engine: Arc<Engine>,
+    number: u64,
+}
+
+impl Wake for Token {
+    fn wake(self: Arc<Self>) {
+        self.engine.handover.schedule(self.number);
+    }
+}
+
+/// A handler's place in the engine, which it loses when this is dropped.
+pub(crate) struct Source(Arc<Token>);
+
+impl Source {
+    /// Its events are lost until it has a handler.
+    pub(crate) fn new(engine: &Arc<Engine>) -> Self {
+        Self(Arc::new(Token {
+            engine: engine.clone(),
+            number: engine.next_token.fetch_add(1, Ordering::Relaxed),
+        }))
+    }
+
+    pub(crate) fn set_handler(&self, handler: Arc<dyn Handler>) {
+        let _replaced = lock(&self.0.engine.handlers).insert(self.0.number, handler);
+    }
+
+    /// Has the handler polled as soon as possible. Any thread may call it.
+    pub(crate) fn waker(&self) -> Waker {
+        self.0.clone().into()
+    }
+
+    /// Has the handler polled by `deadline`, and perhaps sooner.
+    pub(crate) fn poll_by(&self, deadline: Instant) {
+        self.0.engine.defer(self.0.number, Some(deadline));
+    }
+
+    /// Has the handler polled again, soon if the engine has had work lately.
+    pub(crate) fn keep_polling(&self) {
+        self.0.engine.defer(self.0.number, None);
+    }
+}
+
+impl Drop for Source {
+    fn drop(&mut self) {
+        let _removed = lock(&self.0.engine.handlers).remove(&self.0.number);
+    }
+}
+
+/// An endpoint whose events make the engine poll a handler.
+pub(crate) struct Watched<E: Endpoint + ?Sized> {
+    pub(crate) endpoint: Box<E>,
+    pub(crate) source: Source,
+    /// How the event set watches the descriptor.
+    interest: Option<Interest>,
+}
+
+impl<E: Endpoint + ?Sized> Watched<E> {
+    pub(crate) fn new(endpoint: Box<E>, source: Source) -> Self {
+        Self {
+            endpoint,
+            source,
+            interest: None,
+        }
+    }
+
+    /// Has the handler polled once the endpoint can do what `interest` says.
+    pub(crate) fn arm(&mut self, interest: Interest) -> io::Result<()> {
+        match self.endpoint.arm(interest)? {
+            Readiness::Now => self.source.waker().wake(),
+            Readiness::Poll => self.source.keep_polling(),
+            Readiness::Event(interest) => return self.watch(interest),
+        }
+        Ok(())
+    }
+
+    fn watch(&mut self, interest: Interest) -> io::Result<()> {
+        let changed = self.interest != Some(interest);
+        let Some(descriptor) = self.endpoint.descriptor().filter(|_| changed) else {
+            return Ok(());
+        };
+        let flags = match interest {
+            Interest::Read => EventFlags::IN,
+            Interest::ReadWrite => EventFlags::IN | EventFlags::OUT,
+        };
+        let change = match self.interest {
+            Some(_) => epoll::modify,
+            None => epoll::add,
+        };
+        let Token { engine, number } = &*self.source.0;
+        let events = &engine.handover.sleeper.inner;
+        change(events, descriptor, EventData::new_u64(*number), flags)?;
+        self.interest = Some(interest);
+        Ok(())
+    }
+
+    /// Ignores the descriptor until the next `arm`.
+    pub(crate) fn disarm(&mut self) {
+        if let Some((_, descriptor)) = self.interest.take().zip(self.endpoint.descriptor()) {
+            let _ = epoll::delete(&self.source.0.engine.handover.sleeper.inner, descriptor);
+        }
+    }
+}
+
+impl<E: Endpoint + ?Sized> Drop for Watched<E> {
+    fn drop(&mut self) {
+        // Closing would leave the descriptor in the event set if a forked child held a copy.
+        self.disarm();
+    }
+}

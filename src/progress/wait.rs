@@ -1,0 +1,190 @@
+//! The one way to wait: spin briefly, then yield, then sleep on the rank's doorbell. Until it
+//! sleeps, a waiting thread drives the engine.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::{Driver, Engine};
+use crate::Result;
+use crate::boot::Boot;
+use crate::memory::Arena;
+use crate::observe::Observer;
+
+/// Polls before the clock is first read.
+const QUICK_POLLS: u32 = 64;
+/// Idle time until a waiter offers its core to others, unless ranks outnumber cores.
+const SPIN: Duration = Duration::from_micros(30);
+/// Idle time until it sleeps.
+const YIELD: Duration = Duration::from_micros(400);
+/// How long a wait lasts before the observer is told of it, and told again.
+const NOTE_INTERVAL: Duration = Duration::from_millis(20);
+/// How often a waiter moves the program's MPI messages, which costs about as much as a request.
+const MPI_INTERVAL: Duration = Duration::from_micros(50);
+const SHORTEST_NAP: Duration = Duration::from_micros(50);
+
+/// Whether the rank's doorbell rings when a wait is over.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Wakeup {
+    Doorbell,
+    /// A plain store or an RDMA write may end the wait, and those wake nobody.
+    Silent,
+}
+
+impl Wakeup {
+    fn longest_nap(self) -> Duration {
+        match self {
+            // Short enough to keep the application's MPI messages moving.
+            Self::Doorbell => Duration::from_millis(10),
+            Self::Silent => Duration::from_millis(1),
+        }
+    }
+}
+
+#[derive(PartialEq, Eq)]
+pub(crate) enum Poll {
+    Ready,
+    /// Not ready, but something moved, so the time-out starts anew.
+    Progress,
+    Idle,
+}
+
+/// Polls what is awaited, without waiting itself. It is not called again once it has said `Ready`.
+/// Its argument is true before the thread sleeps: what it polls must then be left to the engine.
+type PollFn<'a> = &'a mut dyn FnMut(bool) -> Result<Poll>;
+
+/// A wait that the observer knows of.
+struct NotedWait<'a>(&'a Observer);
+
+impl Drop for NotedWait<'_> {
+    fn drop(&mut self) {
+        self.0.note_wait(None);
+    }
+}
+
+pub(crate) struct Waiter {
+    pub(crate) boot: Arc<dyn Boot>,
+    pub(crate) arena: Arc<Arena>,
+    pub(crate) local_index: usize,
+    /// Whether ranks outnumber cores.
+    pub(crate) crowded: bool,
+    pub(crate) timeout: Option<Duration>,
+    /// `None` in a job of one node.
+    pub(crate) engine: Option<Arc<Engine>>,
+    pub(crate) observer: Option<Arc<Observer>>,
+}
+
+impl Waiter {
+    /// Takes the engine over ahead of a send that a wait follows. Sending takes long enough for the
+    /// awaited message to come meanwhile, and that would wake the engine's thread.
+    pub(crate) fn drive(&self) -> Option<Driver<'_>> {
+        self.engine.as_deref().map(Engine::drive)
+    }
+
+    /// Waits until `ready`, which reads this node's memory. It is not called again once true.
+    #[inline]
+    pub(crate) fn until(
+        &self,
+        wakeup: Wakeup,
+        what: &dyn Fn() -> String,
+        mut ready: impl FnMut() -> bool,
+    ) -> Result<()> {
+        let spins = !self.crowded && self.engine.is_none();
+        for _ in 0..if spins { QUICK_POLLS } else { 1 } {
+            if ready() {
+                return Ok(());
+            }
+            std::hint::spin_loop();
+        }
+        let mut poll = |_| Ok(if ready() { Poll::Ready } else { Poll::Idle });
+        self.wait(wakeup, what, &mut poll)
+    }
+
+    /// Waits for `awaited`. `what` completes the sentence "waiting for ...".
+    pub(crate) fn wait(
+        &self,
+        wakeup: Wakeup,
+        what: &dyn Fn() -> String,
+        awaited: PollFn,
+    ) -> Result<()> {
+        let mut last_progress = Instant::now();
+        let (mut last_work, mut last_mpi) = (last_progress, last_progress);
+        let (mut noted, mut last_note) = (None, last_progress);
+        let mut driver = None;
+        loop {
+            let poll = awaited(false)?;
+            if poll == Poll::Ready {
+                return Ok(());
+            }
+            let now = Instant::now();
+            if poll == Poll::Progress {
+                (last_progress, last_work) = (now, now);
+            }
+            let idle = now - last_work;
+            if idle < YIELD {
+                driver = driver.or_else(|| self.drive());
+                if driver.as_ref().is_some_and(Driver::poll) {
+                    last_work = Instant::now();
+                }
+            }
+
+            if let Some(observer) = self.observer.as_deref()
+                && now - last_note > NOTE_INTERVAL
+            {
+                last_note = now;
+                noted.get_or_insert_with(|| NotedWait(observer));
+                observer.note_wait(Some(what()));
+            }
+            if let Some(limit) = self.timeout.filter(|&limit| now - last_progress > limit) {
+                drop(driver);
+                self.time_out(limit, what());
+            }
+            if now - last_progress.max(last_mpi) > MPI_INTERVAL {
+                last_mpi = now;
+                self.boot.progress();
+            }
+
+            if last_work >= now {
+                continue;
+            } else if idle < SPIN && !self.crowded {
+                std::hint::spin_loop();
+            } else if idle < YIELD {
+                std::thread::yield_now();
+            } else {
+                driver = None;
+                let nap = (idle / 8).clamp(SHORTEST_NAP, wakeup.longest_nap());
+                match self.sleep(nap, awaited)? {
+                    Poll::Ready => return Ok(()),
+                    Poll::Progress => last_progress = now,
+                    Poll::Idle => {}
+                }
+                // Whoever rang is likely to do so again, and a sleeper costs it a system call.
+                if now.elapsed() < nap {
+                    last_work = Instant::now();
+                }
+            }
+        }
+    }
+
+    /// Sleeps until the doorbell rings, unless a last poll finds something.
+    fn sleep(&self, at_most: Duration, awaited: PollFn) -> Result<Poll> {
+        let mut last = Ok(Poll::Idle);
+        let has_news = || {
+            last = awaited(true);
+            !matches!(last, Ok(Poll::Idle))
+        };
+        let doorbell = &self.arena.block(self.local_index).doorbell;
+        doorbell.sleep_unless(has_news, at_most);
+        last
+    }
+
+    #[cold]
+    fn time_out(&self, limit: Duration, what: String) -> ! {
+        let observer = self.observer.as_ref().expect("a time-out has an observer");
+        observer.note_wait(Some(what.clone()));
+        observer.report(&format!(
+            "farspan: rank {}: timed out after {limit:?} (FARSPAN_TIMEOUT) waiting for {what}",
+            self.boot.rank()
+        ));
+        self.boot.exit(1)
+    }
+}

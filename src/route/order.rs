@@ -1,0 +1,338 @@
+//! One context's unfinished operations on other nodes: their order, their completion, and fences.
+//!
+//! Each lane keeps its own writes in order. An operation that takes another lane than an earlier
+//! write to the same rank starts only once that write has taken effect.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Waker;
+
+use smallvec::SmallVec;
+
+use super::direct::IN_PLACE_BYTES;
+use super::network::Network;
+use super::peer::{Goal, Peer};
+use super::request::{Request, Urgency};
+use super::select::{LANES, Lane};
+use super::server::protocol::Task;
+use super::{Mode, Runtime, Target, Ticket};
+use crate::Result;
+use crate::memory::lock;
+use crate::progress::{Poll, Wakeup};
+
+/// A longer non-blocking operation gains too little from travelling with others.
+const BATCHED_BYTES: usize = 4096;
+
+/// The requests of one operation.
+pub(super) type Requests = SmallVec<[Request; 1]>;
+
+/// Which of a context's operations a wait or a fence is about.
+#[derive(Clone, Copy)]
+pub(super) enum Coverage {
+    Ticket(Ticket),
+    Node(usize),
+    All,
+}
+
+/// The writes in a lane that later operations must follow.
+#[derive(Clone, Copy, Default)]
+struct OrderedWrites {
+    last: u64,
+    /// A bit for each target. Some ranks share one, which costs at worst a needless fence.
+    ranks: u64,
+}
+
+/// By lane.
+#[derive(Default)]
+struct NodeState {
+    last_request: [u64; LANES],
+    ordered: [OrderedWrites; LANES],
+}
+
+#[derive(Default)]
+struct FenceState {
+    /// Only the nodes with operations since their last fence, so a fence costs nothing for others.
+    nodes: BTreeMap<usize, NodeState>,
+    writes_since_fence: u64,
+    /// Whether the program fenced its last write before the next. If so, a blocking write asks
+    /// for its acknowledgement itself, and the fence only waits.
+    fences_each_write: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Outstanding {
+    state: Mutex<FenceState>,
+    /// Whether `state` has any nodes.
+    is_busy: AtomicBool,
+}
+
+impl Outstanding {
+    #[inline(always)]
+    pub(super) fn is_busy(&self) -> bool {
+        self.is_busy.load(Ordering::Acquire)
+    }
+
+    /// Queues the `requests` of one operation on `target`, and waits for them if `mode` blocks.
+    /// Returns their ticket, and the number of the last.
+    pub(super) fn issue(
+        &self,
+        runtime: &Runtime,
+        target: Target,
+        (lane, mode): (Lane, Mode),
+        mut requests: Requests,
+    ) -> Result<(Ticket, u64)> {
+        let (network, node) = (runtime.network(), target.member.node as usize);
+        let rank_bit = 1 << (target.world_rank() % 64);
+        let last = requests.last().expect("an operation has a request");
+        let (bytes, is_read) = (last.local.bytes(), matches!(last.task, Task::Read(_)));
+        let fetches = last.local.region().is_some() && !matches!(last.task, Task::Write { .. });
+        let is_signalled = last.after != [0; LANES]
+            || matches!(
+                last.task,
+                Task::Write {
+                    signal: Some(_),
+                    ..
+                }
+            );
+        // Such a write is complete only once it has taken effect, so nothing has to follow it.
+        let is_confirmed = fetches || lane.is_bulk() && !mode.blocks();
+        let urgency = match mode {
+            Mode::Aggregate if !lane.is_bulk() => Urgency::Gathered,
+            Mode::NonBlocking if bytes <= BATCHED_BYTES && !is_signalled && !lane.is_bulk() => {
+                Urgency::Soon
+            }
+            _ => Urgency::Now,
+        };
+        let mut acknowledged = is_confirmed && !fetches;
+        if mode != Mode::Internal {
+            let mut state = lock(&self.state);
+            if !is_confirmed {
+                state.writes_since_fence += 1;
+                state.fences_each_write &= state.writes_since_fence == 1;
+                acknowledged = mode.blocks() && state.fences_each_write && !lane.is_direct();
+            }
+            let ordered = state
+                .nodes
+                .get(&node)
+                .map(|node| node.ordered)
+                .unwrap_or_default();
+            for (other, writes) in std::iter::zip(Lane::ALL, ordered) {
+                let is_in_order = other == lane && network.selector.follows_writes(lane, is_read);
+                if writes.ranks & rank_bit != 0 && !is_in_order {
+                    let after = &mut requests[0].after[other as usize];
+                    *after = writes.last.max(*after);
+                }
+            }
+        }
+        requests
+            .iter_mut()
+            .for_each(|request| request.urgency = urgency);
+        requests.last_mut().expect("it has one").acknowledged = acknowledged;
+
+        let needs_reply = is_confirmed || lane.is_direct() && bytes >= IN_PLACE_BYTES;
+        let _driver = (mode.blocks() && needs_reply).then(|| runtime.waiter.drive());
+        let (mut goal, mut applied) = (
+            Goal {
+                answered: needs_reply,
+                ..Goal::default()
+            },
+            [0; LANES],
+        );
+        let mut is_complete = false;
+        let submit = |peer: &mut Peer, _| {
+            if !peer.has_room(lane) {
+                return peer
+                    .poll(network, lane)
+                    .and_then(|()| peer.arm(lane, false))
+                    .map(|()| false);
+            }
+            for request in requests.drain(..) {
+                goal.posted[lane as usize] = peer.submit(network, lane, request)?;
+            }
+            if mode.blocks() {
+                is_complete = peer.pursue(network, &goal, true)?;
+            } else {
+                peer.advance(network, lane, false)?;
+                peer.arm(lane, false)?;
+            }
+            applied = peer.applied();
+            Ok(true)
+        };
+        let mut outcome = wait_on_peer(runtime, node, "room to send", submit);
+        if mode.blocks() && !is_complete && outcome.is_ok() {
+            outcome = pursue(runtime, node, &goal);
+        }
+
+        let number = goal.posted[lane as usize];
+        // After an error the node is listed too, so that every later fence reports it.
+        if outcome.is_err() || mode != Mode::Internal && !(mode.blocks() && fetches) {
+            let mut state = lock(&self.state);
+            let NodeState {
+                last_request,
+                ordered,
+            } = state.nodes.entry(node).or_default();
+            last_request[lane as usize] = number.max(last_request[lane as usize]);
+            for (writes, applied) in std::iter::zip(&mut *ordered, applied) {
+                writes.ranks = if writes.last <= applied {
+                    0
+                } else {
+                    writes.ranks
+                };
+            }
+            if !is_confirmed {
+                let writes = &mut ordered[lane as usize];
+                (writes.last, writes.ranks) = (writes.last.max(number), writes.ranks | rank_bit);
+            }
+            self.is_busy.store(true, Ordering::Release);
+        }
+        let ticket = Ticket::new(node, number).in_lane(lane, needs_reply);
+        outcome.map(|()| (if mode.blocks() { Ticket::DONE } else { ticket }, number))
+    }
+
+    /// What each node has to reach for `coverage` to be complete, at the target too if `applied`.
+    fn goals(&self, network: &Network, coverage: Coverage, applied: bool) -> Result<Goals> {
+        let nodes = match coverage {
+            Coverage::Ticket(Ticket::DONE) => return Ok(Goals::new()),
+            Coverage::Ticket(ticket) if ticket.node() < network.topology.nodes.len() => {
+                let goal = network.with_peer(ticket.node(), |peer| Ok(peer.goal_of(ticket)))?;
+                return Ok([(ticket.node(), goal)].into_iter().collect());
+            }
+            Coverage::Node(node) => node..node + 1,
+            _ => 0..usize::MAX,
+        };
+        let goal = |state: &NodeState| Goal {
+            posted: state.last_request,
+            answered: true,
+            applied,
+        };
+        let state = lock(&self.state);
+        Ok(state
+            .nodes
+            .range(nodes)
+            .map(|(&node, state)| (node, goal(state)))
+            .collect())
+    }
+
+    /// Whether `wait` would return at once. If not, `waker` is called once that may have changed.
+    #[inline]
+    pub(super) fn test(
+        &self,
+        runtime: &Runtime,
+        coverage: Coverage,
+        waker: Option<&Waker>,
+    ) -> Result<bool> {
+        if !self.is_busy() {
+            return Ok(true);
+        }
+        let network = runtime.network();
+        step_all(network, &self.goals(network, coverage, false)?, waker)
+    }
+
+    /// Waits until the buffers of `coverage` are reusable.
+    pub(super) fn wait(&self, runtime: &Runtime, coverage: Coverage) -> Result<()> {
+        if !self.is_busy() {
+            return Ok(());
+        }
+        pursue_all(runtime, &self.goals(runtime.network(), coverage, false)?)
+    }
+
+    /// Waits until the operations of `coverage`, which is no ticket, have taken effect.
+    pub(super) fn fence(&self, runtime: &Runtime, coverage: Coverage) -> Result<()> {
+        if !self.is_busy() {
+            return Ok(());
+        }
+        let goals = self.goals(runtime.network(), coverage, true)?;
+        pursue_all(runtime, &goals)?;
+        let mut state = lock(&self.state);
+        if state.writes_since_fence > 0 {
+            state.fences_each_write = std::mem::take(&mut state.writes_since_fence) == 1;
+        }
+        for (node, goal) in goals {
+            // Another thread may have issued more meanwhile.
+            if state
+                .nodes
+                .get(&node)
+                .is_some_and(|now| now.last_request == goal.posted)
+            {
+                state.nodes.remove(&node);
+            }
+        }
+        self.is_busy
+            .store(!state.nodes.is_empty(), Ordering::Release);
+        Ok(())
+    }
+}
+
+type Goals = SmallVec<[(usize, Goal); 4]>;
+
+/// Waits until all that this process has issued, on any context, has taken effect.
+pub(super) fn quiesce(runtime: &Runtime, network: &Network) -> Result<()> {
+    let goal = |node| network.with_peer(node, |peer| Ok((node, peer.quiescence())));
+    let (goals, failures): (Vec<_>, Vec<_>) =
+        network.used_nodes().map(goal).partition(Result::is_ok);
+    pursue_all(runtime, &goals.into_iter().flatten().collect::<Goals>())?;
+    failures
+        .into_iter()
+        .try_for_each(|failure| failure.map(drop))
+}
+
+/// Takes one step towards each of `goals`, and returns whether all are reached.
+fn step_all(network: &Network, goals: &[(usize, Goal)], waker: Option<&Waker>) -> Result<bool> {
+    goals.iter().try_fold(true, |all, (node, goal)| {
+        network.with_peer(*node, |peer| {
+            let reached = peer.pursue(network, goal, false)?;
+            (waker.filter(|_| all && !reached)).inspect(|waker| peer.wake_at(goal, waker));
+            Ok(all && reached)
+        })
+    })
+}
+
+/// Waits for each of `goals`, even after an error: no buffer may stay in use.
+fn pursue_all(runtime: &Runtime, goals: &[(usize, Goal)]) -> Result<()> {
+    // Sending to all before waiting for any lets the nodes work at the same time. A peer's failure
+    // lasts, so the waits report it.
+    if goals.len() > 1 && step_all(runtime.network(), goals, None).is_ok_and(|all| all) {
+        return Ok(());
+    }
+    let outcomes = goals
+        .iter()
+        .map(|(node, goal)| pursue(runtime, *node, goal));
+    outcomes.fold(Ok(()), Result::and)
+}
+
+fn pursue(runtime: &Runtime, node: usize, goal: &Goal) -> Result<()> {
+    let what = if goal.applied {
+        "a fence's acknowledgement"
+    } else {
+        "a transfer"
+    };
+    wait_on_peer(runtime, node, what, |peer, will_return| {
+        peer.pursue(runtime.network(), goal, will_return)
+    })
+}
+
+/// Repeats `step` until it returns true. Its second argument says whether the next follows at once.
+fn wait_on_peer(
+    runtime: &Runtime,
+    node: usize,
+    what: &str,
+    mut step: impl FnMut(&mut Peer, bool) -> io::Result<bool>,
+) -> Result<()> {
+    let mut seen = 0;
+    let mut poll = |is_last: bool| {
+        runtime.network().with_peer(node, |peer| {
+            Ok(match step(peer, !is_last)? {
+                true => Poll::Ready,
+                false if std::mem::replace(&mut seen, peer.moves) != peer.moves => Poll::Progress,
+                false => Poll::Idle,
+            })
+        })
+    };
+    if poll(false)? == Poll::Ready {
+        return Ok(());
+    }
+    let describe = || format!("{what} from {}", runtime.topology.name_node(node));
+    runtime.waiter.wait(Wakeup::Doorbell, &describe, &mut poll)
+}

@@ -1,0 +1,131 @@
+//! An operation on another node, from its submission until its lane has posted all of it.
+
+use std::io;
+
+use super::region::{Payload, Region, Side};
+use super::select::LANES;
+use super::server::protocol::{MAX_PIECES, RemoteSide, Task, WordOp};
+use super::{Action, Rmw, Shape, Transfer};
+
+/// When a request that has been posted to a data server is sent.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Urgency {
+    /// When it is waited for, with the rest of its aggregate.
+    Gathered,
+    /// After a moment in which the rest of a burst can join it.
+    Soon,
+    Now,
+}
+
+pub(super) struct Request {
+    /// What the target is to do.
+    pub(super) task: Task,
+    /// The source of a write, or the destination of what is fetched.
+    pub(super) local: Payload,
+    /// The cursor: how much of the payload has been posted, once the request has started.
+    pub(super) posted: Option<usize>,
+    /// The ticket's number. Those of one node count from 1, whichever lanes they take.
+    pub(super) number: u64,
+    /// For each lane, the request that must have taken effect before this one starts.
+    pub(super) after: [u64; LANES],
+    /// Whether the target is to confirm this request and the lane's earlier ones.
+    pub(super) acknowledged: bool,
+    pub(super) urgency: Urgency,
+}
+
+impl Request {
+    pub(super) fn new(task: Task, local: Payload) -> Self {
+        Self {
+            task,
+            local,
+            posted: None,
+            number: 0,
+            after: [0; LANES],
+            acknowledged: false,
+            urgency: Urgency::Now,
+        }
+    }
+
+    /// Has the target confirm the lane's requests up to `number`.
+    pub(super) fn fence(number: u64) -> Self {
+        let (acknowledged, nothing) = (true, Self::new(Task::Nothing, Payload::NONE));
+        Self {
+            number,
+            acknowledged,
+            ..nothing
+        }
+    }
+
+    pub(super) fn atomic(rmw: &Rmw<'_, 'static>) -> Self {
+        let local = Region::fetched(rmw).map_or(Payload::NONE, Payload::InPlace);
+        Self::new(Task::Atomic(WordOp::new(&rmw.word, rmw.op)), local)
+    }
+
+    /// One request, or several for a long address list. The last one carries `signal`.
+    pub(super) fn transfer(
+        transfer: &Transfer<'_, 'static>,
+        signal: Option<WordOp>,
+    ) -> impl Iterator<Item = Self> {
+        let count = match transfer.shape {
+            Shape::Vector(vector) if vector.bytes() > 0 => vector.count(),
+            _ => 1,
+        };
+        (0..count).step_by(MAX_PIECES).map(move |first| {
+            let pieces = first..count.min(first + MAX_PIECES);
+            let signal = signal.filter(|_| pieces.end == count);
+            let is_get = matches!(transfer.action, Action::Get);
+            let (side, skipped) = Side::of(transfer.shape, is_get, pieces.clone());
+            let remote = RemoteSide {
+                key: transfer.remote.target.segment.key,
+                offset: transfer.remote.offset + skipped,
+                side,
+            };
+            let local = Region::local(transfer, pieces);
+            let update = match transfer.action {
+                Action::Get => return Self::new(Task::Read(remote), Payload::InPlace(local)),
+                Action::Put => None,
+                Action::Accumulate(update) => Some(*update),
+            };
+            Self::new(
+                Task::Write {
+                    remote,
+                    update,
+                    signal,
+                },
+                Payload::from_source(local),
+            )
+        })
+    }
+}
+
+/// How far a channel has come, in the numbers of requests.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Completion {
+    /// All requests up to this one have taken effect at the target.
+    pub(super) applied: u64,
+    /// `applied` will come this far without another fence.
+    pub(super) promised: u64,
+    /// The first posted request that is complete only once the target has replied.
+    pub(super) unanswered: Option<u64>,
+}
+
+/// A connection that carries the requests of one lane, by one route. No method waits, and each does
+/// a bounded amount of work. After an error it is dropped, and lets go of the program's memory.
+pub(super) trait Channel: Send {
+    /// Takes what has arrived or completed.
+    fn poll(&mut self) -> io::Result<()>;
+
+    /// Moves the cursor of `request` as far as there is room, and returns whether it is at the end.
+    /// If not, a request that has started is offered again before any other.
+    fn post(&mut self, request: &mut Request) -> io::Result<bool>;
+
+    /// Sends what is due, or all that is posted if `is_awaited`. Returns whether anything has moved
+    /// since the last call.
+    fn flush(&mut self, is_awaited: bool) -> io::Result<bool>;
+
+    fn completion(&self) -> Completion;
+
+    /// Leaves the channel to the engine. Unless `is_needed`, a channel that has nothing to do of its
+    /// own accord may spare itself the events.
+    fn arm(&mut self, is_needed: bool) -> io::Result<()>;
+}

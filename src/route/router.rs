@@ -1,0 +1,330 @@
+//! The router: it takes one context's operations down their routes, and completes them.
+
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+use std::task::Waker;
+
+use smallvec::smallvec;
+
+use super::group::Member;
+use super::observed::Observed;
+use super::order::{Coverage, Outstanding};
+use super::region::{Payload, Region};
+use super::request::Request;
+use super::select::Lane;
+use super::server::protocol::{Task, WordOp};
+use super::{Mode, Rmw, Route, Runtime, Target, Ticket, Tickets, Transfer, shm};
+use crate::{Error, Result};
+
+pub(crate) struct Router {
+    pub(crate) runtime: Arc<Runtime>,
+    /// Where the job's arena is mapped. A target in another arena belongs to another job.
+    arena: usize,
+    pub(super) outstanding: Outstanding,
+    /// The observer's number for this context, if that follows operations.
+    observed_as: Option<u32>,
+}
+
+impl Router {
+    pub(crate) fn new(runtime: &Arc<Runtime>) -> Arc<Self> {
+        let observer = runtime.observer.as_deref();
+        let observer = observer.filter(|observer| observer.follows_operations());
+        Arc::new(Self {
+            runtime: runtime.clone(),
+            arena: runtime.arena.base().addr(),
+            outstanding: Outstanding::default(),
+            observed_as: observer.map(|observer| observer.open_context()),
+        })
+    }
+
+    fn observed(&self) -> Option<Observed<'_>> {
+        Some(Observed {
+            context: self.observed_as?,
+            observer: self.runtime.observer.as_deref()?,
+            router: self,
+        })
+    }
+
+    /// Whether an operation on `target` can skip the counters, the observer and `admit`.
+    #[inline(always)]
+    fn is_plain(&self, target: &Target) -> bool {
+        target.arena.addr() == self.arena && !self.runtime.takes_detour()
+    }
+
+    /// Whether a wait or a fence has nothing to do.
+    #[inline(always)]
+    fn is_idle(&self) -> bool {
+        !self.outstanding.is_busy() && self.observed_as.is_none()
+    }
+
+    /// Starts a transfer.
+    #[inline(always)]
+    pub(crate) fn submit(&self, transfer: Transfer<'_, 'static>, mode: Mode) -> Result<Ticket> {
+        if self.is_plain(&transfer.remote.target) && shm::transfer(&transfer) {
+            return Ok(Ticket::DONE);
+        }
+        // The copy keeps the original in registers on the path above.
+        self.submit_slowly(&Transfer { ..transfer }, mode)
+    }
+
+    /// Carries out a transfer in a `mode` that blocks.
+    #[inline(always)]
+    pub(crate) fn run(&self, transfer: Transfer, mode: Mode) -> Result<()> {
+        assert!(mode.blocks());
+        // SAFETY: a blocking call is done with its buffer when it returns, even with an error.
+        self.submit(unsafe { transfer.lend() }, mode).map(drop)
+    }
+
+    /// The lane that `transfer` takes, unless its target is on this node.
+    fn select(&self, transfer: &Transfer, mode: Mode) -> Option<Lane> {
+        let network = self.runtime.network.as_ref()?;
+        let is_remote = transfer.remote.target.member.block().is_none();
+        is_remote.then(|| network.selector.select(transfer, mode))
+    }
+
+    /// The route that `transfer` would take.
+    pub(crate) fn route(&self, transfer: &Transfer, mode: Mode) -> Route {
+        self.select(transfer, mode).map_or(Route::Shm, Lane::route)
+    }
+
+    #[cold]
+    fn submit_slowly(&self, transfer: &Transfer<'_, 'static>, mode: Mode) -> Result<Ticket> {
+        let lane = self.select(transfer, mode);
+        let route = lane.map_or(Route::Shm, Lane::route);
+        self.admit(transfer.remote.target, route, mode)?;
+        let start = || match lane {
+            Some(_) if transfer.shape.bytes() == 0 && transfer.signal.is_none() => Ok(Ticket::DONE),
+            Some(lane) => self.queue(transfer, lane, mode),
+            None => {
+                shm::transfer(transfer);
+                Ok(Ticket::DONE)
+            }
+        };
+        match self.observed().filter(|_| mode != Mode::Internal) {
+            Some(observed) => observed.transfer(transfer, (route, mode), &start),
+            None => start(),
+        }
+    }
+
+    /// Makes requests of a transfer to another node.
+    fn queue(&self, transfer: &Transfer<'_, 'static>, lane: Lane, mode: Mode) -> Result<Ticket> {
+        let issue = |lane, requests| {
+            (self.outstanding).issue(
+                &self.runtime,
+                transfer.remote.target,
+                (lane, mode),
+                requests,
+            )
+        };
+        let mut signal = (transfer.signal).map(|signal| WordOp::new(&signal.word, signal.op));
+        // A signal is an atomic, which only a CPU does, so it follows a direct put through the server.
+        let trailing = signal.take_if(|_| lane.is_direct());
+        let (ticket, number) = issue(lane, Request::transfer(transfer, signal).collect())?;
+        let Some(word) = trailing else {
+            return Ok(ticket);
+        };
+        let mut request = Request::new(Task::Atomic(word), Payload::NONE);
+        request.after[lane as usize] = number;
+        let lane = if lane.is_bulk() {
+            Lane::Bulk
+        } else {
+            Lane::Small
+        };
+        Ok(ticket.and(issue(lane, smallvec![request])?.0))
+    }
+
+    /// Starts an atomic.
+    #[inline(always)]
+    pub(crate) fn submit_rmw(&self, rmw: Rmw<'_, 'static>, mode: Mode) -> Result<Ticket> {
+        if self.is_plain(&rmw.word.target) && shm::rmw(&rmw) {
+            return Ok(Ticket::DONE);
+        }
+        self.submit_rmw_slowly(&Rmw { ..rmw }, mode)
+    }
+
+    /// Carries out an atomic in a `mode` that blocks.
+    #[inline(always)]
+    pub(crate) fn run_rmw(&self, rmw: Rmw, mode: Mode) -> Result<()> {
+        assert!(mode.blocks());
+        // SAFETY: a blocking call is done with its buffer when it returns, even with an error.
+        self.submit_rmw(unsafe { rmw.lend() }, mode).map(drop)
+    }
+
+    #[cold]
+    fn submit_rmw_slowly(&self, rmw: &Rmw<'_, 'static>, mode: Mode) -> Result<Ticket> {
+        let target = rmw.word.target;
+        let route = target.member.block().map_or(Route::Server, |_| Route::Shm);
+        self.admit(target, route, mode)?;
+        let start = || {
+            if shm::rmw(rmw) {
+                return Ok(Ticket::DONE);
+            }
+            let requests = smallvec![Request::atomic(rmw)];
+            Ok((self
+                .outstanding
+                .issue(&self.runtime, target, (Lane::Small, mode), requests)?)
+            .0)
+        };
+        match self.observed().filter(|_| mode != Mode::Internal) {
+            Some(observed) => observed.atomic(rmw, (route, mode), &start),
+            None => start(),
+        }
+    }
+
+    /// Says that the write of `ticket` has copied its buffer, which the race checker then ignores.
+    #[inline(always)]
+    pub(crate) fn mark_copied(&self, ticket: Ticket) {
+        if ticket != Ticket::DONE
+            && let Some(observed) = self.observed()
+        {
+            observed.mark_copied(ticket);
+        }
+    }
+
+    /// Takes one holder off `target`, and says whether that was the last.
+    pub(crate) fn release(&self, target: Target) -> Result<bool> {
+        let (key, mut was_last) = (target.segment.key, [0]);
+        if target.member.block().is_some() {
+            let was_last = self.runtime.arena.table().release(key);
+            return Ok(was_last.expect("a held allocation is live"));
+        }
+        // SAFETY: the request blocks, so it is complete or dropped before `was_last` is read.
+        let answer = Payload::InPlace(unsafe { Region::destination(&mut was_last) });
+        let requests = smallvec![Request::new(Task::Release(key), answer)];
+        (self.outstanding).issue(
+            &self.runtime,
+            target,
+            (Lane::Small, Mode::Internal),
+            requests,
+        )?;
+        Ok(was_last != [0])
+    }
+
+    #[cold]
+    fn admit(&self, target: Target, route: Route, mode: Mode) -> Result<()> {
+        self.runtime.check_running()?;
+        if target.arena != self.runtime.arena.base() {
+            return Err(Error::invalid(
+                "the window belongs to another job than the context",
+            ));
+        }
+        if mode != Mode::Internal {
+            self.runtime.counters.operation(route);
+        }
+        Ok(())
+    }
+
+    /// Waits until the buffers of `ticket` are reusable.
+    #[inline(always)]
+    pub(crate) fn wait(&self, ticket: Ticket) -> Result<()> {
+        if ticket == Ticket::DONE || self.is_idle() {
+            Ok(())
+        } else {
+            self.wait_slowly(ticket)
+        }
+    }
+
+    fn wait_slowly(&self, ticket: Ticket) -> Result<()> {
+        let wait = |coverage| self.outstanding.wait(&self.runtime, coverage);
+        match self.observed() {
+            Some(observed) => observed.wait(ticket, None, || wait(observed.translate(ticket))),
+            None => wait(Coverage::Ticket(ticket)),
+        }
+    }
+
+    /// Whether `wait` would return at once. It also sends what is being held back for a burst.
+    #[inline]
+    pub(crate) fn test(&self, ticket: Ticket) -> Result<bool> {
+        self.test_with(ticket, None)
+    }
+
+    /// As `test`. If that is false, `waker` is called once it may have changed.
+    #[inline]
+    pub(crate) fn test_with(&self, ticket: Ticket, waker: Option<&Waker>) -> Result<bool> {
+        if ticket == Ticket::DONE || self.is_idle() {
+            return Ok(true);
+        }
+        let observed = self.observed();
+        let coverage = observed.map_or(Coverage::Ticket(ticket), |observed| {
+            observed.translate(ticket)
+        });
+        let is_complete = self.outstanding.test(&self.runtime, coverage, waker)?;
+        (observed.filter(|_| is_complete)).inspect(|observed| observed.completed(ticket));
+        Ok(is_complete)
+    }
+
+    /// Waits for each of `tickets`, even after an error: no buffer may stay in use.
+    #[inline]
+    pub(crate) fn wait_for(&self, tickets: &Tickets) -> Result<()> {
+        // Sending to all before waiting for any lets the nodes work at the same time.
+        if tickets.len() == 0
+            || tickets.len() > 1 && self.test_all(tickets, None).is_ok_and(|all| all)
+        {
+            return Ok(());
+        }
+        tickets
+            .iter()
+            .map(|ticket| self.wait(ticket))
+            .fold(Ok(()), Result::and)
+    }
+
+    /// [`test_with`](Self::test_with) for all of `tickets`.
+    pub(crate) fn test_all(&self, tickets: &Tickets, waker: Option<&Waker>) -> Result<bool> {
+        tickets.iter().try_fold(true, |all, ticket| {
+            Ok(self.test_with(ticket, waker.filter(|_| all))? && all)
+        })
+    }
+
+    /// Waits until the buffers of all operations on `member` are reusable.
+    #[inline]
+    pub(crate) fn wait_member(&self, member: &Member) -> Result<()> {
+        let wait = || (self.outstanding).wait(&self.runtime, Coverage::Node(member.node as usize));
+        match self.observed() {
+            Some(observed) => observed.wait(Ticket::ALL, Some(member.world_rank), wait),
+            None => wait(),
+        }
+    }
+
+    /// Sends what is being held back for a burst, since another rank may be waiting for it.
+    #[inline]
+    pub(crate) fn flush(&self) -> Result<()> {
+        self.outstanding
+            .test(&self.runtime, Coverage::All, None)
+            .map(drop)
+    }
+
+    /// Completes all operations on `member`, or else on all ranks, at their targets too.
+    #[inline(always)]
+    pub(crate) fn fence(&self, member: Option<&Member>) -> Result<()> {
+        fence(Ordering::SeqCst);
+        if self.is_idle() {
+            Ok(())
+        } else {
+            self.fence_slowly(member)
+        }
+    }
+
+    fn fence_slowly(&self, member: Option<&Member>) -> Result<()> {
+        let coverage = member.map_or(Coverage::All, |member| Coverage::Node(member.node as usize));
+        let fence = || self.outstanding.fence(&self.runtime, coverage);
+        match self.observed() {
+            Some(observed) => observed.fence(member.map(|member| member.world_rank), fence),
+            None => fence(),
+        }
+    }
+}
+
+impl Drop for Router {
+    fn drop(&mut self) {
+        // The program can fence this context no more, and lost writes would be wrong numbers.
+        if let Err(error) = self.fence(None)
+            && self.runtime.check_running().is_ok()
+        {
+            let message = format!("while completing a dropped context: {error}");
+            self.runtime.boot.abort(&message);
+        }
+        if let Some(observed) = self.observed() {
+            observed.observer.close_context(observed.context);
+        }
+    }
+}

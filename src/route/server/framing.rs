@@ -1,0 +1,228 @@
+//! A message endpoint with a bounded buffer each way, and streaming payloads through it.
+
+use std::io;
+use std::ops::Range;
+
+use memmap2::MmapMut;
+
+use crate::memory::{Span, Updater};
+use crate::progress::Watched;
+use crate::route::region::{GRANULE, Payload, Region};
+use crate::transport::MessageEndpoint;
+
+/// The size of each buffer: small enough that packing, sending and applying overlap in cache.
+const BUFFER_BYTES: usize = 64 << 10;
+/// From here on, consecutive bytes go between the endpoint and their place without a copy.
+const UNBUFFERED_BYTES: usize = 32 << 10;
+/// The most that moves each way in one step, after which other connections get their turn.
+const STEP_BYTES: usize = 256 << 10;
+
+/// A queue of bytes. It restarts whenever it empties, so small traffic touches one page.
+pub(super) struct ByteQueue {
+    memory: MmapMut,
+    filled: Range<usize>,
+}
+
+impl ByteQueue {
+    fn new() -> io::Result<Self> {
+        let memory = MmapMut::map_anon(BUFFER_BYTES)?;
+        Ok(Self {
+            memory,
+            filled: 0..0,
+        })
+    }
+
+    pub(super) fn bytes(&self) -> &[u8] {
+        &self.memory[self.filled.clone()]
+    }
+
+    pub(super) fn room(&self) -> usize {
+        BUFFER_BYTES - self.filled.len()
+    }
+
+    /// Space after the content for `bytes`, for which there is room.
+    fn spare(&mut self, bytes: usize) -> &mut [u8] {
+        if self.filled.end + bytes > BUFFER_BYTES {
+            self.memory.copy_within(self.filled.clone(), 0);
+            self.filled = 0..self.filled.len();
+        }
+        &mut self.memory[self.filled.end..][..bytes]
+    }
+
+    pub(super) fn append(&mut self, bytes: &[u8]) {
+        self.spare(bytes.len()).copy_from_slice(bytes);
+        self.filled.end += bytes.len();
+    }
+
+    pub(super) fn consume(&mut self, bytes: usize) {
+        self.filled.start += bytes;
+        if self.filled.is_empty() {
+            self.filled = 0..0;
+        }
+    }
+}
+
+/// How much of the `rest` of a payload to move through `available` bytes of a buffer.
+fn portion(rest: usize, available: usize) -> usize {
+    if rest <= available {
+        rest
+    } else {
+        available - available % GRANULE
+    }
+}
+
+/// The bytes of `region` from `position` on, if they are worth moving without a copy.
+fn long_run(region: &Region, position: usize) -> Option<Span<'static>> {
+    let run = (region.bytes() - position >= UNBUFFERED_BYTES).then(|| region.run_at(position));
+    run.filter(|run| run.len() >= UNBUFFERED_BYTES)
+}
+
+pub(super) struct Framing {
+    pub(super) link: Watched<dyn MessageEndpoint>,
+    pub(super) inbox: ByteQueue,
+    pub(super) outbox: ByteQueue,
+    /// What is left of this step. A short send or receive ends it, since the next would move nothing.
+    may_send: usize,
+    may_receive: usize,
+    moved: bool,
+    /// Messages handed to the endpoint since this was last reset.
+    pub(super) messages: u64,
+}
+
+impl Framing {
+    pub(super) fn new(link: Watched<dyn MessageEndpoint>) -> io::Result<Self> {
+        Ok(Self {
+            link,
+            inbox: ByteQueue::new()?,
+            outbox: ByteQueue::new()?,
+            may_send: STEP_BYTES,
+            may_receive: STEP_BYTES,
+            moved: false,
+            messages: 0,
+        })
+    }
+
+    /// Starts the next step, and returns whether anything moved in this one.
+    pub(super) fn end_step(&mut self) -> bool {
+        (self.may_send, self.may_receive) = (STEP_BYTES, STEP_BYTES);
+        std::mem::take(&mut self.moved)
+    }
+
+    /// Offers the outbox and then `more` to the endpoint, and returns how much of `more` it took.
+    fn send(&mut self, more: Span) -> io::Result<usize> {
+        let more = more.slice(..more.len().min(self.may_send));
+        let queued = self.outbox.bytes().len();
+        if self.may_send == 0 || queued + more.len() == 0 {
+            return Ok(0);
+        }
+        let sent = self
+            .link
+            .endpoint
+            .send([self.outbox.bytes().into(), more])?;
+        let is_short = sent < queued + more.len();
+        self.may_send = if is_short {
+            0
+        } else {
+            self.may_send.saturating_sub(sent)
+        };
+        self.messages += u64::from(sent > 0);
+        self.moved |= sent > 0;
+        self.outbox.consume(sent.min(queued));
+        Ok(sent.saturating_sub(queued))
+    }
+
+    /// Sends what it can of the outbox.
+    pub(super) fn flush(&mut self) -> io::Result<()> {
+        self.send((&[][..]).into()).map(drop)
+    }
+
+    /// Whether the outbox has room for `bytes`, if need be after sending some of it.
+    pub(super) fn make_room(&mut self, bytes: usize) -> io::Result<bool> {
+        if self.outbox.room() < bytes {
+            self.flush()?;
+        }
+        Ok(self.outbox.room() >= bytes)
+    }
+
+    /// Moves `position` through `payload` as far as it can, and returns whether it is at the end.
+    /// The last part may stay in the outbox.
+    pub(super) fn emit(&mut self, payload: &Payload, position: &mut usize) -> io::Result<bool> {
+        while *position < payload.bytes() {
+            let rest = payload.bytes() - *position;
+            let moved = match payload
+                .region()
+                .and_then(|region| long_run(region, *position))
+            {
+                Some(run) => self.send(run)?,
+                None => {
+                    self.make_room(rest.min(UNBUFFERED_BYTES))?;
+                    let bytes = portion(rest, self.outbox.room());
+                    payload.pack(*position, self.outbox.spare(bytes).into());
+                    self.outbox.filled.end += bytes;
+                    bytes
+                }
+            };
+            if moved == 0 {
+                return Ok(false);
+            }
+            *position += moved;
+        }
+        Ok(true)
+    }
+
+    fn count_received(&mut self, received: usize, offered: usize) {
+        let is_short = received < offered;
+        self.may_receive = if is_short {
+            0
+        } else {
+            self.may_receive.saturating_sub(received)
+        };
+        self.moved |= received > 0;
+    }
+
+    /// Reads into the inbox, and returns whether anything came.
+    pub(super) fn receive(&mut self) -> io::Result<bool> {
+        if self.may_receive == 0 {
+            return Ok(false);
+        }
+        let room = self.inbox.room();
+        let received = self.link.endpoint.receive(self.inbox.spare(room).into())?;
+        self.inbox.filled.end += received;
+        self.count_received(received, room);
+        Ok(received > 0)
+    }
+
+    /// Moves `position` through the destination `region` as far as bytes have come, and returns
+    /// whether it is at the end. With `updater` they are accumulated.
+    pub(super) fn absorb<'a>(
+        &mut self,
+        region: &Region,
+        position: &mut usize,
+        updater: impl Fn() -> Option<Updater<'a>>,
+    ) -> io::Result<bool> {
+        while *position < region.bytes() {
+            let (rest, buffered) = (region.bytes() - *position, self.inbox.bytes());
+            let run = long_run(region, *position).filter(|_| updater().is_none());
+            // Emptying the inbox lets the next read of a long run do without it.
+            let bytes = run.map_or(portion(rest, buffered.len()), |_| buffered.len().min(rest));
+            if bytes > 0 {
+                match updater() {
+                    Some(mut updater) => {
+                        region.accumulate(*position, buffered[..bytes].into(), &mut updater)
+                    }
+                    None => region.unpack(*position, buffered[..bytes].into()),
+                }
+                self.inbox.consume(bytes);
+                *position += bytes;
+            } else if let Some(run) = run.filter(|_| self.may_receive > 0) {
+                let run = run.slice(..run.len().min(self.may_receive));
+                let received = self.link.endpoint.receive(run)?;
+                self.count_received(received, run.len());
+                *position += received;
+            } else if !self.receive()? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}

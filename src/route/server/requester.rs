@@ -1,0 +1,117 @@
+//! The origin's half of a connection: it encodes requests, and takes their replies.
+
+use std::collections::VecDeque;
+use std::io;
+
+use super::framing::Framing;
+use super::protocol::{MAX_UNANSWERED_BYTES, REPLY_BYTES, Refusal, Task};
+use crate::route::region::Region;
+use crate::route::request::{Completion, Request};
+
+struct ExpectedReply {
+    number: u64,
+    /// The length of the request's header, which the server keeps until it has replied.
+    header_bytes: usize,
+    /// Where the reply's payload goes, if it has one.
+    into: Option<Region>,
+}
+
+#[derive(Default)]
+pub(super) struct Requester {
+    expected: VecDeque<ExpectedReply>,
+    unanswered_bytes: usize,
+    applied: u64,
+    /// A request has started, so nothing else may be sent until its end.
+    pub(super) is_sending: bool,
+    /// How much of the first expected payload is here, once the start of its reply is.
+    received: Option<usize>,
+}
+
+impl Requester {
+    pub(super) fn completion(&self) -> Completion {
+        Completion {
+            applied: self.applied,
+            promised: self
+                .expected
+                .back()
+                .map_or(self.applied, |last| last.number),
+            unanswered: self.expected.front().map(|first| first.number),
+        }
+    }
+
+    pub(super) fn is_receiving(&self) -> bool {
+        self.received.is_some()
+    }
+
+    /// Whether the next request has to wait for replies.
+    pub(super) fn is_far_ahead(&self) -> bool {
+        !self.is_sending && self.unanswered_bytes >= MAX_UNANSWERED_BYTES
+    }
+
+    /// Encodes as much of `request` as there is room for, and returns whether that was all.
+    pub(super) fn post(
+        &mut self,
+        framing: &mut Framing,
+        request: &mut Request,
+    ) -> io::Result<bool> {
+        let Request {
+            task,
+            local,
+            posted,
+            ..
+        } = request;
+        let is_write = matches!(task, Task::Write { .. });
+        let into = local.region().filter(|_| !is_write);
+        let wants_reply = request.acknowledged || into.is_some();
+        let header_bytes = task.encoded_bytes();
+        if posted.is_none() {
+            if !framing.make_room(header_bytes)? {
+                return Ok(false);
+            }
+            task.encode(wants_reply, into.is_some(), |part| {
+                framing.outbox.append(part)
+            });
+        }
+        let position = posted.get_or_insert(0);
+        self.is_sending = is_write && !framing.emit(local, position)?;
+        if wants_reply && !self.is_sending {
+            let (number, into) = (request.number, into.cloned());
+            self.expected.push_back(ExpectedReply {
+                number,
+                header_bytes,
+                into,
+            });
+            self.unanswered_bytes += header_bytes;
+        }
+        Ok(!self.is_sending)
+    }
+
+    /// Takes as much of the next reply as has come, and returns whether that was all.
+    pub(super) fn take_reply(&mut self, framing: &mut Framing) -> io::Result<bool> {
+        if self.received.is_none() {
+            while framing.inbox.bytes().len() < REPLY_BYTES {
+                if !framing.receive()? {
+                    return Ok(false);
+                }
+            }
+            if let Some(refusal) = Refusal::in_reply(framing.inbox.bytes()) {
+                return Err(io::Error::other(format!(
+                    "its server refused a request: {refusal}"
+                )));
+            }
+            framing.inbox.consume(REPLY_BYTES);
+        }
+        let expected = self.expected.front();
+        let expected = expected.ok_or_else(|| io::Error::other("it sent a reply to no request"))?;
+        let position = self.received.get_or_insert(0);
+        if let Some(region) = &expected.into
+            && !framing.absorb(region, position, || None)?
+        {
+            return Ok(false);
+        }
+        (self.applied, self.received) = (expected.number, None);
+        self.unanswered_bytes -= expected.header_bytes;
+        self.expected.pop_front();
+        Ok(true)
+    }
+}

@@ -1,0 +1,263 @@
+//! The target's half of a connection: it checks requests, carries them out, and replies.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+use std::time::{Duration, Instant};
+
+use farspan_accumulate::Update;
+
+use super::framing::Framing;
+use super::protocol::{
+    MAX_UNANSWERED_BYTES, Purpose, REPLY_BYTES, Received, Refusal, RemoteSide, Task, WordOp, reply,
+};
+use crate::memory::{Arena, Key, RankBlock, Segment, Updater};
+use crate::route::region::{Payload, Region};
+use crate::route::{Action, shm};
+
+/// A checked write whose payload is arriving.
+struct IncomingWrite {
+    key: Key,
+    region: Region,
+    position: usize,
+    update: Option<Update>,
+    signal: Option<WordOp>,
+    reply: Option<PendingReply>,
+}
+
+struct PendingReply {
+    /// The length of the request's header.
+    header_bytes: usize,
+    payload: Payload,
+    /// The allocation that the payload lies in.
+    key: Option<Key>,
+}
+
+pub(super) struct Responder {
+    arena: Arc<Arena>,
+    delay: Option<Duration>,
+    /// Under `FARSPAN_SERVER_DELAY`, when the next write may start.
+    pub(super) paused_until: Option<Instant>,
+    write: Option<IncomingWrite>,
+    /// Replies wait here rather than stop the input, which may hold replies for the other half.
+    replies: VecDeque<PendingReply>,
+    unanswered_bytes: usize,
+    /// How much of the first reply's payload is sent, once the reply has started.
+    sent: Option<usize>,
+    pub(super) greeting: Option<Purpose>,
+}
+
+impl Responder {
+    pub(super) fn new(arena: Arc<Arena>, delay: Option<Duration>) -> Self {
+        Self {
+            arena,
+            delay,
+            paused_until: None,
+            write: None,
+            replies: VecDeque::new(),
+            unanswered_bytes: 0,
+            sent: None,
+            greeting: None,
+        }
+    }
+
+    pub(super) fn is_receiving(&self) -> bool {
+        self.write.is_some()
+    }
+
+    /// Whether a reply has started, so that nothing else may be sent until its end.
+    pub(super) fn is_sending(&self) -> bool {
+        self.sent.is_some()
+    }
+
+    pub(super) fn has_replies(&self) -> bool {
+        !self.replies.is_empty()
+    }
+
+    /// Carries out as much of the next request as has come, and returns whether that was all.
+    pub(super) fn take_request(&mut self, framing: &mut Framing) -> io::Result<bool> {
+        while self.write.is_none() {
+            let Some(received) = Task::decode(framing.inbox.bytes())? else {
+                if framing.receive()? {
+                    continue;
+                }
+                return Ok(false);
+            };
+            if self.is_paused(&received.task) {
+                return Ok(false);
+            }
+            framing.inbox.consume(received.header_bytes);
+            self.start(received)?;
+            if self.write.is_none() {
+                return Ok(true);
+            }
+        }
+        self.apply_write(framing)
+    }
+
+    fn is_paused(&mut self, task: &Task) -> bool {
+        let writes = matches!(task, Task::Write { .. } | Task::Atomic(_));
+        let Some(delay) = self.delay.filter(|_| writes) else {
+            return false;
+        };
+        let until = self.paused_until.unwrap_or_else(|| Instant::now() + delay);
+        self.paused_until = Some(until).filter(|&until| Instant::now() < until);
+        self.paused_until.is_some()
+    }
+
+    /// Refuses a request before any of it is carried out, or else does all but a write's payload.
+    fn start(&mut self, received: Received) -> Result<(), Refusal> {
+        let Received {
+            task,
+            wants_reply,
+            fetches,
+            header_bytes,
+        } = received;
+        // An origin stops at the limit, so it overshoots by one header at most.
+        if wants_reply && self.unanswered_bytes >= MAX_UNANSWERED_BYTES {
+            return Err(Refusal::Malformed);
+        }
+        let reply = |payload, key| {
+            let payload = if fetches { payload } else { Payload::NONE };
+            wants_reply.then_some(PendingReply {
+                header_bytes,
+                payload,
+                key,
+            })
+        };
+        let reply = match task {
+            Task::Nothing => reply(Payload::NONE, None),
+            Task::Greeting(purpose) => {
+                self.greeting = Some(purpose);
+                None
+            }
+            Task::Atomic(word) => {
+                let previous = self.atomic(&word)?;
+                let payload = match word.op.wide {
+                    true => Payload::copy_of(&previous.to_ne_bytes()),
+                    false => Payload::copy_of(&(previous as u32).to_ne_bytes()),
+                };
+                reply(payload, None)
+            }
+            Task::Release(key) => {
+                let was_last = self
+                    .arena
+                    .table()
+                    .release(key)
+                    .ok_or(Refusal::NoAllocation)?;
+                reply(Payload::copy_of(&[was_last.into()]), None)
+            }
+            Task::Read(remote) => {
+                // A load could otherwise overtake the store of an earlier request.
+                fence(Ordering::SeqCst);
+                let key = remote.key;
+                reply(
+                    Payload::InPlace(self.region(remote, Action::Get)?),
+                    Some(key),
+                )
+            }
+            Task::Write {
+                remote,
+                update,
+                signal,
+            } => {
+                signal.iter().try_for_each(|word| self.check_word(word))?;
+                self.write = Some(IncomingWrite {
+                    key: remote.key,
+                    region: self.region(
+                        remote,
+                        update.as_ref().map_or(Action::Put, Action::Accumulate),
+                    )?,
+                    position: 0,
+                    update,
+                    signal,
+                    reply: reply(Payload::NONE, None),
+                });
+                None
+            }
+        };
+        self.queue(reply);
+        Ok(())
+    }
+
+    fn apply_write(&mut self, framing: &mut Framing) -> io::Result<bool> {
+        let IncomingWrite {
+            key,
+            region,
+            position,
+            update,
+            ..
+        } = self.write.as_mut().expect("a write has started");
+        let owner = find(&self.arena, *key)?.1;
+        let updater = || {
+            Some(Updater::new(
+                &owner.stripes,
+                self.arena.base(),
+                update.as_ref()?,
+            ))
+        };
+        if !framing.absorb(region, position, updater)? {
+            return Ok(false);
+        }
+        fence(Ordering::Release);
+        let write = self.write.take().expect("a write has started");
+        match write.signal {
+            Some(word) => drop(self.atomic(&word)?),
+            // Programs also wait on words that plain puts change.
+            None if write.position <= size_of::<u64>() => owner.doorbell.ring(),
+            None => {}
+        }
+        self.queue(write.reply);
+        Ok(true)
+    }
+
+    fn queue(&mut self, reply: Option<PendingReply>) {
+        self.unanswered_bytes += reply.as_ref().map_or(0, |reply| reply.header_bytes);
+        self.replies.extend(reply);
+    }
+
+    fn region(&self, remote: RemoteSide, action: Action) -> Result<Region, Refusal> {
+        let segment = find(&self.arena, remote.key)?.0;
+        Region::requested(&self.arena, &segment, remote.offset, remote.side, action)
+            .ok_or(Refusal::OutOfBounds)
+    }
+
+    fn check_word(&self, word: &WordOp) -> Result<(), Refusal> {
+        let segment = find(&self.arena, word.key)?.0;
+        crate::route::transfer::check_word(word.offset, word.op.bytes(), segment.bytes)
+            .map_err(|_| Refusal::OutOfBounds)
+    }
+
+    fn atomic(&self, word: &WordOp) -> Result<u64, Refusal> {
+        let (segment, owner) = find(&self.arena, word.key)?;
+        shm::requested_atomic(&self.arena, (&segment, owner), word.offset, &word.op)
+            .ok_or(Refusal::OutOfBounds)
+    }
+
+    /// Encodes as many replies as there is room for.
+    pub(super) fn send_replies(&mut self, framing: &mut Framing) -> io::Result<()> {
+        while let Some(next) = self.replies.front() {
+            // A read that has waited must not touch an allocation that was freed meanwhile.
+            next.key.map(|key| find(&self.arena, key)).transpose()?;
+            if self.sent.is_none() {
+                if !framing.make_room(REPLY_BYTES)? {
+                    break;
+                }
+                framing.outbox.append(&reply(None));
+            }
+            if !framing.emit(&next.payload, self.sent.get_or_insert(0))? {
+                break;
+            }
+            self.sent = None;
+            self.unanswered_bytes -= next.header_bytes;
+            self.replies.pop_front();
+        }
+        Ok(())
+    }
+}
+
+/// A live allocation and its owner.
+fn find(arena: &Arena, key: Key) -> Result<(Segment, &RankBlock), Refusal> {
+    arena.table().find(key).ok_or(Refusal::NoAllocation)
+}

@@ -1,0 +1,106 @@
+//! One end of a connection. Posting never waits: an endpoint takes the work, or says that it is
+//! full. After an error it is only dropped, and from then on it touches none of its work's memory.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+
+use crate::memory::{Key, Span};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Interest {
+    /// Incoming bytes, or completions.
+    Read,
+    /// Those, or room to post.
+    ReadWrite,
+}
+
+/// How to learn that an endpoint can do more.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Readiness {
+    /// It can already.
+    Now,
+    /// Its waker is called, or its descriptor, if it has one, becomes ready in this way and stays
+    /// so until the next `arm`, or until there is nothing to do.
+    Event(Interest),
+    /// Only by trying again.
+    Poll,
+}
+
+pub(crate) trait Endpoint: Send {
+    /// Once it has a descriptor, it keeps that one.
+    fn descriptor(&self) -> Option<BorrowedFd<'_>>;
+
+    /// Called before the caller stops polling. It need not be called while the caller spins.
+    fn arm(&mut self, interest: Interest) -> io::Result<Readiness>;
+}
+
+/// An ordered, reliable stream of bytes in both directions.
+pub(crate) trait MessageEndpoint: Endpoint {
+    /// Takes what it can of `parts`, in order, and returns how many bytes that was. They are not
+    /// read after the call, and not both empty.
+    fn send(&mut self, parts: [Span; 2]) -> io::Result<usize>;
+
+    /// Fills the start of `into`, which is not empty, and returns how many bytes came. If the other
+    /// end has closed in good order, and the transport can tell, the error is `UnexpectedEof`.
+    fn receive(&mut self, into: Span) -> io::Result<usize>;
+
+    /// Moves along what `send` has taken, and says whether all of it arrives without further calls.
+    fn flush(&mut self) -> io::Result<bool> {
+        Ok(true)
+    }
+}
+
+/// What one piece of direct work may hold. It comes from the devices at both ends.
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    /// A write of one piece up to this long may be inline.
+    pub(crate) inline_bytes: usize,
+    /// The most scatter entries of a write, and of a read. At least 1.
+    pub(crate) write_pieces: usize,
+    pub(crate) read_pieces: usize,
+    pub(crate) work_bytes: usize,
+}
+
+/// Local memory of direct work.
+#[derive(Clone, Copy)]
+pub(crate) struct Piece {
+    /// It stays valid until the work is complete or the endpoint is dropped. If the work is inline,
+    /// only until the next `flush` returns.
+    pub(crate) memory: Span<'static>,
+    /// From its [`Registration`](super::Registration), if it needs one.
+    pub(crate) key: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Verb {
+    Read,
+    Write,
+    InlineWrite,
+}
+
+/// A read or write of consecutive remote bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Work<'a> {
+    pub(crate) verb: Verb,
+    /// None is empty.
+    pub(crate) local: &'a [Piece],
+    /// An exposed allocation of the endpoint's node.
+    pub(crate) allocation: Key,
+    pub(crate) offset: usize,
+}
+
+/// Reads and writes that need no CPU at the target. Work is numbered from 1 as it is taken.
+pub(crate) trait DirectEndpoint: Endpoint {
+    /// `None` until it is connected.
+    fn limits(&mut self) -> io::Result<Option<Limits>>;
+
+    /// Takes `work`, or returns false because the queue is full or the allocation's remote key has
+    /// yet to arrive. Then a completion or the waker tells when to try again.
+    fn post(&mut self, work: Work) -> io::Result<bool>;
+
+    /// Starts all that has been posted. Its completion then shows in `poll` without further posts.
+    fn flush(&mut self) -> io::Result<()>;
+
+    /// The highest number up to which all work is complete.
+    fn poll(&mut self) -> io::Result<u64>;
+}
