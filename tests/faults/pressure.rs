@@ -1,5 +1,7 @@
 //! Floods, tight limits, and leaks.
 
+use std::fs::File;
+
 use farspan::{Error, Result, Team};
 use rustix::process::Resource;
 
@@ -11,10 +13,12 @@ pub fn checks() -> Vec<Check> {
         Check::new("head_on", 2, &["tcp"], head_on),
         Check::new("address_space", 3, &["shm", "tcp"], address_space),
         Check::new("descriptors::below_the_hard_limit", 2, &["tcp"], || {
-            many_contexts(512)
+            few_descriptors(512)
         }),
-        Check::new("descriptors::exhausted", 2, &["tcp"], || many_contexts(64))
-            .judged_by(|job| job.run().assert_failed(&["ulimit -n"])),
+        Check::new("descriptors::exhausted", 2, &["tcp"], || {
+            few_descriptors(64)
+        })
+        .judged_by(|job| job.run().assert_failed(&["ulimit -n"])),
         Check::new("memory_scanned", 3, &["mixed"], memory_scanned),
         Check::new("cycles", 3, &["mixed"], cycles),
     ]
@@ -100,15 +104,15 @@ pub fn fill_until_refused(world: &Team, limit: usize, cause: &str) -> Result<()>
     world.allocate::<u8>(LEN / 2).map(drop)
 }
 
-/// Each rank needs 200 descriptors, under a soft limit of 64.
-fn many_contexts(hard_limit: u64) {
+/// The program has used up its soft limit when a bulk transfer needs a new connection.
+fn few_descriptors(hard_limit: u64) {
+    const LEN: usize = 1 << 20;
     check::set_limit(Resource::Nofile, 64, hard_limit);
     check::run(|world| {
-        let (word, peer) = (world.allocate::<u64>(1)?, 1 - world.rank());
-        let contexts: Vec<_> = (0..100).map(|_| world.new_context()).collect();
-        for (count, context) in (0..).zip(&contexts) {
-            assert_eq!(context.fetch_add(word.at(peer, 0)?, 1)?, count);
-        }
+        let (window, peer) = (world.allocate::<u8>(LEN)?, 1 - world.rank());
+        let _files: Vec<_> = (0..64).flat_map(|_| File::open("/dev/null")).collect();
+        world.put(window.at(peer, ..)?, &vec![1; LEN])?;
+        assert_eq!(world.get_value(window.at(peer, LEN - 1)?)?, 1);
         world.barrier()
     });
 }

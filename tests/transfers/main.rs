@@ -3,6 +3,7 @@
 mod completion;
 mod handles;
 mod layouts;
+mod progress;
 mod refusals;
 #[path = "../support/mod.rs"]
 mod support;
@@ -32,6 +33,18 @@ fn main() -> std::process::ExitCode {
                 windows::sizes_may_differ_or_be_zero,
                 windows::an_impossible_request_fails_everywhere,
                 windows::dropped_windows_return_their_memory,
+            ],
+        ),
+        Suite::cases(
+            "background",
+            &[3],
+            cases![
+                progress::a_stopped_target_holds_up_only_its_own_work,
+                progress::gets_finish_while_the_program_sleeps,
+                progress::writes_leave_without_a_wait,
+                progress::small_operations_pass_bulk_transfers,
+                progress::contexts_leave_no_descriptors,
+                progress::an_idle_job_sleeps,
             ],
         ),
         Suite::cases(
