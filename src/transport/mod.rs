@@ -1,6 +1,14 @@
 //! Transports move bytes between nodes. Each declares what it can do, and knows nothing of what
 //! the bytes mean. No method of a transport or an endpoint waits for another process.
 
+#![cfg_attr(
+    not(all(feature = "mpi", feature = "rdma")),
+    allow(
+        dead_code,
+        reason = "parts of the interface serve transports that are not built"
+    )
+)]
+
 mod endpoint;
 
 use std::collections::VecDeque;

@@ -49,7 +49,7 @@ pub fn gets_finish_while_the_program_sleeps(world: &Team) -> Result<()> {
 
 pub fn writes_leave_without_a_wait(world: &Team) -> Result<()> {
     let (window, (last, _)) = (world.allocate::<u64>(BULK + 3)?, last_rank(world)?);
-    let own = window.local_ptr().cast::<u64>();
+    let own = window.as_ptr(world.rank()).expect("its own").cast::<u64>();
     if world.rank() == 0 {
         let (ones, other) = (vec![1; BULK], world.new_context());
         world.scope(|scope| {
