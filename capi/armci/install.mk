@@ -1,19 +1,21 @@
+# ARMCI: the headers, libarmci, and the files for CMake.
+
 PACKAGES += farspan-armci
 
-ARMCI_FILL_IN = sed -e 's|@PREFIX@|$(abspath $(PREFIX))|; s|@MPI_NAME@|$(MPI_NAME)|' \
-	-e 's|@VERSION@|$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)|' \
-	-e 's|@STATIC_LIBS@|$(if $(filter rdma,$(FEATURES)),-lrdmacm -libverbs )-lpthread -ldl -lm|'
+# Only cargo knows whether it is out of date.
+$(BUILT)/libarmci.a: all ;
+$(OBJECTS)/armci.o: $(BUILT)/libarmci.a
+
+$(OBJECTS)/armci.exported: $(wildcard capi/armci/include/*.h)
+	mkdir -p $(@D)
+	$(MPICC) -E -x c capi/armci/include/armcix.h | grep -Eio '\<p?armcix?_\w+ *\(' | tr -d ' (' >$@
 
 .PHONY: install-armci
 install: install-armci
-install-armci: all
-	install -d "$(ROOT)/include" "$(ROOT)/lib/pkgconfig" "$(ROOT)/lib/cmake/ARMCI"
+install-armci: $(OBJECTS)/libarmci.a $(OBJECTS)/libarmci.so.$(ABI_VERSION)
+	$(call install_library,armci,ARMCI,mpi)
 	install -m 644 capi/armci/include/*.h "$(ROOT)/include"
-	install $(BUILT)/libarmci.so "$(ROOT)/lib"
-# A profiler's wrappers take the place of weak names.
-	objcopy --wildcard -W 'ARMCI*' -W 'armci_*' -R .llvmbc -R .llvmcmd \
-		$(BUILT)/libarmci.a "$(ROOT)/lib/libarmci.a"
-	$(ARMCI_FILL_IN) capi/armci/package/armci.pc.in >"$(ROOT)/lib/pkgconfig/armci.pc"
-	for name in ARMCIConfig ARMCIConfigVersion; do \
-		$(ARMCI_FILL_IN) capi/armci/package/$$name.cmake.in >"$(ROOT)/lib/cmake/ARMCI/$$name.cmake"; \
+	install -d "$(ROOT)/lib/cmake/ARMCI"
+	for file in capi/armci/package/*.cmake.in; do \
+		$(FILL_IN) $$file >"$(ROOT)/lib/cmake/ARMCI/$$(basename $$file .in)"; \
 	done

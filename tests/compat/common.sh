@@ -40,8 +40,7 @@ c_interface() {
     echo
 }
 
-# Lists the installed files, but for a shared library's own, whose name has the version in it.
-installed_files() { (cd "$prefix" && find . ! -type d ! -name '*.so.*.*' | sort); }
+installed_files() { (cd "$prefix" && find . ! -type d | sort); }
 
 # exported LIBRARY
 exported() {

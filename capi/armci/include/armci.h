@@ -27,6 +27,17 @@
     FARSPAN_ARMCI_EXTERN result name parameters; \
     FARSPAN_ARMCI_EXTERN result p##name parameters
 
+/* Tells the library which mpi.h this file saw, since the size of ARMCI_Group depends on it. */
+#if defined(OPEN_MPI)
+#define FARSPAN_COMPILED_WITH farspan_compiled_with_open_mpi
+#elif defined(MPICH_VERSION)
+#define FARSPAN_COMPILED_WITH farspan_compiled_with_mpich
+#endif
+#if defined(FARSPAN_COMPILED_WITH) && defined(__GNUC__)
+FARSPAN_ARMCI_EXTERN char FARSPAN_COMPILED_WITH __attribute__((weak, visibility("default")));
+char FARSPAN_COMPILED_WITH = 0;
+#endif
+
 /* ---- Types ---- */
 
 typedef long armci_size_t;
