@@ -28,7 +28,7 @@ $(OBJECTS)/%.o: $(OBJECTS)/%.exported $(OBJECTS)/mpi_check.o
 	sed 's/^/--require-defined=/' $< >$@.options
 	$(LD) -r --force-group-allocation @$@.options -o $@ $(filter %.o,$^) $(filter %.a,$^)
 	objcopy --keep-global-symbols $< -R .llvmbc -R .llvmcmd $@
-	objcopy --wildcard $(foreach name,ARMCI* armci_* ompi_* OMPI_* MPIR_* MPI_*_c2f MPI_*_f2c,-W '$(name)') $@
+	objcopy --wildcard $(foreach name,ARMCI* armci_* ompi_* OMPI_* MPIR_* MPI_*_c2f MPI_*_f2c MPI_UNWEIGHTED,-W '$(name)') $@
 
 $(OBJECTS)/lib%.a: $(OBJECTS)/%.o
 	$(AR) rcs $@ $<

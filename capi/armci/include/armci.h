@@ -101,6 +101,9 @@ FARSPAN_ARMCI(int, ARMCI_Finalize, (void));
 FARSPAN_ARMCI(void, ARMCI_Cleanup, (void));
 /* Prints the message and ends the job. */
 FARSPAN_ARMCI(void, ARMCI_Error, (const char *message, int code));
+/* The same, under the names that ComEx has. */
+farspan_armci(void, armci_die, (const char *message, int code));
+farspan_armci(void, armci_die2, (const char *message, int code, int second_code));
 
 /* ---- Memory ---- */
 
@@ -227,8 +230,10 @@ FARSPAN_ARMCI(int, ARMCI_WaitAll, (void));
 
 /* ---- Synchronization ---- */
 
-/* Completes the caller's operations, waited for or not, at one target or at all. */
+/* Completes the caller's operations, waited for or not, at one target, at the members of a group that
+ * it belongs to, or at all. */
 FARSPAN_ARMCI(void, ARMCI_Fence, (int target));
+FARSPAN_ARMCI(void, ARMCI_GroupFence, (ARMCI_Group *group));
 FARSPAN_ARMCI(void, ARMCI_AllFence, (void));
 /* Collective. ARMCI_AllFence, and then a wait for all ranks. */
 FARSPAN_ARMCI(void, ARMCI_Barrier, (void));
@@ -269,10 +274,13 @@ FARSPAN_ARMCI(void, ARMCI_Group_get_world, (ARMCI_Group *group));
 
 /* ---- Nodes ----
  *
- * A node is the ranks that share memory. Nodes are numbered in the order of their first ranks. A
- * negative `node` is the caller's. */
+ * In these headers a node is a run of consecutive ranks that share memory, and all nodes have the
+ * same size, as Global Arrays needs: the largest that the placement allows, which may be 1. So a
+ * host may hold several; transfers between them still use shared memory. Nodes are numbered in the
+ * order of their ranks. A negative `node` is the caller's. */
 
 FARSPAN_ARMCI(int, ARMCI_Same_node, (int target));
+farspan_armci(int, armci_sameclusnode, (int target));
 farspan_armci(int, armci_domain_count, (armci_domain_t domain));
 farspan_armci(int, armci_domain_my_id, (armci_domain_t domain));
 farspan_armci(int, armci_domain_id, (armci_domain_t domain, int target));

@@ -1,6 +1,6 @@
 //! Groups: a team for the library's own collectives, and a communicator for the program's.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -10,7 +10,7 @@ use farspan::{Result, Team};
 
 use crate::argument::{self, Pointer};
 use crate::comm::{self, Comm};
-use crate::domain::{Nodes, Scope};
+use crate::domain::{Domains, Scope};
 
 /// A pointer to an `ARMCI_Group`.
 pub type GroupHandle = Pointer<Description>;
@@ -49,9 +49,9 @@ impl Description {
 struct Membership {
     comm: Comm,
     all: Team,
-    /// The members on this node, unless the caller is the only one.
+    /// The members in this domain, unless the caller is the only one.
     node: Option<Team>,
-    /// The first member on each node, if this is one of them and not the only one.
+    /// The first member in each domain, if this is one of them and not the only one.
     masters: Option<Team>,
     is_master: bool,
 }
@@ -81,21 +81,23 @@ impl Group {
     }
 
     /// Collective over `all`, whose ranks are those of `comm`.
-    fn joined(all: Team, comm: Comm) -> Result<Self> {
+    fn joined(all: Team, comm: Comm, domains: Domains) -> Result<Self> {
+        let world_ranks: Box<[c_int]> = world_ranks(&all)?.into();
+        let homes = world_ranks.iter().map(|&rank| domains.holding(rank));
+        let homes: Vec<usize> = homes.collect::<Result<_>>()?;
+        let is_master = !homes[..all.rank()].contains(&domains.own());
+        let count = BTreeSet::from_iter(homes).len();
         // A call on a scope involves only that scope, so it is too late to split then.
-        let nodes = Nodes::of(&all)?;
-        let is_master = nodes.neighbours()[0] as usize == all.rank();
-        let (node, masters) = if nodes.count() == 1 {
+        let (node, masters) = if count == 1 {
             (Some(all.clone()), None)
-        } else if nodes.count() == all.size() {
+        } else if count == all.size() {
             (None, Some(all.clone()))
         } else {
             (
-                Some(all.node_team()?),
+                all.split(Some(domains.own()), 0)?,
                 all.split(is_master.then_some(0), 0)?,
             )
         };
-        let world_ranks = world_ranks(&all)?.into();
         Ok(Self::new(
             world_ranks,
             Some(Membership {
@@ -176,6 +178,7 @@ fn world_ranks(team: &Team) -> Result<Vec<c_int>> {
 
 pub struct Groups {
     pub world: Arc<Group>,
+    pub domains: Domains,
     /// Makes communicators. Programs never see it, so their messages cannot get in the way.
     pub factory: Comm,
     /// By serial number.
@@ -186,8 +189,10 @@ pub struct Groups {
 impl Groups {
     /// Collective over `world`, whose ranks are those of `parent`.
     pub fn new(world: &Team, parent: Comm) -> Result<Self> {
-        let world = Arc::new(Group::joined(world.clone(), parent.duplicate())?);
+        let domains = Domains::of(world)?;
+        let world = Arc::new(Group::joined(world.clone(), parent.duplicate(), domains)?);
         Ok(Self {
+            domains,
             factory: parent.duplicate(),
             live: Mutex::new([(world.serial, world.clone())].into()),
             default: Mutex::new(world.clone()),
@@ -234,7 +239,7 @@ impl Groups {
             comm.all_gather(mine, all);
             Ok(())
         })?;
-        self.register(Group::joined(team, comm)?, handle)
+        self.register(Group::joined(team, comm, self.domains)?, handle)
     }
 
     /// Collective over `parent`.
@@ -251,7 +256,7 @@ impl Groups {
             return self.register(Group::new(Box::default(), None), handle);
         };
         let comm = self.factory.include(&world_ranks(&team)?);
-        self.register(Group::joined(team, comm)?, handle)
+        self.register(Group::joined(team, comm, self.domains)?, handle)
     }
 
     /// Collective over the members.

@@ -7,7 +7,6 @@ use farspan::{Options, Result, Team};
 
 use crate::argument;
 use crate::comm::{self, Comm};
-use crate::domain::Nodes;
 use crate::group::Groups;
 use crate::memory::Memory;
 use crate::mutex::Locks;
@@ -20,7 +19,6 @@ pub struct Library {
     pub memory: Memory,
     pub locks: Locks,
     pub groups: Groups,
-    pub nodes: Nodes,
     pub notifications: Notifications,
     job: Job,
 }
@@ -71,7 +69,6 @@ impl Library {
             // SAFETY: a reference lasts for one call, and no thread frees what another addresses.
             memory: Memory::new(team, || unsafe { AddressMap::new() })?,
             locks: Locks::default(),
-            nodes: Nodes::of(team)?,
             notifications: Notifications::new(team)?,
             job,
         })

@@ -1,4 +1,5 @@
-/* What the test programs share. Their first two arguments are the numbers of ranks and of nodes. */
+/* What the test programs share. Their first two arguments are the numbers of ranks, and of
+ * the nodes that the library should report. */
 #ifndef CHECK_H
 #define CHECK_H
 

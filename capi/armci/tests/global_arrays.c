@@ -133,11 +133,8 @@ static void mirrored_array(void) {
     NGA_Acc(array, first, last, all, width, &one);
     GA_Sync();
     check_multiple(array, GA_Cluster_nprocs(GA_Cluster_nodeid()));
-    /* Global Arrays can merge only copies that are divided alike. */
-    if (ranks % nodes == 0) {
-        GA_Merge_mirrored(array);
-        check_multiple(array, ranks);
-    }
+    GA_Merge_mirrored(array);
+    check_multiple(array, ranks);
     GA_Destroy(array);
 }
 

@@ -63,6 +63,8 @@ int main(int argc, char **argv) {
     pass_round(me, ranks);
     if (me == ranks - 1) {
         if (!strcmp(way, "error")) ARMCI_Error("no convergence", 7);
+        if (!strcmp(way, "die")) armci_die("no basis", 5);
+        if (!strcmp(way, "die2")) armci_die2("no basis", 6, -1);
         if (!strcmp(way, "abort")) armci_msg_abort(0);
         if (!strcmp(way, "fault")) ARMCI_PutValueInt(1, &argc, 0);
     }

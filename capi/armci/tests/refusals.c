@@ -48,6 +48,7 @@ static _Thread_local int is_expected;
     X(ARMCI_Rmw, (4, local, remote, 1, target), "operation 4") \
     X(ARMCI_Rmw, (ARMCI_SWAP_LONG, local, remote + 4, 1, target), "align") \
     X(ARMCI_Fence, (ranks), "no rank 2") \
+    X(ARMCI_GroupFence, (&gone), "freed") \
     X(ARMCI_Lock, (1, target), "no mutex 1 on rank 1") \
     X(ARMCI_Lock, ((ARMCI_Lock(0, me), 0), me), "holds the mutex already") \
     X(ARMCI_Unlock, (0, target), "does not hold") \

@@ -68,7 +68,7 @@ exports! { unsafe "p":
         scope: c_int, buffer: Address, bytes: c_int, root: c_int, group: GroupHandle,
     ) = broadcast(&*find(group)?, Scope::new(scope)?, array!(buffer, bytes), root);
     fn armci_msg_clus_brdcst(buffer: Address, bytes: c_int) = {
-        let master = Library::get()?.nodes.neighbours()[0];
+        let master = Library::get()?.groups.domains.master();
         broadcast(world()?, Scope::Node, array!(buffer, bytes), master)
     };
     fn armci_grp_clus_brdcst(

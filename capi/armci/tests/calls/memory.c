@@ -1,4 +1,4 @@
-/* Allocation, and the truth about nodes. */
+/* Allocation, and what is said about nodes. */
 #include "calls.h"
 
 static void parts_may_be_empty(void) {
@@ -44,6 +44,23 @@ static void neighbours_memory_can_be_dereferenced(void) {
     EACH(rank, ranks) EQUAL(AT(int, me)[rank], ARMCI_Same_node(rank) ? rank + 1 : 0);
 }
 
+/* However small the nodes that are reported, ranks on a real one still share memory. */
+static void real_neighbours_share_memory(void) {
+    const char *setting = getenv("FARSPAN_RANKS_PER_NODE");
+    int per_node = setting ? atoi(setting) : ranks, place, first = me, firsts[MOST_RANKS];
+    MPI_Comm host, node;
+    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, me, MPI_INFO_NULL, &host);
+    MPI_Comm_rank(host, &place);
+    MPI_Comm_split(host, place / per_node, me, &node);
+    MPI_Bcast(&first, 1, MPI_INT, 0, node);
+    MPI_Allgather(&first, 1, MPI_INT, firsts, 1, MPI_INT, MPI_COMM_WORLD);
+    EACH(rank, ranks) if (firsts[rank] == first) AT(int, rank)[me] = 1;
+    ARMCI_Barrier();
+    EACH(rank, ranks) EQUAL(AT(int, me)[rank], firsts[rank] == first);
+    MPI_Comm_free(&node);
+    MPI_Comm_free(&host);
+}
+
 static void domains_agree_with_each_other(void) {
     const armci_domain_t smp = ARMCI_DOMAIN_SMP;
     int own = armci_domain_my_id(smp), node_of[MOST_RANKS], listed = 0;
@@ -52,6 +69,9 @@ static void domains_agree_with_each_other(void) {
         EQUAL(armci_domain_id(smp, rank), node_of[rank]);
         EQUAL(armci_domain_same_id(smp, rank), node_of[rank] == own);
         EQUAL(ARMCI_Same_node(rank), node_of[rank] == own);
+        EQUAL(armci_sameclusnode(rank), node_of[rank] == own);
+        /* Global Arrays needs nodes of one size, whose ranks are consecutive. */
+        EQUAL(node_of[rank], rank / (ranks / nodes));
     }
     EACH(node, nodes) {
         int local_rank = 0;
@@ -78,6 +98,7 @@ const Case memory_cases[] = {
     CASE(parts_may_be_empty),
     CASE(many_allocations_are_told_apart),
     CASE(neighbours_memory_can_be_dereferenced),
+    CASE(real_neighbours_share_memory),
     CASE(domains_agree_with_each_other),
     CASE(an_owners_address_works_for_others),
     END,

@@ -62,11 +62,13 @@ static void every_way_to_wait_completes_gets(void) {
 }
 
 static void fences_cover_unwaited_writes(void) {
-    EACH(round, 4) {
+    ARMCI_Group world;
+    ARMCI_Group_get_world(&world);
+    EACH(round, 6) {
         fill(round + 1);
         ARMCI_NbPut(block, window[next], sizeof block, next, NULL);
         ARMCI_NbPutValueLong(-round, AT(long, next) + LONGS, next, NULL);
-        round % 2 ? ARMCI_Fence(next) : ARMCI_AllFence();
+        round % 3 == 2 ? ARMCI_GroupFence(&world) : round % 3 ? ARMCI_Fence(next) : ARMCI_AllFence();
         MPI_Barrier(MPI_COMM_WORLD);
         check_all(window[me], round + 1);
         EQUAL(AT(long, me)[LONGS], -round);
