@@ -72,6 +72,10 @@ pub enum Error {
     /// An argument that is wrong in a way that no other variant describes.
     #[error("{0}")]
     Invalid(String),
+    /// The members of a team did not make the same collective call, or two threads of one member
+    /// made calls at once. Every member gets it, and the team's later collectives may too.
+    #[error("collective mismatch: {0}")]
+    Mismatch(String),
     /// The job could not start.
     #[error("cannot start: {0}")]
     Start(String),

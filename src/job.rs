@@ -91,7 +91,10 @@ impl Job {
     /// good for nothing afterwards but to be dropped.
     pub fn finish(&self) -> Result<()> {
         self.world.runtime().quiesce()?;
-        self.world.meet("the end of the job")?;
+        // A program that has handled a mismatch on the world still meets the others in `stop`.
+        if !self.world.has_failed() {
+            self.world.meet("the end of the job")?;
+        }
         let runtime = self.world.runtime();
         (runtime.boot).with_timeout(runtime.options.timeout, "end the job", || runtime.stop())
     }

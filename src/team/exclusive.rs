@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use farspan_accumulate::Element;
 
-use super::{Call, Collective, Team};
+use super::{Call, Collective, Misuse, Team};
 use crate::access::Allocation;
 use crate::{Error, Result, Window};
 
@@ -77,7 +77,14 @@ impl Team {
     /// Runs `body` between two meetings of `call`, at which no member has an operation under way.
     /// `body` may call other collectives.
     pub(crate) fn exclusively<R>(&self, call: Call, body: impl FnOnce() -> R) -> Result<R> {
-        self.begin(call)?.quiesce()?;
+        let met = self.begin(call)?.quiesce();
+        if let Err(error) = met {
+            // After any other fault, some members may have seen this one arrive, and gone on.
+            return match self.shared.failure.get() {
+                Some((Misuse::DifferentCalls, _)) => Err(error),
+                _ => self.abort(&error.to_string()),
+            };
+        }
         // Going on without the second meeting would let this rank write what others still borrow.
         let result = catch_unwind(AssertUnwindSafe(body))
             .unwrap_or_else(|_| self.abort(&format!("panicked inside {call}")));

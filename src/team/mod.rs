@@ -7,10 +7,10 @@ mod split;
 mod subset;
 
 use std::ops::Deref;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use collective::Schedule;
 pub(crate) use collective::{Call, Collective, untyped};
+use collective::{Misuse, Schedule};
 pub use subset::SubsetTeams;
 
 use crate::access::Allocation;
@@ -20,7 +20,7 @@ use crate::{Context, Error, Result, Window};
 
 /// An ordered set of ranks. [`run`](crate::run) hands out the world, from which others are made.
 ///
-/// The members call a team's collectives in the same order. It dereferences to the rank's default
+/// The members call a team's collectives in the same order, each from one thread at a time. It dereferences to the rank's default
 /// [`Context`], numbered by this team, which has the one-sided operations. A clone is the same
 /// team, and dropping one is not collective.
 #[derive(Clone)]
@@ -35,6 +35,8 @@ struct TeamState {
     workspace: Window<u8>,
     /// Locked for the whole of a collective call.
     schedule: Mutex<Schedule>,
+    /// Why the team's collectives no longer work, and the report for the program.
+    failure: OnceLock<(Misuse, String)>,
 }
 
 impl Deref for Team {
@@ -76,13 +78,19 @@ impl Team {
         let shared = Arc::new(TeamState {
             workspace: Window::new(workspace),
             schedule: Mutex::new(Schedule::new(&context)),
+            failure: OnceLock::new(),
         });
         Self { context, shared }
     }
 
     /// A [`sync`](Self::sync) that matches only others of the same `name`.
     pub(crate) fn meet(&self, name: &'static str) -> Result<()> {
-        self.begin(Call::named(name))?.sync()
+        self.begin_in_turn(Call::named(name))?.sync()
+    }
+
+    /// Whether a collective of this team has returned [`Error::Mismatch`] on this rank.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.shared.failure.get().is_some()
     }
 
     /// Collective over the job, whose world this is. The ranges that were adopted at its start.

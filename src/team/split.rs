@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 
 use super::allocate::NewPart;
-use super::{Call, Team};
+use super::{Call, Collective, Team};
 use crate::route::Group;
 use crate::{Context, Error, Result};
 
@@ -25,45 +25,47 @@ impl Context {
     }
 }
 
-impl Team {
-    /// Collective. The team of the members that gave the same `colour`, ordered by `key` and then
-    /// by their rank here. A member that gives no colour joins none.
-    pub fn split(&self, colour: Option<usize>, key: i64) -> Result<Option<Team>> {
-        self.split_as(Call::named("split"), colour, key)
-    }
-
-    fn split_as(&self, call: Call, colour: Option<usize>, key: i64) -> Result<Option<Team>> {
+impl Collective<'_> {
+    fn split(&mut self, colour: Option<usize>, key: i64) -> Result<Option<Team>> {
+        let parent = self.team;
         let mine = ColourAndKey {
             joins: colour.is_some().into(),
             colour: colour.unwrap_or(0) as u64,
             key,
         };
-        let mut collective = self.begin(call)?;
-        let choices = collective.all_gather(mine)?;
-        self.runtime().reclaim()?;
+        let choices = self.all_gather(mine)?;
+        parent.runtime().reclaim()?;
         let joins_mine = |&rank: &usize| {
             colour.is_some() && (choices[rank].joins, choices[rank].colour) == (1, mine.colour)
         };
-        let mut members: Vec<usize> = (0..self.size()).filter(joins_mine).collect();
+        let mut members: Vec<usize> = (0..parent.size()).filter(joins_mine).collect();
         members.sort_by_key(|&rank| choices[rank].key);
 
         let context = colour.map(|_| {
             let world_ranks = members
                 .iter()
-                .map(|&rank| self.group.members[rank].world_rank as usize);
-            self.for_members(world_ranks)
+                .map(|&rank| parent.group.members[rank].world_rank as usize);
+            parent.for_members(world_ranks)
         });
         let workspace = context
             .as_ref()
             .map_or(NewPart::zeroed(), NewPart::workspace);
-        let all = collective.all_gather(workspace)?;
-        workspace.check(&all, self)?;
+        let all = self.all_gather(workspace)?;
+        workspace.check(&all, parent)?;
         Ok(context.map(|context| {
             Team::new(NewPart::join(
                 &context,
                 members.iter().map(|&rank| all[rank]),
             ))
         }))
+    }
+}
+
+impl Team {
+    /// Collective. The team of the members that gave the same `colour`, ordered by `key` and then
+    /// by their rank here. A member that gives no colour joins none.
+    pub fn split(&self, colour: Option<usize>, key: i64) -> Result<Option<Team>> {
+        self.begin_in_turn(Call::named("split"))?.split(colour, key)
     }
 
     /// See [`crate::raw::assemble`].
@@ -88,7 +90,8 @@ impl Team {
 
     fn split_all(&self, call: Call, colour: usize) -> Result<Team> {
         Ok(self
-            .split_as(call, Some(colour), 0)?
+            .begin_in_turn(call)?
+            .split(Some(colour), 0)?
             .expect("a member with a colour joins a team"))
     }
 
@@ -118,11 +121,8 @@ impl Team {
             }
         }
         let place = ranks.iter().position(|&rank| rank == self.rank());
-        let team = self.split_as(
-            Call::named("include"),
-            place.map(|_| ranks[0]),
-            place.unwrap_or(0) as i64,
-        )?;
+        let mut collective = self.begin_in_turn(Call::named("include"))?;
+        let team = collective.split(place.map(|_| ranks[0]), place.unwrap_or(0) as i64)?;
         let world_ranks = |team: &Team| {
             team.group
                 .members
@@ -134,10 +134,15 @@ impl Team {
             .iter()
             .map(|&rank| self.group.members[rank].world_rank)
             .collect();
-        if let Some(got) = team.as_ref().map(world_ranks).filter(|got| *got != wanted) {
-            self.abort(&format!("collective mismatch: this rank listed ranks {wanted:?} for a team, but {got:?} joined"));
+        let got = team.as_ref().map(world_ranks).filter(|got| *got != wanted);
+        let rank = self.world_rank(self.rank())?;
+        let complaint = got.map(|got| {
+            format!("rank {rank} listed ranks {wanted:?} for a team, but {got:?} joined")
+        });
+        match collective.first_text(complaint.as_deref())? {
+            Some(complaint) => Err(Error::Mismatch(complaint)),
+            None => Ok(team),
         }
-        Ok(team)
     }
 
     /// Collective. The team of the `size` ranks `start`, `start + stride` and so on; `None` for

@@ -42,6 +42,14 @@ fn main() -> std::process::ExitCode {
             cases![patches::a_patch_takes_one_transfer_for_each_owner],
         )
         .with("FARSPAN_STATS", "1"),
+        Suite::cases(
+            "misuse",
+            &[2, 3],
+            cases![
+                refusals::ranks_must_make_the_same_call,
+                refusals::a_program_cannot_imitate_an_array,
+            ],
+        ),
         Suite::cases("mismatched", &[2], cases![refusals::writing_meets_reading])
             .judged_by(|job| job.run().assert_failed(&["collective mismatch"])),
     ])

@@ -89,3 +89,62 @@ pub fn writing_meets_reading(world: &Team) -> Result<()> {
     }
     Ok(())
 }
+
+/// Every rank gets an error that names both calls, and no array changes.
+pub fn ranks_must_make_the_same_call(world: &Team) -> Result<()> {
+    type Matrix = GlobalArray<f64, farspan::array::ndarray::Ix2>;
+    type Call = fn(&mut Matrix, &[Matrix; 2]) -> Result<()>;
+    let copy: Call = |array, others| array.copy_from(&others[0]);
+    let cases: [(Call, _); 5] = [
+        (|array, _| array.fill(1.0), "called fill"),
+        (|array, _| array.with_local(|_| Ok(())), "called with_local"),
+        (|array, others| array.add(1.0, &others[0]), "called add"),
+        (
+            |array, others| array.transpose_from(&others[0]),
+            "called transpose_from",
+        ),
+        // The second of these belongs to another team, and has another shape.
+        (|array, others| array.copy_from(&others[1]), "other arrays"),
+    ];
+    for (odd_call, phrase) in cases {
+        let team = world.split(Some(0), 0)?.expect("it has a colour");
+        let mut array = GlobalArray::new(&team, [4, 4])?;
+        let mut others = [
+            GlobalArray::new(&team, [4, 4])?,
+            GlobalArray::new(world, [4, 5])?,
+        ];
+        others[0].fill(2.0)?;
+        let call = if world.rank() == world.size() - 1 {
+            odd_call
+        } else {
+            copy
+        };
+        let report = call(&mut array, &others).unwrap_err().to_string();
+        assert!(
+            report.contains(phrase) && report.contains("called copy_from"),
+            "{report}"
+        );
+        assert_eq!(array.get(s![.., ..])?, Array2::zeros([4, 4]));
+    }
+    Ok(())
+}
+
+/// A rank that could imitate the array's collectives would get a window onto its memory, and could
+/// put into the elements that `with_local` has lent to another.
+pub fn a_program_cannot_imitate_an_array(world: &Team) -> Result<()> {
+    type Imitation = fn(&Team) -> Result<()>;
+    let imitations: [Imitation; 3] = [
+        |team| team.all_reduce_in_place(farspan::Op::Max, &mut [0_u64; 2]),
+        |team| team.all_reduce_in_place(farspan::Op::Min, &mut [0_u64]),
+        |team| team.allocate::<f64>(4).map(drop),
+    ];
+    for imitate in imitations {
+        let team = world.split(Some(0), 0)?.expect("it has a colour");
+        let outcome = match world.rank() {
+            0 => GlobalArray::<f64, _>::new(&team, [8]).map(drop),
+            _ => imitate(&team),
+        };
+        assert_refused(outcome, "rank 0 called GlobalArray::new(f64)");
+    }
+    Ok(())
+}

@@ -102,9 +102,10 @@ impl NodeFlags for Member {
         &self.workspaces[member].flags[step as usize % 2]
     }
 
-    fn inspect(&self, member: usize, step: u64) {
+    fn inspect(&self, member: usize, step: u64) -> bool {
         assert!(self.read(member, step) >= step);
         self.inspected.set(self.inspected.get() + 1);
+        true
     }
 
     fn wake(&self, member: usize) {

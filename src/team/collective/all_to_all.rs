@@ -155,7 +155,7 @@ impl Phase<'_> {
                 }
                 expected.update(|count| count + round.len() as u64);
                 let what = || format!("the blocks of {} ranks in {}", missing(), self.call);
-                self.context.wait_internal(&what, || missing() == 0)?;
+                self.wait_until(&what, || missing() == 0)?;
                 for (distance, slot) in slots {
                     let to = &mut target[of_block((rank + size - distance) % size)];
                     inbox.at(slot, piece.len()).copy_to(to);

@@ -10,11 +10,11 @@ use farspan_accumulate::{Element, ElementType, Op, Real};
 /// # Collectives
 ///
 /// Every member of the team must make the same collective calls in the same order, with the same
-/// element type, length, operation and root; members that differ end the job with a message that
-/// names both calls. When a call returns, its slices are free for reuse and hold their results,
-/// and every member has entered it. None of these calls completes earlier puts or accumulates:
-/// [`barrier`](Team::barrier) does. A call that returns an error for its arguments has changed
-/// nothing, and has not met the other members.
+/// element type, length, operation and root. If they differ, or if two threads of one member are in
+/// calls at once, every member gets an [`Error::Mismatch`] that names the calls. When a call
+/// returns, its slices are free for reuse and hold their results, and every member has entered it.
+/// None of these calls completes earlier puts or accumulates: [`barrier`](Team::barrier) does. A
+/// call that returns an error for its arguments has changed nothing, and has not met the others.
 impl Team {
     /// Waits until every member has called it. Stores made before it to memory that members share
     /// are visible after it. Collective.

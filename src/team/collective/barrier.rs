@@ -19,7 +19,8 @@ pub(super) trait NodeFlags {
     fn flag(&self, member: usize, step: u64) -> &AtomicU64;
 
     /// Called once for each post that this member sees, when what was posted may be read.
-    fn inspect(&self, member: usize, step: u64);
+    /// If it returns false the post does not count, and `wait` must then end with an error.
+    fn inspect(&self, member: usize, step: u64) -> bool;
 
     /// Makes a sleeping member ask its `ready` again.
     fn wake(&self, member: usize);
@@ -78,11 +79,10 @@ fn post(flags: &impl NodeFlags, step: u64) {
 /// Drops from the front of `awaited` the members that have posted, and says whether all have.
 fn have_posted(flags: &impl NodeFlags, step: u64, awaited: &mut Range<usize>) -> bool {
     while awaited.start < awaited.end {
-        if awaited.start != flags.me() {
-            if !has_posted(flags, awaited.start, step) {
-                return false;
-            }
-            flags.inspect(awaited.start, step);
+        let member = awaited.start;
+        if member != flags.me() && !(has_posted(flags, member, step) && flags.inspect(member, step))
+        {
+            return false;
         }
         awaited.start += 1;
     }

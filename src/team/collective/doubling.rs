@@ -163,10 +163,15 @@ impl<'a> Phase<'a> {
         from.received.update(|received| received + 1);
         let (mailbox, number) = (&from.mailbox, from.received.get());
         let what = || self.describe_wait_for_leader(mailbox.peer);
-        wait(&what, &mut || mailbox.has_arrived(self.workspace, number))?;
+        wait(&what, &mut || {
+            mailbox.has_arrived(self.workspace, number) || self.is_failing()
+        })?;
+        self.check_failure()?;
         let message = mailbox.own_room(self.workspace, number);
         let envelope: Envelope = message.read(0);
-        self.check(mailbox.peer, envelope.call);
+        if !self.agrees(mailbox.peer, envelope.call) {
+            self.check_failure()?;
+        }
         Ok(message.at(size_of::<Envelope>(), envelope.bytes).into())
     }
 }

@@ -7,12 +7,14 @@
 //!
 //! Every post and message says which [`Call`] it belongs to, and the first step of every phase
 //! involves the same peers in the same order, so ranks in different calls always find each other.
+//! All members then get an error: see [`failure`].
 
 mod all_to_all;
 mod api;
 mod barrier;
 mod call;
 mod doubling;
+mod failure;
 mod gather;
 mod node;
 mod node_map;
@@ -22,10 +24,12 @@ pub(crate) mod untyped;
 
 use std::cell::Cell;
 
+use super::TeamState;
 use crate::{Context, Result, Window};
 use all_to_all::INBOX_BYTES;
 pub(crate) use call::Call;
 use doubling::Doubling;
+pub(super) use failure::Misuse;
 use node::{NodePosts, NodeStep};
 use node_map::NodeMap;
 pub(crate) use phases::Collective;
@@ -47,6 +51,10 @@ pub(super) struct Schedule {
     by_run: Option<Hierarchy>,
     /// The direct messages of all-to-alls that this member has received.
     inbox_arrivals: Cell<u64>,
+    /// The number of the latest phase.
+    sequence: u32,
+    /// A member that was found to be in another call, and that call.
+    dissenter: Cell<Option<(usize, Call)>>,
 }
 
 impl Schedule {
@@ -72,6 +80,8 @@ impl Schedule {
             by_node: Hierarchy::new(context, map, INBOX_BYTES, BUFFER_BYTES),
             by_run,
             inbox_arrivals: Cell::new(0),
+            sequence: 0,
+            dissenter: Cell::new(None),
         }
     }
 }
@@ -106,6 +116,7 @@ struct Phase<'a> {
     context: &'a Context,
     /// It starts zeroed, and is equally long on all members.
     workspace: &'a Window<u8>,
+    state: &'a TeamState,
     schedule: &'a Schedule,
     levels: &'a Hierarchy,
 }
@@ -136,21 +147,48 @@ impl Phase<'_> {
         }
     }
 
-    /// Ends the job unless `member` is in the same call.
-    fn check(&self, member: usize, theirs: Call) {
+    /// Whether `member` is in the same call. If not, the phase is failing.
+    #[inline]
+    fn agrees(&self, member: usize, theirs: Call) -> bool {
         if theirs != self.call {
-            self.mismatch(member, theirs);
+            self.schedule.dissenter.set(Some((member, theirs)));
         }
+        theirs == self.call
     }
 
-    #[cold]
-    fn mismatch(&self, member: usize, theirs: Call) -> ! {
-        self.context.abort(&format!(
-            "collective mismatch: rank {} called {}, but rank {} called {theirs}",
+    /// Whether a wait must end, although what it waits for has not come.
+    #[inline]
+    fn is_failing(&self) -> bool {
+        let Schedule {
+            dissenter,
+            sequence,
+            ..
+        } = self.schedule;
+        dissenter.get().is_some() || self.state.reported(*sequence).is_some()
+    }
+
+    /// Call after every wait.
+    #[inline]
+    fn check_failure(&self) -> Result<()> {
+        let sequence = self.schedule.sequence;
+        let Some((member, theirs)) = self.schedule.dissenter.get() else {
+            let reported = self.state.reported(sequence);
+            return reported.map_or(Ok(()), |misuse| Err(self.state.relay(misuse, self.call)));
+        };
+        let report = format!(
+            "rank {} called {}, but rank {} called {theirs}",
             self.world_rank(self.context.rank()),
             self.call,
             self.world_rank(member),
-        ))
+        );
+        Err(self.state.report(Misuse::DifferentCalls, sequence, report))
+    }
+
+    /// Waits until `ready`, or fails if the phase cannot complete.
+    #[inline]
+    fn wait_until(&self, what: &dyn Fn() -> String, mut ready: impl FnMut() -> bool) -> Result<()> {
+        (self.context).wait_internal(what, || ready() || self.is_failing())?;
+        self.check_failure()
     }
 }
 

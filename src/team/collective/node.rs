@@ -19,7 +19,8 @@ const CALL_OFFSET: usize = size_of::<AtomicU64>();
 const INLINE_OFFSET: usize = CALL_OFFSET + size_of::<Call>();
 const INLINE_BYTES: usize = CACHE_LINE - INLINE_OFFSET;
 
-/// Both heads share a page with the payloads that fit, so that short calls touch no other.
+/// Both heads share a page with the payloads that fit, so that short calls touch no other. The
+/// last cache line of each half is left free.
 const HEAD_SPACING: usize = PAGE / 2;
 const SHORT_BYTES: usize = HEAD_SPACING - 2 * CACHE_LINE;
 
@@ -179,9 +180,9 @@ impl NodeFlags for Phase<'_> {
     }
 
     #[inline]
-    fn inspect(&self, index: usize, step: u64) {
+    fn inspect(&self, index: usize, step: u64) -> bool {
         let theirs = self.head(index, step).read(CALL_OFFSET);
-        self.check(self.levels.node.members[index], theirs);
+        self.agrees(self.levels.node.members[index], theirs)
     }
 
     fn wake(&self, index: usize) {
@@ -189,7 +190,6 @@ impl NodeFlags for Phase<'_> {
     }
 
     fn wait(&self, step: u64, awaited: Range<usize>, ready: impl FnMut() -> bool) -> Result<()> {
-        let what = || self.describe_wait(step, awaited.clone());
-        self.context.wait_internal(&what, ready)
+        self.wait_until(&|| self.describe_wait(step, awaited.clone()), ready)
     }
 }

@@ -1,11 +1,11 @@
 //! A collective call in progress, and the exchanges from which the library builds its own.
 
-use std::sync::{Arc, MutexGuard};
+use std::sync::{Arc, MutexGuard, TryLockError};
 
 use bytemuck::{Pod, bytes_of, bytes_of_mut, cast_slice, cast_slice_mut};
 use farspan_accumulate::{Element, Op};
 
-use super::{Call, Phase, Schedule};
+use super::{Call, Misuse, Phase, Schedule};
 use crate::access::{BytesMut, Combiner};
 use crate::memory::lock;
 use crate::observe::{Observer, TeamName};
@@ -20,15 +20,45 @@ pub(crate) struct Collective<'a> {
 }
 
 impl Team {
+    /// Fails on all members if another thread is in a call, since the members could pair their
+    /// threads' calls in different ways.
     #[inline]
     pub(crate) fn begin(&self, call: Call) -> Result<Collective<'_>> {
         self.runtime().check_running()?;
+        match self.shared.schedule.try_lock() {
+            Ok(schedule) => self.enter(call, schedule),
+            Err(TryLockError::Poisoned(schedule)) => self.enter(call, schedule.into_inner()),
+            Err(TryLockError::WouldBlock) => {
+                let report = format!(
+                    "rank {} called {call} while another of its threads was in a collective of the \
+                     same team; give each thread a team of its own",
+                    self.world_rank(self.rank())?
+                );
+                Err(self.shared.report(Misuse::TwoThreads, 0, report))
+            }
+        }
+    }
+
+    /// Waits for another thread's call instead. For barriers and splits, which carry no data.
+    #[inline]
+    pub(in crate::team) fn begin_in_turn(&self, call: Call) -> Result<Collective<'_>> {
+        self.runtime().check_running()?;
+        self.enter(call, lock(&self.shared.schedule))
+    }
+
+    #[inline]
+    fn enter<'a>(
+        &'a self,
+        call: Call,
+        schedule: MutexGuard<'a, Schedule>,
+    ) -> Result<Collective<'a>> {
+        self.shared.check_intact()?;
         // Another member may need a held-back write before it can join.
-        self.router.flush()?;
+        self.flush()?;
         Ok(Collective {
             team: self,
             call,
-            schedule: lock(&self.shared.schedule),
+            schedule,
         })
     }
 }
@@ -36,14 +66,17 @@ impl Team {
 impl Collective<'_> {
     #[inline]
     pub(super) fn phase<R>(&mut self, run: impl FnOnce(Phase) -> Result<R>) -> Result<R> {
+        self.schedule.sequence = self.schedule.sequence.wrapping_add(1);
         let phase = Phase {
             call: self.call,
             context: self.team,
             workspace: &self.team.shared.workspace,
+            state: &self.team.shared,
             schedule: &self.schedule,
             levels: &self.schedule.by_node,
         };
         self.call.next_phase();
+        phase.check_failure()?;
         let run = |phase| crate::boot::as_collective(|| run(phase));
         let Some(observer) = self.team.runtime().observer.as_deref() else {
             return run(phase);

@@ -20,8 +20,7 @@ pub enum Operand {
 }
 
 impl Operand {
-    fn prepare(self, name: &str, op: Op, bytes: usize) -> Result<(Call, Combiner)> {
-        let call = Call::named(name).with_op(op);
+    fn prepare(self, call: Call, op: Op, bytes: usize) -> Result<(Call, Combiner)> {
         match self {
             Self::Element(element) => {
                 let call = call.with_element(element).with_len(bytes / element.bytes());
@@ -40,7 +39,7 @@ pub fn all_reduce(
     src: Option<&[u8]>,
     dst: &mut [u8],
 ) -> Result<()> {
-    let (call, combiner) = operand.prepare("all_reduce", op, dst.len())?;
+    let (call, combiner) = operand.prepare(Call::named("all_reduce").with_op(op), op, dst.len())?;
     let dst = BytesMut::from(dst);
     let src = src.map_or(dst.into(), Into::into);
     (team.begin(call)?).phase(|phase| phase.reduce(combiner, src, Some(dst)))
@@ -53,6 +52,6 @@ pub fn prefix_sum(team: &Team, operand: Operand, data: &mut [u8], inclusive: boo
     } else {
         "exclusive_prefix_sum"
     };
-    let (call, sum) = operand.prepare(name, Op::Sum, data.len())?;
+    let (call, sum) = operand.prepare(Call::named(name), Op::Sum, data.len())?;
     (team.begin(call)?).phase(|phase| phase.prefix_sum(sum, data, inclusive))
 }

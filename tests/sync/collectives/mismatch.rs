@@ -1,4 +1,4 @@
-//! Ranks in different collectives end the job, and the message names both calls.
+//! Ranks in different collectives get an error that names both calls, which here ends the job.
 
 use crate::support::{Case, Job, Suite};
 use farspan::{Op, Result, Team};

@@ -1,6 +1,7 @@
 //! The collectives on the world, on teams that cut across nodes, and mismatched.
 
 mod mismatch;
+mod misuse;
 mod model;
 
 use farspan::{Result, Team};
@@ -90,6 +91,15 @@ pub fn suites() -> Vec<Suite> {
         Suite::cases("collectives", &[1, 2, 3, 5, 8], EVERY_COLLECTIVE),
         Suite::cases("collectives_on_teams", &[5], on_teams),
     ];
+    suites.push(Suite::cases(
+        "misuse",
+        &[2, 5, 8],
+        cases![
+            misuse::every_rank_gets_the_error,
+            misuse::windows_and_types_must_agree,
+            misuse::two_threads_cannot_share_a_team,
+        ],
+    ));
     let mut mismatches = mismatch::suites();
     suites.extend(mismatches.next());
     // The rest tries the algorithms further, which do not depend on who starts the ranks.
