@@ -42,13 +42,16 @@ pub trait Lend<T> {
     fn lend(&mut self) -> LocalSide<'_, T>;
 }
 
+/// Seals [`Destination`]: the memory that it lends is borrowed mutably.
+pub trait LendMut<T> {}
+
 /// What a put or accumulate reads: a reference to a slice, array or vector, a [`Part`] of one, or
 /// [`Strided`] elements.
 pub trait Source<T>: Lend<T> {}
 
 /// What a get fills: a mutable reference to a slice, array or vector, a [`Part`] of one, or
 /// [`Strided`] elements.
-pub trait Destination<T>: Source<T> {}
+pub trait Destination<T>: Source<T> + LendMut<T> {}
 
 /// Implements the traits for a kind of buffer, and for a [`Part`] of it.
 macro_rules! buffer {
@@ -78,18 +81,18 @@ buffer!([T, S: AsRef<[T]> + ?Sized] &S: Source; |this| {
     let slice = S::as_ref(this);
     LocalSide::whole(slice.as_ptr(), slice.len(), false)
 });
-buffer!([T, S: AsMut<[T]> + ?Sized] &mut S: Source, Destination; |this| {
+buffer!([T, S: AsMut<[T]> + ?Sized] &mut S: Source, LendMut, Destination; |this| {
     let slice = S::as_mut(this);
     LocalSide::whole(slice.as_mut_ptr(), slice.len(), true)
 });
 buffer!([T: Element] Bytes<'_>: Source; |this| {
     LocalSide::whole(this.as_ptr().cast(), this.len() / size_of::<T>(), false)
 });
-buffer!([T: Element] BytesMut<'_>: Source, Destination; |this| {
+buffer!([T: Element] BytesMut<'_>: Source, LendMut, Destination; |this| {
     LocalSide::whole(this.as_ptr().cast(), this.len() / size_of::<T>(), true)
 });
 buffer!(@alone [T] Strided<&T>: Source; |this| this.side(false));
-buffer!(@alone [T] Strided<&mut T>: Source, Destination; |this| this.side(true));
+buffer!(@alone [T] Strided<&mut T>: Source, LendMut, Destination; |this| this.side(true));
 
 /// Selected elements of a local buffer, for a transfer whose local side is not packed.
 ///

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use super::{Allocation, Window};
 use crate::route::{Group, Router, Runtime};
-use crate::{Result, Stats};
+use crate::{Error, Result, Stats};
 
 /// A stream of one-sided operations, ordered and completed apart from those of other contexts.
 ///
@@ -67,9 +68,31 @@ impl Context {
 
     /// Completes this context's operations on `rank`, waited for or not: afterwards their buffers
     /// are reusable and every rank sees their data. It sends nothing if there are none.
+    ///
+    /// `rank` is numbered by this context's team, whereas [`Window::at`] numbers by the window's.
+    /// Where those differ, use [`fence_on`](Self::fence_on).
     #[inline(always)]
     pub fn fence(&self, rank: usize) -> Result<()> {
         self.router.fence(Some(self.group.member(rank)?))
+    }
+
+    /// [`fence`](Self::fence) for the rank that `window.at(rank, ..)` names. It completes the
+    /// operations on that rank's other windows too.
+    #[inline]
+    pub fn fence_on<T>(&self, window: &Window<T>, rank: usize) -> Result<()> {
+        self.check_job(&window.allocation)?;
+        (self.router).fence(Some(window.allocation.context.group.member(rank)?))
+    }
+
+    /// Refuses a window of another job, which no operation on this context can reach.
+    #[inline]
+    pub(super) fn check_job(&self, window: &Allocation) -> Result<()> {
+        if Arc::ptr_eq(self.runtime(), window.context.runtime()) {
+            return Ok(());
+        }
+        Err(Error::invalid(
+            "the window belongs to another job than the context",
+        ))
     }
 
     /// As [`fence`](Self::fence), for all ranks of the job at once.

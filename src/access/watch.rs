@@ -60,6 +60,7 @@ impl Context {
         compare: Compare,
         value: T,
     ) -> Result<Watch<'a, T>> {
+        self.check_job(&window.allocation)?;
         let Checked::Run { start, len } =
             window.at(window.allocation.context.rank(), words)?.elements
         else {

@@ -6,7 +6,7 @@ mod support;
 
 use std::time::Duration;
 
-use farspan::{Error, Options};
+use farspan::{Compare, Error, Options};
 use support::{Suite, assert_world};
 
 /// A later `run` rejoins the same processes, and what outlives a job refuses to work.
@@ -14,7 +14,7 @@ fn runs_repeat() {
     let (window, world, processes) = farspan::run(|world| {
         assert_world(world);
         Ok((
-            world.allocate::<u8>(1)?,
+            world.allocate::<u8>(8)?,
             world.clone(),
             world.collect(&[std::process::id()])?,
         ))
@@ -23,7 +23,26 @@ fn runs_repeat() {
     let last = window.at(world.size() - 1, 0).unwrap();
     assert!(matches!(world.put_value(last, 1), Err(Error::Ended)));
     assert!(matches!(world.barrier(), Err(Error::Ended)));
-    let again = farspan::run(|world| world.collect(&[std::process::id()])).unwrap();
+    let again = farspan::run(|next| {
+        for rank in 0..next.size() {
+            let old = window.at(rank, 0)?;
+            let outcomes = [
+                next.put_value(old, 1),
+                next.get_value(old).map(drop),
+                next.accumulate(old, 1, &[1]),
+                next.scope(|scope| scope.put(old, &[1]).map(drop)),
+                next.fetch_add(window.cast::<u64>().at(rank, 0)?, 1)
+                    .map(drop),
+                next.fence_on(&window, rank),
+                next.wait_until(&window, 0, Compare::Eq, 1).map(drop),
+            ];
+            for outcome in outcomes {
+                assert!(outcome.unwrap_err().to_string().contains("another job"));
+            }
+        }
+        next.collect(&[std::process::id()])
+    })
+    .unwrap();
     assert_eq!(again, processes);
 }
 
