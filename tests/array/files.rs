@@ -80,7 +80,7 @@ pub fn numpy_forms_load(world: &Team) -> Result<()> {
     let forms = [
         (npy(1, "'<c8'", "False", "(2, 3)", &little), by_rows),
         (npy(2, "'>c8'", "True", "(2, 3)", &big), by_columns),
-        (npy(3, "'>c8'", "False", "(2, 3)", &big), by_rows),
+        (npy(3, "'>c8'", "False", "(2L, 3L)", &big), by_rows),
     ];
     with_path(world, &mut |path| {
         for (bytes, reals) in &forms {
@@ -106,6 +106,18 @@ pub fn bad_files_name_their_fault(world: &Team) -> Result<()> {
         (file("'<f8'", "(6,)"), "the number of axes must be 2"),
         (file("'<f8'", "(2, 4)"), "64 bytes of data, but it has 48"),
         (file("'<f8'", "(1099511627776, 1099511627776)"), "cut short"),
+        (
+            file("'<f8'", "(18446744073709551616, 1)"),
+            "not a .npy file",
+        ),
+        (file("'<f8'", "(-2, 3)"), "not a .npy file"),
+        (file("'<f8'", "(2, 3"), "not a .npy file"),
+        (
+            file("'<f8'", "(0, 9223372036854775807)"),
+            "too large to address",
+        ),
+        (file("'é'", "(2, 3)"), "holds the type"),
+        (good[..9].to_vec(), "does not end within 9 bytes"),
         (good[..40].to_vec(), "does not end within 40 bytes"),
         (Vec::new(), "it is empty"),
         (b"1.0,2.0\n3.0,4.0\n".to_vec(), "not a .npy file"),

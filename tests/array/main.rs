@@ -50,6 +50,8 @@ fn main() -> std::process::ExitCode {
                 refusals::a_program_cannot_imitate_an_array,
             ],
         ),
+        Suite::cases("checked", &[3], cases![files::numpy_forms_load])
+            .with("FARSPAN_CHECK", "races"),
         Suite::cases("mismatched", &[2], cases![refusals::writing_meets_reading])
             .judged_by(|job| job.run().assert_failed(&["collective mismatch"])),
     ])

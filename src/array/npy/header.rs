@@ -5,14 +5,18 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use farspan_accumulate::ElementType;
-use npyz::{DType, Endianness, NpyHeader, Order, TypeStr, WriteOptions, WriterBuilder};
 
 use crate::array::grid::MAX_AXES;
 
 /// NumPy's own limit is 10,000 bytes, and it writes 128 for an array of numbers.
 const MAX_HEADER_BYTES: u64 = 16 << 10;
-/// A header for numbers has two. The parser's time doubles with each level of nesting.
-const MAX_BRACKETS: usize = 12;
+const MAGIC: &[u8] = b"\x93NUMPY";
+/// How a type's description says that its bytes are in this machine's order, and in the other.
+const ORDERS: [char; 2] = if cfg!(target_endian = "little") {
+    ['<', '>']
+} else {
+    ['>', '<']
+};
 
 pub(super) struct FileHeader {
     pub(super) element: ElementType,
@@ -26,7 +30,8 @@ fn bad(message: String) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, message)
 }
 
-fn numpy_type(element: ElementType) -> io::Result<TypeStr> {
+/// The description of a type without its byte order, such as `f8`.
+fn numpy_type(element: ElementType) -> io::Result<String> {
     use ElementType::{C32, C64, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64};
     let kind = match element {
         I8 | I16 | I32 | I64 => 'i',
@@ -35,57 +40,79 @@ fn numpy_type(element: ElementType) -> io::Result<TypeStr> {
         C32 | C64 => 'c',
         _ => return Err(bad(format!("NumPy has no type for {element}"))),
     };
-    let text = format!("{}{kind}{}", Endianness::of_machine(), element.bytes());
-    Ok(text.parse().expect("a type of NumPy's"))
+    Ok(format!("{kind}{}", element.bytes()))
 }
 
-/// What NumPy calls a type.
-fn name(dtype: &DType) -> String {
-    let DType::Plain(plain) = dtype else {
-        return format!("records {}", dtype.descr());
-    };
-    let kind = match plain.type_char().to_str() {
-        "i" => "int",
-        "u" => "uint",
-        "f" => "float",
-        "c" => "complex",
-        "b" => return "bool".to_owned(),
-        "O" => return "Python objects".to_owned(),
-        _ => return format!("the type {}", dtype.descr()),
-    };
-    format!("{kind}{}", 8 * plain.size_field())
+/// What NumPy calls the type of that `description`.
+fn name(description: &str) -> String {
+    let (kind, bytes) = description.split_at_checked(1).unwrap_or_default();
+    match (kind, bytes.parse::<u8>().map(|bytes| 8 * u32::from(bytes))) {
+        ("i", Ok(bits)) => format!("int{bits}"),
+        ("u", Ok(bits)) => format!("uint{bits}"),
+        ("f", Ok(bits)) => format!("float{bits}"),
+        ("c", Ok(bits)) => format!("complex{bits}"),
+        ("b", _) => "bool".to_owned(),
+        ("O", _) => "Python objects".to_owned(),
+        _ => format!("the type {description:?}"),
+    }
 }
 
-/// A file's header, and its length.
-fn parse(file: &File) -> io::Result<(NpyHeader, u64)> {
+fn not_npy(fault: &str) -> io::Error {
+    bad(format!(
+        "it is not a .npy file as numpy.save writes them: {fault}"
+    ))
+}
+
+/// The Python dictionary that a file starts with, without spaces, and where the data start.
+fn read_dictionary(file: &File) -> io::Result<(String, u64)> {
     let mut start = Vec::new();
     file.take(MAX_HEADER_BYTES).read_to_end(&mut start)?;
-    let (length, text) = match &start[..] {
-        [] => return Err(bad("it is empty".to_owned())),
-        [b'P', b'K', ..] => {
+    let (length, rest) = match (&start[..], start.strip_prefix(MAGIC)) {
+        ([], _) => return Err(bad("it is empty".to_owned())),
+        ([b'P', b'K', ..], _) => {
             return Err(bad(
                 "it is a zip archive such as .npz; write one array with numpy.save".to_owned(),
             ));
         }
-        [0x93, _, _, _, _, _, 1, _, low, high, text @ ..] => ([*low, *high], text),
-        [0x93, _, _, _, _, _, _, _, low, high, _, _, text @ ..] => ([*low, *high], text),
-        _ => ([0; 2], &[][..]),
+        (_, None) => return Err(not_npy("it does not start with NUMPY")),
+        (_, Some([1, _, a, b, rest @ ..])) => ([*a, *b, 0, 0], rest),
+        (_, Some([2 | 3, _, a, b, c, d, rest @ ..])) => ([*a, *b, *c, *d], rest),
+        (_, Some([0 | 4.., ..])) => return Err(not_npy("its version is not 1, 2 or 3")),
+        _ => ([u8::MAX; 4], &[][..]),
     };
-    let text = text.iter().take(u16::from_le_bytes(length).into());
-    if text.filter(|letter| b"([{".contains(letter)).count() > MAX_BRACKETS {
-        return Err(bad("it holds records, not plain numbers".to_owned()));
-    }
-    let mut rest = &start[..];
-    match NpyHeader::from_reader(&mut rest) {
-        Ok(header) => Ok((header, (start.len() - rest.len()) as u64)),
-        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(bad(format!(
+    let Some((text, data)) = rest.split_at_checked(u32::from_le_bytes(length) as usize) else {
+        return Err(bad(format!(
             "it is cut short or damaged: its header does not end within {} bytes",
             start.len()
-        ))),
-        Err(error) => Err(bad(format!(
-            "it is not a .npy file as numpy.save writes them: {error}"
-        ))),
-    }
+        )));
+    };
+    let text = String::from_utf8_lossy(text).replace('"', "'");
+    Ok((
+        text.split_whitespace().collect(),
+        (start.len() - data.len()) as u64,
+    ))
+}
+
+/// The type's description, whether the order is Fortran's, and the shape, from a dictionary such as
+/// `{'descr':'<f8','fortran_order':False,'shape':(2,3),}`.
+fn parse(dictionary: &str) -> Option<(&str, bool, Vec<usize>)> {
+    let entries = dictionary
+        .strip_prefix('{')
+        .filter(|rest| rest.ends_with('}'))?;
+    let value = |key, ends: &[char]| Some(entries.split_once(key)?.1.split_once(ends)?.0);
+    let fortran = match value("'fortran_order':", &[',', '}'])? {
+        "True" => true,
+        "False" => false,
+        _ => return None,
+    };
+    let lengths = value("'shape':", &[')', ']'])?.strip_prefix(['(', '['])?;
+    // Python 2 wrote an L after a long integer.
+    let length = |text: &str| text.strip_suffix('L').unwrap_or(text).parse().ok();
+    let shape = lengths
+        .split_terminator(',')
+        .map(length)
+        .collect::<Option<_>>()?;
+    Some((value("'descr':'", &['\''])?, fortran, shape))
 }
 
 impl FileHeader {
@@ -95,12 +122,20 @@ impl FileHeader {
         shape: &[usize],
         fortran: bool,
     ) -> io::Result<(Self, Vec<u8>)> {
-        let text = WriteOptions::new_header_only()
-            .order(if fortran { Order::Fortran } else { Order::C })
-            .dtype(DType::Plain(numpy_type(element)?))
-            .shape(&shape.iter().map(|&len| len as u64).collect::<Vec<_>>())
-            .writer(Vec::new())
-            .write_header_only()?;
+        let lengths: Vec<_> = shape.iter().map(usize::to_string).collect();
+        let dictionary = format!(
+            "{{'descr': '{}{}', 'fortran_order': {}, 'shape': ({},), }}",
+            if element.bytes() == 1 { '|' } else { ORDERS[0] },
+            numpy_type(element)?,
+            if fortran { "True" } else { "False" },
+            lengths.join(", ")
+        );
+        // Version 1.0. Spaces and a newline make the data start at a multiple of 64.
+        let before = MAGIC.len() + 4;
+        let width = (before + dictionary.len() + 1).next_multiple_of(64) - before - 1;
+        let padded = format!("{dictionary:width$}\n");
+        let length = (padded.len() as u16).to_le_bytes();
+        let text = [MAGIC, &[1, 0], &length, padded.as_bytes()].concat();
         let header = Self {
             element,
             shape: shape.to_vec(),
@@ -124,21 +159,21 @@ impl FileHeader {
         }
         crate::boot::prepare_descriptors();
         let file = File::open(path)?;
-        let (found, data_start) = parse(&file)?;
-        let kind = |plain: &TypeStr| (plain.type_char(), plain.size_field());
-        let foreign_bytes = match found.dtype() {
-            DType::Plain(plain) if kind(&plain) == kind(&wanted) => {
-                plain.endianness() != wanted.endianness()
-            }
-            other => {
-                let (other, wanted) = (name(&other), name(&DType::Plain(wanted)));
-                return Err(bad(format!(
-                    "it holds {other}, but {wanted} is needed; NumPy converts with \
-                     .astype(\"{wanted}\")"
-                )));
-            }
-        };
-        let shape: Vec<usize> = found.shape().iter().map(|&len| len as usize).collect();
+        let (dictionary, data_start) = read_dictionary(&file)?;
+        if dictionary.contains("'descr':[") {
+            return Err(bad("it holds records, not plain numbers".to_owned()));
+        }
+        let (description, fortran, shape) = parse(&dictionary)
+            .ok_or_else(|| not_npy(&format!("its header is {dictionary:.200}")))?;
+        let found = description
+            .strip_prefix(['<', '>', '|', '='])
+            .unwrap_or(description);
+        if found != wanted {
+            let (found, wanted) = (name(found), name(&wanted));
+            return Err(bad(format!(
+                "it holds {found}, but {wanted} is needed; NumPy converts with .astype(\"{wanted}\")"
+            )));
+        }
         if axes.is_some_and(|axes| axes != shape.len()) || !(1..=MAX_AXES).contains(&shape.len()) {
             let axes = axes.map_or(format!("1 to {MAX_AXES}"), |axes| axes.to_string());
             return Err(bad(format!(
@@ -146,10 +181,8 @@ impl FileHeader {
             )));
         }
         let held = file.metadata()?.len().saturating_sub(data_start);
-        let needed = (found.shape().iter()).fold(element.bytes() as u64, |bytes, &len| {
-            bytes.saturating_mul(len)
-        });
-        if held < needed {
+        let needed = (shape.iter()).fold(element.bytes(), |bytes, &len| bytes.saturating_mul(len));
+        if held < needed as u64 {
             return Err(bad(format!(
                 "it is cut short: the shape {shape:?} needs {needed} bytes of data, but it has {held}"
             )));
@@ -157,9 +190,9 @@ impl FileHeader {
         let header = Self {
             element,
             shape,
-            fortran: found.order() == Order::Fortran,
+            fortran,
             data_start,
-            foreign_bytes,
+            foreign_bytes: description.starts_with(ORDERS[1]),
         };
         Ok((header, file))
     }

@@ -138,6 +138,8 @@ impl<T: Element> Storage<T> {
             header.make_native(bytes);
             team.put(storage.window.at(team.rank(), &tile.layout)?, &values)
         });
+        // Other ranks may get these elements as soon as all have agreed.
+        let read = read.and_then(|()| team.fence_all());
         agree(collective, "load", path, read).map(|()| storage)
     }
 
