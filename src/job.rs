@@ -1,5 +1,6 @@
 //! The life of a job on one rank: start, run, finish.
 
+use std::fmt::Debug;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
@@ -21,9 +22,35 @@ pub fn run<R>(main: impl FnOnce(&Team) -> Result<R>) -> Result<R> {
     Options::from_env()?.run(main)
 }
 
+/// [`run`] for a `main` with an error type of its own, such as `anyhow::Error`. An error is printed
+/// with `Debug`, as one from a program's `main` is.
+///
+/// ```no_run
+/// fn main() -> Result<(), Box<dyn std::error::Error>> {
+///     farspan::try_run(|world| {
+///         let len = std::env::var("LEN")?.parse()?;
+///         println!("{:?}", world.allocate::<f64>(len)?);
+///         Ok(())
+///     })
+/// }
+/// ```
+pub fn try_run<R, E: From<Error> + Debug>(
+    main: impl FnOnce(&Team) -> Result<R, E>,
+) -> Result<R, E> {
+    Options::from_env()?.try_run(main)
+}
+
 impl Options {
     /// [`run`], with these settings.
     pub fn run<R>(self, main: impl FnOnce(&Team) -> Result<R>) -> Result<R> {
+        self.try_run(main)
+    }
+
+    /// [`try_run`], with these settings.
+    pub fn try_run<R, E: From<Error> + Debug>(
+        self,
+        main: impl FnOnce(&Team) -> Result<R, E>,
+    ) -> Result<R, E> {
         Ok(Job::start(self)?.run(main))
     }
 
@@ -99,11 +126,11 @@ impl Job {
         (runtime.boot).with_timeout(runtime.options.timeout, "end the job", || runtime.stop())
     }
 
-    fn run<R>(self, main: impl FnOnce(&Team) -> Result<R>) -> R {
-        let whole = || main(&self.world).and_then(|result| self.finish().map(|()| result));
+    fn run<R, E: From<Error> + Debug>(self, main: impl FnOnce(&Team) -> Result<R, E>) -> R {
+        let whole = || main(&self.world).and_then(|result| Ok(self.finish().map(|()| result)?));
         match catch_unwind(AssertUnwindSafe(whole)) {
             Ok(Ok(result)) => result,
-            Ok(Err(error)) => self.world.abort(&error.to_string()),
+            Ok(Err(error)) => self.world.abort(&format!("{error:?}")),
             // The panic hook has printed the message.
             Err(_) => self.world.abort("panicked"),
         }

@@ -48,7 +48,7 @@ pub use farspan_accumulate::{
     Complex, Complex32, Complex64, Element, Integer, Op, Real, bf16, f16,
 };
 pub use farspan_strided::{Layout, LayoutError};
-pub use job::run;
+pub use job::{run, try_run};
 /// The MPI binding whose communicators [`Options::run_on`] takes.
 #[cfg(feature = "mpi")]
 pub use mpi;

@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 
+use bytemuck::Pod;
 use farspan_accumulate::Element;
 use farspan_strided::{Layout, Places, Plan, Vector};
 
@@ -194,7 +195,7 @@ from_view!(ArrayViewMut, &'a mut T, as_mut_ptr);
 
 /// Checks and normalizes the two sides, and hands the transfer to `run`.
 #[inline(always)]
-pub(super) fn with_transfer<'local, T: Element, R>(
+pub(super) fn with_transfer<'local, T: Pod, R>(
     action: Action,
     remote: Remote<T>,
     local: LocalSide<'local, T>,

@@ -30,4 +30,5 @@ pub use selection::{Blocks, Selection};
 pub use transfer::{Explanation, Operation};
 pub(crate) use view::{Bytes, BytesMut, Combiner};
 pub use watch::{Compare, Watch};
+pub(crate) use window::assert_storable;
 pub use window::{Remote, Window};

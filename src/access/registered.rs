@@ -4,9 +4,9 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use farspan_accumulate::Element;
+use bytemuck::Pod;
 
-use super::Context;
+use super::{Context, assert_storable};
 use crate::memory::{Contents, Segment, lock};
 use crate::route::Runtime;
 use crate::{Error, Result};
@@ -25,7 +25,8 @@ pub struct Buffer<T> {
 impl Context {
     /// A [`Buffer`] of `len` zeroed elements, aligned to a page. Local. Registering takes far longer
     /// than copying, so keep a buffer for many transfers.
-    pub fn buffer<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
+    pub fn buffer<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        const { assert_storable::<T>() };
         let runtime = self.runtime().clone();
         runtime.check_running()?;
         let bytes = len.saturating_mul(size_of::<T>());
@@ -34,7 +35,7 @@ impl Context {
             Error::OutOfMemory(format!(
                 "rank {} cannot allocate a buffer of {len} x {}",
                 runtime.topology.rank,
-                T::TYPE
+                std::any::type_name::<T>()
             ))
         })?;
         runtime.register(&segment);

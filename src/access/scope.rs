@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::sync::{Mutex, PoisonError};
 
+use bytemuck::Pod;
 use farspan_accumulate::{Element, Integer, Update};
 
 use super::buffer::{Lend, with_transfer};
@@ -86,7 +87,7 @@ impl<'env> Scope<'env> {
     }
 
     #[inline(always)]
-    fn start<T: Element, B: Lend<T> + 'env>(
+    fn start<T: Pod, B: Lend<T> + 'env>(
         &self,
         action: Action,
         remote: Remote<T>,
@@ -116,7 +117,7 @@ impl<'env> Scope<'env> {
 
     /// Starts a [`Context::put`].
     #[inline(always)]
-    pub fn put<T: Element, B: Source<T> + 'env>(
+    pub fn put<T: Pod, B: Source<T> + 'env>(
         &self,
         to: Remote<T>,
         from: B,
@@ -126,7 +127,7 @@ impl<'env> Scope<'env> {
 
     /// Starts a [`Context::get`].
     #[inline(always)]
-    pub fn get<T: Element, B: Destination<T> + 'env>(
+    pub fn get<T: Pod, B: Destination<T> + 'env>(
         &self,
         from: Remote<T>,
         into: B,
@@ -179,7 +180,7 @@ impl<'env> Scope<'env> {
 
     /// Starts a [`Context::put_signal`].
     #[inline(always)]
-    pub fn put_signal<T: Element, B: Source<T> + 'env>(
+    pub fn put_signal<T: Pod, B: Source<T> + 'env>(
         &self,
         to: Remote<T>,
         from: B,
@@ -339,7 +340,7 @@ pub struct Aggregate<'scope, 'env> {
 
 impl<'env> Aggregate<'_, 'env> {
     #[inline(always)]
-    fn add<T: Element>(
+    fn add<T: Pod>(
         &mut self,
         action: Action,
         remote: Remote<T>,
@@ -353,16 +354,12 @@ impl<'env> Aggregate<'_, 'env> {
     }
 
     /// Adds a [`Context::put`].
-    pub fn put<T: Element>(&mut self, to: Remote<T>, from: impl Source<T> + 'env) -> Result<()> {
+    pub fn put<T: Pod>(&mut self, to: Remote<T>, from: impl Source<T> + 'env) -> Result<()> {
         self.add(Action::Put, to, from)
     }
 
     /// Adds a [`Context::get`].
-    pub fn get<T: Element>(
-        &mut self,
-        from: Remote<T>,
-        into: impl Destination<T> + 'env,
-    ) -> Result<()> {
+    pub fn get<T: Pod>(&mut self, from: Remote<T>, into: impl Destination<T> + 'env) -> Result<()> {
         self.add(Action::Get, from, into)
     }
 

@@ -1,6 +1,6 @@
 //! Which elements of a window or buffer an operation names.
 
-use std::ops::{Range, RangeFrom, RangeFull, RangeTo};
+use std::ops::{Range, RangeFrom, RangeFull, RangeInclusive, RangeTo, RangeToInclusive};
 
 use farspan_strided::{Layout, LayoutError, Places, Reach, Vector};
 
@@ -11,7 +11,7 @@ use crate::{Error, Result};
 /// | Form | Selects |
 /// |---|---|
 /// | `7` | one element |
-/// | `2..6`, `2..`, `..6`, `..` | a contiguous run |
+/// | `2..6`, `2..`, `..6`, `..`, `2..=5`, `..=5` | a contiguous run |
 /// | `&layout` | a strided [`Layout`] |
 /// | `&[9, 2, 5]` | a list of elements |
 /// | [`Blocks::new(&starts, len)`](Blocks) | a list of runs |
@@ -119,6 +119,19 @@ impl<'a> Selection<'a> {
     }
 }
 
+/// No memory has an element `usize::MAX`, so an end that saturates is out of bounds as it should be.
+#[inline(always)]
+fn inclusive(range: RangeInclusive<usize>) -> Form<'static> {
+    let end = range.end().saturating_add(1);
+    // As in a slice, a range that has been iterated to its end selects nothing.
+    let is_exhausted = range.is_empty() && range.start() <= range.end();
+    let start = if is_exhausted { end } else { *range.start() };
+    Form::Run {
+        start,
+        end: Some(end),
+    }
+}
+
 #[cold]
 fn backwards(start: usize, end: usize) -> Error {
     Error::invalid(format!("the range {start}..{end} ends before it starts"))
@@ -140,6 +153,8 @@ selections! {
     range: Range<usize> => Form::Run { start: range.start, end: Some(range.end) };
     range: RangeFrom<usize> => Form::Run { start: range.start, end: None };
     range: RangeTo<usize> => Form::Run { start: 0, end: Some(range.end) };
+    range: RangeInclusive<usize> => inclusive(range);
+    range: RangeToInclusive<usize> => inclusive(0..=range.end);
     _all: RangeFull => Form::Run { start: 0, end: None };
     layout: &'a Layout => Form::Strided(layout);
     blocks: Blocks<'a> => Form::Listed(blocks);

@@ -1,5 +1,6 @@
 //! Blocking put, get and accumulate.
 
+use bytemuck::Pod;
 use farspan_accumulate::{Element, Integer, Update};
 
 use super::buffer::with_transfer;
@@ -17,7 +18,7 @@ pub(super) fn signal_op(word: Remote<u64>, signal: Signal) -> Result<Option<Sign
 
 impl Context {
     #[inline(always)]
-    fn run<T: Element>(
+    fn run<T: Pod>(
         &self,
         action: Action,
         remote: Remote<T>,
@@ -39,13 +40,13 @@ impl Context {
     /// Not collective. The buffer is reusable on return. The data then arrives without further
     /// calls, and every rank sees it after a [`fence`](Self::fence) or a barrier.
     #[inline(always)]
-    pub fn put<T: Element>(&self, to: Remote<T>, from: impl Source<T>) -> Result<()> {
+    pub fn put<T: Pod>(&self, to: Remote<T>, from: impl Source<T>) -> Result<()> {
         self.run(Action::Put, to, from, None)
     }
 
     /// Copies `from` into `into`. Not collective. The buffer holds the data on return.
     #[inline(always)]
-    pub fn get<T: Element>(&self, from: Remote<T>, into: impl Destination<T>) -> Result<()> {
+    pub fn get<T: Pod>(&self, from: Remote<T>, into: impl Destination<T>) -> Result<()> {
         self.run(Action::Get, from, into, None)
     }
 
@@ -71,14 +72,14 @@ impl Context {
     /// Stores one element, untorn if it has at most 8 aligned bytes; otherwise as
     /// [`put`](Self::put).
     #[inline(always)]
-    pub fn put_value<T: Element>(&self, to: Remote<T>, value: T) -> Result<()> {
+    pub fn put_value<T: Pod>(&self, to: Remote<T>, value: T) -> Result<()> {
         self.put(to, &[value])
     }
 
     /// Reads one element, untorn if it has at most 8 aligned bytes. Not collective.
     #[inline(always)]
-    pub fn get_value<T: Element>(&self, from: Remote<T>) -> Result<T> {
-        let mut value = [T::default()];
+    pub fn get_value<T: Pod>(&self, from: Remote<T>) -> Result<T> {
+        let mut value = [T::zeroed()];
         self.get(from, &mut value).map(|()| value[0])
     }
 
@@ -87,7 +88,7 @@ impl Context {
     ///
     /// Not collective. The buffer is reusable on return, and both arrive without further calls.
     #[inline(always)]
-    pub fn put_signal<T: Element>(
+    pub fn put_signal<T: Pod>(
         &self,
         to: Remote<T>,
         from: impl Source<T>,

@@ -8,10 +8,10 @@ use std::ops::{Bound, RangeBounds};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::Acquire};
 
 use bytemuck::Pod;
-use farspan_accumulate::{Element, ElementType, Integer, Op, Reduction};
+use farspan_accumulate::{ElementType, Integer, Op, Reduction};
 use farspan_strided::copy_bytes;
 
-use super::Window;
+use super::{Window, assert_storable};
 use crate::route::Target;
 
 /// Bytes that are readable for `'a`: part of a window on this node, or a slice.
@@ -204,11 +204,12 @@ impl Combiner {
     }
 }
 
-impl<T: Element> Window<T> {
+impl<T: Pod> Window<T> {
     /// The same memory as elements of another type, as for a signal beside its payload. Bytes that
     /// do not fill a last element are left out. Local.
     #[inline(always)]
-    pub fn cast<U: Element>(&self) -> &Window<U> {
+    pub fn cast<U: Pod>(&self) -> &Window<U> {
+        const { assert_storable::<U>() };
         // SAFETY: every window is just its allocation, whose parts are aligned to pages, and any
         // bits are a valid element.
         unsafe { &*std::ptr::from_ref(self).cast() }

@@ -2,14 +2,24 @@
 
 use std::marker::PhantomData;
 
-use farspan_accumulate::Element;
+use bytemuck::Pod;
 
 use super::selection::Checked;
 use super::{Allocation, Selection};
 use crate::route::{Place, Target};
 use crate::{Error, Result};
 
+/// Windows start at pages, and count their elements by dividing.
+pub(crate) const fn assert_storable<T>() {
+    assert!(
+        size_of::<T>() != 0 && align_of::<T>() <= 4096,
+        "an element needs a size, and an alignment of at most 4096"
+    );
+}
+
 /// An array on each member of a team, which all members can read and write.
+///
+/// Its elements are numbers, or any [`Pod`] type of the program's. Only numbers accumulate.
 ///
 /// [`Team::allocate`](crate::Team::allocate) makes one. Dropping it is not collective: it completes
 /// this rank's operations, and the memory is freed once every member has dropped its window.
@@ -19,8 +29,9 @@ pub struct Window<T> {
     element: PhantomData<T>,
 }
 
-impl<T: Element> Window<T> {
+impl<T: Pod> Window<T> {
     pub(crate) fn new(allocation: Allocation) -> Self {
+        const { assert_storable::<T>() };
         Self {
             allocation,
             element: PhantomData,
@@ -73,13 +84,13 @@ impl<T: Element> Window<T> {
     }
 }
 
-impl<T: Element> std::fmt::Debug for Window<T> {
+impl<T: Pod> std::fmt::Debug for Window<T> {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(
             formatter,
             "Window({} x {} here, {} ranks)",
             self.local_len(),
-            T::TYPE,
+            std::any::type_name::<T>(),
             self.allocation.ranks()
         )
     }
@@ -93,7 +104,7 @@ pub struct Remote<'a, T> {
     element: PhantomData<T>,
 }
 
-impl<'a, T: Element> Remote<'a, T> {
+impl<'a, T: Pod> Remote<'a, T> {
     /// The number of elements.
     #[inline(always)]
     pub fn len(&self) -> usize {
@@ -124,7 +135,7 @@ impl<'a, T: Element> Remote<'a, T> {
     }
 }
 
-impl<T: Element> std::fmt::Debug for Remote<'_, T> {
+impl<T: Pod> std::fmt::Debug for Remote<'_, T> {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(
             formatter,

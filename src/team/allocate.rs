@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bytemuck::{Pod, Zeroable};
-use farspan_accumulate::{Element, ElementType};
+use farspan_accumulate::ElementType;
 
 use super::{Call, Collective, Team};
 use crate::access::Allocation;
@@ -132,9 +132,9 @@ impl Team {
     /// Collective. A window of `len` zeroed elements on this rank. Lengths may differ or be zero.
     ///
     /// If a node cannot hold its members' requests, every member gets [`Error::OutOfMemory`].
-    pub fn allocate<T: Element>(&self, len: usize) -> Result<Window<T>> {
-        self.allocate_untyped("allocate", len, T::TYPE, Contents::Zero)
-            .map(Window::new)
+    pub fn allocate<T: Pod>(&self, len: usize) -> Result<Window<T>> {
+        self.begin(Call::named("allocate").with_type::<T>())?
+            .allocate(len)
     }
 
     /// Collective. Mutexes, of which this rank owns `count`. Counts may differ or be zero.
@@ -162,7 +162,7 @@ impl Team {
 
 impl Collective<'_> {
     /// [`Team::allocate`], as a part of this call.
-    pub fn allocate<T: Element>(&mut self, len: usize) -> Result<Window<T>> {
+    pub fn allocate<T: Pod>(&mut self, len: usize) -> Result<Window<T>> {
         self.allocate_untyped(len, size_of::<T>(), Contents::Zero)
             .map(Window::new)
     }

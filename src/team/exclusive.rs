@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use farspan_accumulate::Element;
+use bytemuck::Pod;
 
 use super::{Call, Collective, Misuse, Team};
 use crate::access::Allocation;
@@ -42,13 +42,13 @@ impl Team {
     /// Collective. A [`barrier`](Self::barrier) that completes the operations of every context.
     /// It is a mismatch if members name different windows of this team, so afterwards each knows
     /// that all are at the same point in their use of `window`.
-    pub fn barrier_on<T: Element>(&self, window: &Window<T>) -> Result<()> {
+    pub fn barrier_on<T: Pod>(&self, window: &Window<T>) -> Result<()> {
         let call = self.call_on("barrier_on", &window.allocation)?;
         self.begin(call)?.quiesce()
     }
 
     /// Collective. Frees a window of this team now, after completing all operations on it.
-    pub fn free<T: Element>(&self, window: Window<T>) -> Result<()> {
+    pub fn free<T: Pod>(&self, window: Window<T>) -> Result<()> {
         self.free_untyped(window.allocation)
     }
 
@@ -60,7 +60,7 @@ impl Team {
     /// Collective. Lends `body` this rank's own elements of a window of this team.
     ///
     /// It sees all earlier operations of all members, and their later ones see what it wrote.
-    pub fn with_local<T: Element, R>(
+    pub fn with_local<T: Pod, R>(
         &self,
         window: &mut Window<T>,
         body: impl FnOnce(&mut [T]) -> R,

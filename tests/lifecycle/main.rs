@@ -77,6 +77,15 @@ fn main() -> std::process::ExitCode {
             with_fault(settings(), || Err(Error::other("no luck")))
         })
         .judged_by(|job| job.run().assert_failed(&["farspan: rank 1: no luck"])),
+        Suite::program("own_error", &[3], || {
+            let main = |world: &farspan::Team| -> Result<(), Box<dyn std::error::Error>> {
+                assert_world(world);
+                let _: u8 = if world.rank() == 1 { "x" } else { "1" }.parse()?;
+                Ok(world.barrier()?)
+            };
+            farspan::try_run(main).unwrap();
+        })
+        .judged_by(|job| job.run().assert_failed(&["farspan: rank 1: ParseIntError"])),
         Suite::program("timeout", &[3], || {
             with_fault(settings().timeout(Duration::from_millis(500)), || {
                 std::thread::sleep(Duration::from_secs(100));

@@ -30,6 +30,8 @@ fn main() -> std::process::ExitCode {
                 handles::a_scope_drains_however_it_ends,
                 handles::outstanding_operations_have_no_limit,
                 refusals::bad_arguments_write_nothing,
+                windows::structs_move_like_numbers,
+                windows::inclusive_ranges_select_as_in_a_slice,
                 windows::sizes_may_differ_or_be_zero,
                 windows::an_impossible_request_fails_everywhere,
                 windows::dropped_windows_return_their_memory,

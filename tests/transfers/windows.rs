@@ -68,3 +68,56 @@ pub fn dropped_windows_return_their_memory(world: &Team) -> Result<()> {
     );
     Ok(())
 }
+
+/// Its size is no power of two, and more than that of any number.
+#[derive(Clone, Copy, Debug, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Atom {
+    position: [f32; 4],
+    owner: u32,
+}
+
+pub fn structs_move_like_numbers(world: &Team) -> Result<()> {
+    let atom = |owner: usize, at: usize| Atom {
+        position: [at as f32; 4],
+        owner: owner as u32,
+    };
+    let (me, size) = (world.rank(), world.size());
+    let (next, before) = ((me + 1) % size, (me + size - 1) % size);
+    let mut window = world.allocate::<Atom>(9)?;
+    let odd = farspan::Layout::new(1, [4], [2])?;
+    world.put(window.at(next, &odd)?, &[1, 3, 5, 7].map(|at| atom(me, at)))?;
+    world.put_value(window.at(next, 8)?, atom(me, 8))?;
+    world.with_local(&mut window, |own| {
+        assert_eq!(own[6..], [atom(0, 0), atom(before, 7), atom(before, 8)]);
+    })?;
+    let mut listed = [atom(0, 0); 2];
+    world.scope(|scope| scope.get(window.at(next, &[5, 1])?, &mut listed).map(drop))?;
+    assert_eq!(listed, [atom(me, 5), atom(me, 1)]);
+
+    world.broadcast(size - 1, &mut listed)?;
+    assert_eq!(listed, [atom(size - 1, 5), atom(size - 1, 1)]);
+    let all: Vec<_> = (0..size).map(|rank| atom(rank, 2)).collect();
+    assert_eq!(world.collect(&[atom(me, 2)])?, all);
+    Ok(())
+}
+
+pub fn inclusive_ranges_select_as_in_a_slice(world: &Team) -> Result<()> {
+    let mut window = world.allocate::<u8>(6)?;
+    world.with_local(&mut window, |own| own.copy_from_slice(b"abcdef"))?;
+    let (peer, mut three) = (world.size() - 1, [0; 3]);
+    world.get(window.at(peer, 3..=5)?, &mut three)?;
+    assert_eq!(&three, b"def");
+    world.get(window.at(peer, ..=2)?, &mut three)?;
+    assert_eq!(&three, b"abc");
+    let mut exhausted = 1..=2;
+    exhausted.by_ref().for_each(drop);
+    assert!(window.at(peer, exhausted)?.is_empty());
+    for outside in [0..=6, 0..=usize::MAX, usize::MAX..=usize::MAX] {
+        assert!(matches!(
+            window.at(peer, outside),
+            Err(Error::OutOfBounds { .. })
+        ));
+    }
+    Ok(())
+}

@@ -23,7 +23,7 @@ impl Team {
     }
 
     /// Copies the `data` of member `root` into the `data` of all others. Collective.
-    pub fn broadcast<T: Element>(&self, root: usize, data: &mut [T]) -> Result<()> {
+    pub fn broadcast<T: Pod>(&self, root: usize, data: &mut [T]) -> Result<()> {
         self.check_root("broadcast", root)?;
         let call = Call::of::<T>("broadcast", data.len()).with_root(root);
         self.begin(call)?
@@ -31,7 +31,7 @@ impl Team {
     }
 
     /// Fills `all` with every member's `mine`, in team order. All give the same length. Collective.
-    pub fn fcollect<T: Element>(&self, mine: &[T], all: &mut [T]) -> Result<()> {
+    pub fn fcollect<T: Pod>(&self, mine: &[T], all: &mut [T]) -> Result<()> {
         if mine.len().checked_mul(self.size()) != Some(all.len()) {
             return Err(Error::invalid(format!(
                 "fcollect: {} members give {} elements each, but the result holds {}",
@@ -47,8 +47,8 @@ impl Team {
     }
 
     /// Returns every member's `mine`, joined in team order. Their lengths may differ. Collective.
-    pub fn collect<T: Element>(&self, mine: &[T]) -> Result<Vec<T>> {
-        let call = Call::named("collect").with_element(T::TYPE);
+    pub fn collect<T: Pod>(&self, mine: &[T]) -> Result<Vec<T>> {
+        let call = Call::named("collect").with_type::<T>();
         self.begin(call)?.phase(|phase| {
             let mut starts = vec![0u64; self.size() + 1];
             let bytes = (size_of_val(mine) as u64).to_ne_bytes();
@@ -66,7 +66,7 @@ impl Team {
 
     /// Both slices hold one block for each member. Block `n` of `src` goes to member `n`, and
     /// block `n` of `dst` comes from it. Collective.
-    pub fn all_to_all<T: Element>(&self, src: &[T], dst: &mut [T]) -> Result<()> {
+    pub fn all_to_all<T: Pod>(&self, src: &[T], dst: &mut [T]) -> Result<()> {
         check_same_length("all_to_all", src.len(), dst.len())?;
         if !src.len().is_multiple_of(self.size()) {
             return Err(Error::invalid(format!(
@@ -83,7 +83,7 @@ impl Team {
     /// [`all_to_all`](Team::all_to_all) with blocks of `count` elements, among every
     /// `src_stride`th element of `src` and every `dst_stride`th of `dst`. The elements between are
     /// left alone, and strides may differ from member to member. Collective.
-    pub fn all_to_all_strided<T: Element>(
+    pub fn all_to_all_strided<T: Pod>(
         &self,
         src: &[T],
         src_stride: usize,

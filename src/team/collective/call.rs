@@ -3,13 +3,14 @@
 //! The team and the call's sequence number need no field: each team has a workspace of its own,
 //! and its posts and messages are numbered.
 
+use std::any::TypeId;
 use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use bytemuck::{Pod, Zeroable};
-use farspan_accumulate::{Element, ElementType, Op};
+use farspan_accumulate::{Complex32, Complex64, Element, ElementType, Op, bf16, f16};
 
-use crate::access::Allocation;
+use crate::access::{Allocation, assert_storable};
 
 const NAME_BYTES: usize = 20;
 const OPS: [Op; 7] = [
@@ -26,6 +27,9 @@ const OPS: [Op; 7] = [
 const LENGTH: u8 = 1;
 const WINDOW: u8 = 2;
 const WIDTH: u8 = 3;
+
+/// The [`Call::element`] of a type of the program's, whose size is then in [`Call::operands`].
+const STRUCT: u8 = u8::MAX - 1;
 
 /// The [`Call::phase`] of the meeting that ends a loan of a window.
 const ENDING: u8 = u8::MAX;
@@ -65,8 +69,8 @@ impl Call {
 
     /// A call on `len` elements.
     #[inline]
-    pub(super) fn of<T: Element>(name: &str, len: usize) -> Self {
-        Self::named(name).with_len(len).with_element(T::TYPE)
+    pub(super) fn of<T: Pod>(name: &str, len: usize) -> Self {
+        Self::named(name).with_len(len).with_type::<T>()
     }
 
     /// A call on `window`, which belongs to the calling team, that also reads `operands`.
@@ -103,6 +107,24 @@ impl Call {
         self
     }
 
+    /// A number is known by its type. Names of other types may differ between the programs of one
+    /// job, so those are known by their size.
+    #[inline]
+    pub(crate) fn with_type<T: Pod>(mut self) -> Self {
+        const { assert_storable::<T>() };
+        macro_rules! numbers {
+            ($($number:ty),*) => {$(
+                if TypeId::of::<T>() == TypeId::of::<$number>() {
+                    return self.with_element(<$number>::TYPE);
+                }
+            )*};
+        }
+        numbers!(f64, f32, i32, i64, u32, u64, usize, isize, u8, i8, u16, i16);
+        numbers!(f16, bf16, Complex32, Complex64);
+        (self.element, self.operands) = (STRUCT, size_of::<T>() as u32);
+        self
+    }
+
     pub(super) fn with_op(mut self, op: Op) -> Self {
         self.op = op.code();
         self
@@ -124,16 +146,21 @@ impl fmt::Display for Call {
         let op = OPS.iter().find(|op| self.op == op.code());
         let (number, operands) = (self.number, self.operands);
         let is_ending = self.phase == ENDING;
+        let element = match ElementType::from_code(self.element) {
+            _ if self.element == STRUCT => Some(format!("a type of {operands} bytes")),
+            element => element.map(|element| element.to_string()),
+        };
         let details = [
             op.map(Op::to_string),
-            match (self.meaning, ElementType::from_code(self.element)) {
+            match (self.meaning, element) {
                 (LENGTH, Some(element)) => Some(format!("{number} x {element}")),
                 (LENGTH, None) => Some(format!("{number} bytes")),
                 (WINDOW, _) => Some(format!("window {number:#x}")),
                 (WIDTH, _) => Some(format!("width {number}")),
-                (_, element) => element.map(|element| element.to_string()),
+                (_, element) => element,
             },
-            (operands != 0).then(|| format!("other arrays {operands:#x}")),
+            (self.meaning == WINDOW && operands != 0)
+                .then(|| format!("other arrays {operands:#x}")),
             (self.root != u32::MAX).then(|| format!("root {}", self.root)),
             (self.phase != 0 && !is_ending).then(|| format!("phase {}", self.phase + 1)),
         ];

@@ -26,6 +26,10 @@ const MISMATCHES: &[Mismatch] = &[
         (|team| team.collect(&[1u64]).map(drop), "collect(u64)"),
         (|team| team.collect(&[1f64]).map(drop), "collect(f64)"),
     ]),
+    ("mismatched_struct", [
+        (|team| team.broadcast(0, &mut [[0u8; 3]]), "broadcast(1 x a type of 3 bytes, root 0)"),
+        (|team| team.broadcast(0, &mut [[0u8; 5]]), "broadcast(1 x a type of 5 bytes, root 0)"),
+    ]),
     ("mismatched_op", [
         (|team| team.reduce_in_place(0, Op::Min, &mut [1]), "reduce(min, 1 x i32, root 0)"),
         (|team| team.reduce_in_place(0, Op::Max, &mut [1]), "reduce(max, 1 x i32, root 0)"),
