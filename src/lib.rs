@@ -36,6 +36,7 @@ pub mod raw;
 mod route;
 mod settings;
 mod team;
+mod testing;
 mod transport;
 
 pub use access::{
