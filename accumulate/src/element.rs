@@ -109,8 +109,9 @@ impl ElementType {
         self as u8
     }
 
+    #[doc(hidden)]
     #[inline]
-    pub(crate) const fn is_integer(self) -> bool {
+    pub const fn is_integer(self) -> bool {
         self.code() <= Self::U64.code()
     }
 

@@ -17,7 +17,8 @@
 //! # Arithmetic
 //!
 //! Each kernel has an AVX-512, an AVX2 and a portable version, chosen at run time (see
-//! [`instruction_set`]). All give the same bits, except for the sign and payload of a NaN.
+//! [`instruction_set`]). All give the same bits, except for the sign and payload of a NaN. On x86-64 and
+//! AArch64 they round to nearest, keep subnormals and never trap, whatever mode the thread is in.
 //!
 //! | Type | Rule |
 //! |---|---|
@@ -29,17 +30,23 @@
 //! [`Op::Min`] and [`Op::Max`] give NaN if either operand is NaN, and put `-0.0` below `+0.0`.
 
 mod element;
+mod float_mode;
 mod loops;
 mod reduction;
 mod rule;
 #[cfg(test)]
 mod tests;
 mod update;
-mod version;
 
 pub use element::{Element, ElementType, Integer, Real};
+#[doc(hidden)]
+pub use float_mode::in_default_float_mode;
 pub use half::{bf16, f16};
 pub use num_complex::{Complex, Complex32, Complex64};
 pub use reduction::{Op, Reduction};
 pub use update::Update;
-pub use version::instruction_set;
+
+/// The version of the kernels that this CPU runs: `"avx512"`, `"avx2"` or `"portable"`.
+pub fn instruction_set() -> &'static str {
+    farspan_strided::cpu::InstructionSet::best().name()
+}

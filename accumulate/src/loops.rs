@@ -1,14 +1,172 @@
-//! Runs a rule over rows, blocks and vectors. Everything here is inlined into the entry points
-//! of `version`, and takes on their instruction set.
+//! The kernels: they run a rule over rows, blocks and vectors. The helpers are inlined into them,
+//! and take on their instruction set.
 //!
 //! Each function requires that the bytes it is told to visit are valid and are whole elements,
 //! and that the CPU has F16C if that parameter is set.
 
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::sync::atomic::{Ordering, compiler_fence};
 
+use farspan_strided::cpu::Kernel;
 use farspan_strided::{Block, Vector, prefetch};
 
-use crate::rule::{LINE, Operands, Rule, Scale};
+use crate::rule::{Rule, Scale};
+
+/// Updates a row of so many bytes.
+pub(crate) struct UpdateRow<R>(PhantomData<R>);
+
+impl<R: Rule> Kernel for UpdateRow<R> {
+    type First = Scale;
+    type Last = usize;
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn run<const F16C: bool>(scale: Scale, src: *const u8, dst: *mut u8, bytes: usize) {
+        let (rule, at) = (R::new(scale), Operands::update(src, dst));
+        // SAFETY: both ways cover `bytes` bytes, which are valid.
+        unsafe {
+            // One element is the commonest small update.
+            if bytes == size_of::<R::Item>() {
+                return element(rule, at);
+            }
+            row::<R, F16C>(rule, at, bytes);
+        }
+    }
+}
+
+/// Updates the rows of a block. A kernel's type cannot hold the lifetime of a reference to it.
+pub(crate) struct UpdateBlock<R>(PhantomData<R>);
+
+impl<R: Rule> Kernel for UpdateBlock<R> {
+    type First = Scale;
+    type Last = *const Block;
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn run<const F16C: bool>(
+        scale: Scale,
+        src: *const u8,
+        dst: *mut u8,
+        rows: *const Block,
+    ) {
+        // SAFETY: `rows` comes from a reference, and the rows that it describes are valid.
+        unsafe { block::<R, F16C>(R::new(scale), &*rows, src, dst) }
+    }
+}
+
+/// Sets so many bytes of `out` to `left op right`.
+pub(crate) struct CombineRow<R>(PhantomData<R>);
+
+impl<R: Rule> Kernel for CombineRow<R> {
+    type First = *const u8;
+    type Last = usize;
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn run<const F16C: bool>(left: *const u8, right: *const u8, out: *mut u8, bytes: usize) {
+        // SAFETY: all three operands are valid for `bytes` bytes.
+        unsafe {
+            row::<R, F16C>(
+                R::new(Scale::default()),
+                Operands { left, right, out },
+                bytes,
+            )
+        }
+    }
+}
+
+/// The most bytes in one [`step`]: a cache line, and an AVX-512 register.
+const LINE: usize = 64;
+
+/// Where a kernel reads and writes.
+#[derive(Clone, Copy)]
+struct Operands {
+    left: *const u8,
+    right: *const u8,
+    out: *mut u8,
+}
+
+impl Operands {
+    #[inline(always)]
+    fn update(src: *const u8, dst: *mut u8) -> Self {
+        Self {
+            left: dst,
+            right: src,
+            out: dst,
+        }
+    }
+
+    #[inline(always)]
+    fn skip(self, bytes: usize) -> Self {
+        Self {
+            left: self.left.wrapping_add(bytes),
+            right: self.right.wrapping_add(bytes),
+            out: self.out.wrapping_add(bytes),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn step_by_elements<R: Rule, const BYTES: usize>(rule: R, at: Operands) {
+    let count = BYTES / size_of::<R::Item>();
+    let mut line = MaybeUninit::<[u64; LINE / 8]>::uninit();
+    let results = line.as_mut_ptr().cast::<R::Item>();
+    let mut index = 0;
+    // SAFETY: `count` elements fit in the operands and in `line`, which is aligned for any of
+    // them; the copy reads only those written.
+    unsafe {
+        while index < count {
+            let left = at.left.cast::<R::Item>().add(index).read_unaligned();
+            let right = at.right.cast::<R::Item>().add(index).read_unaligned();
+            results.add(index).write(rule.one(left, right));
+            index += 1;
+        }
+        at.out
+            .copy_from_nonoverlapping(results.cast(), count * size_of::<R::Item>());
+    }
+}
+
+/// Combines `BYTES` bytes, at most a [`LINE`]. It reads all before it writes any, so the compiler can
+/// use vectors without knowing whether `out` is also an input.
+#[inline(always)]
+unsafe fn step<R: Rule, const F16C: bool, const BYTES: usize>(rule: R, at: Operands) {
+    #[cfg(target_arch = "x86_64")]
+    if F16C && let Some(rule) = rule.on_widened_f16() {
+        // SAFETY: the CPU has F16C, and the operands hold `BYTES` bytes of `f16`.
+        return unsafe { step_with_f16c::<BYTES>(rule, at) };
+    }
+    // SAFETY: the operands hold `BYTES` bytes.
+    unsafe { step_by_elements::<R, BYTES>(rule, at) }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+unsafe fn step_with_f16c<const BYTES: usize>(rule: impl Rule<Item = f32>, at: Operands) {
+    use std::arch::x86_64::{
+        _MM_FROUND_TO_NEAREST_INT, _mm_setzero_si128, _mm256_cvtph_ps, _mm256_cvtps_ph,
+    };
+    let group = BYTES.min(16);
+    for index in 0..BYTES / group {
+        let at = at.skip(index * group);
+        // SAFETY: the CPU has F16C, and `group` bytes fit in the operands and in a register.
+        unsafe {
+            let (mut left, mut right) = (_mm_setzero_si128(), _mm_setzero_si128());
+            at.left
+                .copy_to_nonoverlapping((&raw mut left).cast(), group);
+            at.right
+                .copy_to_nonoverlapping((&raw mut right).cast(), group);
+            let mut wide: [f32; 8] = bytemuck::cast(_mm256_cvtph_ps(left));
+            let right: [f32; 8] = bytemuck::cast(_mm256_cvtph_ps(right));
+            for lane in 0..8 {
+                wide[lane] = rule.one(wide[lane], right[lane]);
+            }
+            let out = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(wide));
+            at.out
+                .copy_from_nonoverlapping((&raw const out).cast(), group);
+        }
+    }
+}
 
 /// Emits nothing, but stops the compiler from vectorizing the loop around it. Each step is a
 /// vector already; vectorizing across steps takes gathers, and runs 10 to 30 times slower.
@@ -21,12 +179,12 @@ fn keep_steps_apart() {
 const ROWS_AHEAD: usize = 8;
 
 #[inline(always)]
-pub(crate) unsafe fn row<R: Rule, const F16C: bool>(rule: R, mut at: Operands, bytes: usize) {
+unsafe fn row<R: Rule, const F16C: bool>(rule: R, mut at: Operands, bytes: usize) {
     // SAFETY: the lines and the rest add up to `bytes`.
     unsafe {
         for _ in 0..bytes / (2 * LINE) {
-            rule.step::<F16C, LINE>(at);
-            rule.step::<F16C, LINE>(at.skip(LINE));
+            step::<R, F16C, LINE>(rule, at);
+            step::<R, F16C, LINE>(rule, at.skip(LINE));
             keep_steps_apart();
             at = at.skip(2 * LINE);
         }
@@ -41,7 +199,7 @@ unsafe fn rest<R: Rule, const F16C: bool>(rule: R, at: Operands, bytes: usize) {
         ($($width:literal)*) => {$(
             if const { $width >= size_of::<R::Item>() } && bytes & $width != 0 {
                 // SAFETY: the wider steps took the higher bits of `bytes`.
-                unsafe { rule.step::<F16C, $width>(at.skip(bytes & !(2 * $width - 1))) };
+                unsafe { step::<R, F16C, $width>(rule, at.skip(bytes & !(2 * $width - 1))) };
             }
         )*};
     }
@@ -51,12 +209,7 @@ unsafe fn rest<R: Rule, const F16C: bool>(rule: R, at: Operands, bytes: usize) {
 }
 
 #[inline(always)]
-pub(crate) unsafe fn block<R: Rule, const F16C: bool>(
-    rule: R,
-    block: &Block,
-    src: *const u8,
-    dst: *mut u8,
-) {
+unsafe fn block<R: Rule, const F16C: bool>(rule: R, block: &Block, src: *const u8, dst: *mut u8) {
     let Block {
         row_bytes,
         rows,
@@ -83,32 +236,16 @@ pub(crate) unsafe fn block<R: Rule, const F16C: bool>(
         };
     }
     match row_bytes {
-        4 if const { size_of::<R::Item>() == 4 } => each_row!(at => rule.step::<F16C, 4>(at)),
-        8 if const { size_of::<R::Item>() <= 8 } => each_row!(at => rule.step::<F16C, 8>(at)),
-        16 => each_row!(at => rule.step::<F16C, 16>(at)),
-        32 => each_row!(at => rule.step::<F16C, 32>(at)),
-        64 => each_row!(at => rule.step::<F16C, 64>(at), prefetching 0),
+        4 if const { size_of::<R::Item>() == 4 } => each_row!(at => step::<R, F16C, 4>(rule, at)),
+        8 if const { size_of::<R::Item>() <= 8 } => each_row!(at => step::<R, F16C, 8>(rule, at)),
+        16 => each_row!(at => step::<R, F16C, 16>(rule, at)),
+        32 => each_row!(at => step::<R, F16C, 32>(rule, at)),
+        64 => each_row!(at => step::<R, F16C, 64>(rule, at), prefetching 0),
         128 => each_row!(at => {
-            rule.step::<F16C, 64>(at);
-            rule.step::<F16C, 64>(at.skip(64));
+            step::<R, F16C, 64>(rule, at);
+            step::<R, F16C, 64>(rule, at.skip(64));
         }, prefetching 0 1),
         _ => each_row!(at => row::<R, F16C>(rule, at, row_bytes)),
-    }
-}
-
-/// Like [`row`], with the shortest way for the commonest small update.
-#[inline(always)]
-pub(crate) unsafe fn row_or_element<R: Rule, const F16C: bool>(
-    rule: R,
-    at: Operands,
-    bytes: usize,
-) {
-    // SAFETY: both ways cover `bytes` bytes.
-    unsafe {
-        if bytes == size_of::<R::Item>() {
-            return element(rule, at);
-        }
-        row::<R, F16C>(rule, at, bytes);
     }
 }
 

@@ -2,9 +2,11 @@
 
 use std::fmt;
 
+use farspan_strided::cpu::{Compiled, InstructionSet};
+
+use crate::loops::CombineRow;
 use crate::rule::{And, Max, Min, OnBf16, OnF16, Or, Product, Rule, Scale, Sum, Xor};
-use crate::version::{CombineRow, InstructionSet, Version, for_each_version};
-use crate::{Complex32, Complex64, Element, ElementType};
+use crate::{Complex32, Complex64, Element, ElementType, in_default_float_mode};
 
 /// Evaluates `$value` with `$rule` naming the rule of an operation on a type, if there is one.
 /// Bitwise rules work on `$bits`, whatever the integer.
@@ -105,7 +107,8 @@ impl Op {
     }
 
     /// `left op right` with the bits that a [`Reduction`] gives, or `None` if the operation
-    /// does not [apply to](Self::applies_to) `T`.
+    /// does not [apply to](Self::applies_to) `T`. It is meant for inner loops, and so computes in
+    /// the floating-point mode of the thread.
     #[inline]
     pub fn combine<T: Element>(self, left: T, right: T) -> Option<T> {
         // Holding the operands as untyped bytes lets every arm compile for every `T`.
@@ -136,7 +139,8 @@ impl fmt::Display for Op {
 /// An [`Op`] on arrays of an element type known at run time.
 #[derive(Clone, Copy, Debug)]
 pub struct Reduction {
-    row: CombineRow,
+    row: Compiled<*const u8, usize>,
+    uses_floats: bool,
 }
 
 impl Reduction {
@@ -147,12 +151,9 @@ impl Reduction {
 
     /// The CPU must have `set`.
     pub(crate) fn on(set: InstructionSet, op: Op, element: ElementType) -> Option<Self> {
-        fn find<V: Version>(op: Op, element: ElementType) -> Option<CombineRow> {
-            with_rule!(op, element, u8, R => V::combine_row::<R> as CombineRow)
-        }
-        type Find = fn(Op, ElementType) -> Option<CombineRow>;
-        let find = for_each_version!(V => find::<V> as Find)[set.index()];
-        find(op, element).map(|row| Self { row })
+        let row = with_rule!(op, element, u8, R => set.compile::<CombineRow<R>>())?;
+        let uses_floats = !element.is_integer();
+        Some(Self { row, uses_floats })
     }
 
     /// Sets `out[i] = left[i] op right[i]` over `bytes` bytes.
@@ -164,7 +165,10 @@ impl Reduction {
     /// number of elements. None need be aligned.
     #[inline]
     pub unsafe fn combine(&self, left: *const u8, right: *const u8, out: *mut u8, bytes: usize) {
-        // SAFETY: the caller's contract; the kernel was chosen for this CPU.
-        unsafe { (self.row)(left, right, out, bytes) }
+        let row = self.row;
+        // SAFETY: the operands are valid, and the kernel was chosen for this CPU.
+        in_default_float_mode(self.uses_floats, move || unsafe {
+            row(left, right, out, bytes)
+        })
     }
 }

@@ -4,7 +4,6 @@
 //! the compiler makes of these rules gives the bits of the scalar code.
 
 use std::marker::PhantomData;
-use std::mem::MaybeUninit;
 
 use bytemuck::Pod;
 
@@ -29,9 +28,6 @@ impl Scale {
     }
 }
 
-/// The most bytes in one [`Rule::step`]: a cache line, and an AVX-512 register.
-pub(crate) const LINE: usize = 64;
-
 /// A function of two elements. For an update, `left` is the destination and `right` the source.
 pub(crate) trait Rule: Copy {
     type Item: Pod;
@@ -40,63 +36,10 @@ pub(crate) trait Rule: Copy {
 
     fn one(self, left: Self::Item, right: Self::Item) -> Self::Item;
 
-    /// Combines `BYTES` bytes, at most a [`LINE`]. It reads all before it writes any, so the
-    /// compiler can use vectors without knowing whether `out` is also an input.
-    ///
-    /// # Safety
-    /// The pointers are valid for `BYTES` bytes. If `F16C` is set, the CPU has that feature.
+    /// For a rule on `f16`, what it does between widening and rounding, which a CPU may do for it.
     #[inline(always)]
-    unsafe fn step<const F16C: bool, const BYTES: usize>(self, at: Operands) {
-        // SAFETY: the caller's contract.
-        unsafe { step_by_elements::<Self, BYTES>(self, at) }
-    }
-}
-
-/// Where a kernel reads and writes.
-#[derive(Clone, Copy)]
-pub(crate) struct Operands {
-    pub left: *const u8,
-    pub right: *const u8,
-    pub out: *mut u8,
-}
-
-impl Operands {
-    #[inline(always)]
-    pub fn update(src: *const u8, dst: *mut u8) -> Self {
-        Self {
-            left: dst,
-            right: src,
-            out: dst,
-        }
-    }
-
-    #[inline(always)]
-    pub fn skip(self, bytes: usize) -> Self {
-        Self {
-            left: self.left.wrapping_add(bytes),
-            right: self.right.wrapping_add(bytes),
-            out: self.out.wrapping_add(bytes),
-        }
-    }
-}
-
-#[inline(always)]
-unsafe fn step_by_elements<R: Rule, const BYTES: usize>(rule: R, at: Operands) {
-    let count = BYTES / size_of::<R::Item>();
-    let mut line = MaybeUninit::<[u64; LINE / 8]>::uninit();
-    let results = line.as_mut_ptr().cast::<R::Item>();
-    let mut index = 0;
-    // SAFETY: `count` elements fit in the operands and in `line`, which is aligned for any of
-    // them; the copy reads only those written.
-    unsafe {
-        while index < count {
-            let left = at.left.cast::<R::Item>().add(index).read_unaligned();
-            let right = at.right.cast::<R::Item>().add(index).read_unaligned();
-            results.add(index).write(rule.one(left, right));
-            index += 1;
-        }
-        at.out
-            .copy_from_nonoverlapping(results.cast(), count * size_of::<R::Item>());
+    fn on_widened_f16(self) -> Option<impl Rule<Item = f32>> {
+        None::<Sum<f32>>
     }
 }
 
@@ -244,35 +187,8 @@ impl<R: Rule<Item = f32>> Rule for OnF16<R> {
         f16::from_f32(self.0.one(left.to_f32(), right.to_f32()))
     }
 
-    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
-    unsafe fn step<const F16C: bool, const BYTES: usize>(self, at: Operands) {
-        use std::arch::x86_64::{
-            _MM_FROUND_TO_NEAREST_INT, _mm_setzero_si128, _mm256_cvtph_ps, _mm256_cvtps_ph,
-        };
-        if !F16C {
-            // SAFETY: the caller's contract.
-            return unsafe { step_by_elements::<Self, BYTES>(self, at) };
-        }
-        let group = BYTES.min(16);
-        for index in 0..BYTES / group {
-            let at = at.skip(index * group);
-            // SAFETY: the CPU has F16C, and `group` bytes fit in the operands and in a register.
-            unsafe {
-                let (mut left, mut right) = (_mm_setzero_si128(), _mm_setzero_si128());
-                at.left
-                    .copy_to_nonoverlapping((&raw mut left).cast(), group);
-                at.right
-                    .copy_to_nonoverlapping((&raw mut right).cast(), group);
-                let mut wide: [f32; 8] = bytemuck::cast(_mm256_cvtph_ps(left));
-                let right: [f32; 8] = bytemuck::cast(_mm256_cvtph_ps(right));
-                for lane in 0..8 {
-                    wide[lane] = self.0.one(wide[lane], right[lane]);
-                }
-                let out = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(wide));
-                at.out
-                    .copy_from_nonoverlapping((&raw const out).cast(), group);
-            }
-        }
+    fn on_widened_f16(self) -> Option<impl Rule<Item = f32>> {
+        Some(self.0)
     }
 }

@@ -2,17 +2,18 @@
 
 use std::fmt;
 
+use farspan_strided::cpu::{Compiled, InstructionSet};
 use farspan_strided::{Block, Vector};
 
+use crate::loops::{UpdateBlock, UpdateRow};
 use crate::rule::{Axpy, OnBf16, OnF16, Rule, Scale, Xor};
-use crate::version::{InstructionSet, UpdateBlock, UpdateRow, VERSIONS, Version, for_each_version};
-use crate::{Complex32, Complex64, Element, ElementType, Integer, loops};
+use crate::{Complex32, Complex64, Element, ElementType, Integer, in_default_float_mode, loops};
 
 /// One rule on one instruction set.
 #[derive(Clone, Copy)]
 struct Kernels {
-    row: UpdateRow,
-    block: UpdateBlock,
+    row: Compiled<Scale, usize>,
+    block: Compiled<Scale, *const Block>,
     scatter: unsafe fn(Scale, &Vector, *const u8, *mut u8),
     element: ElementType,
     is_xor: bool,
@@ -20,62 +21,67 @@ struct Kernels {
 
 impl Kernels {
     /// `Rows` gives the same bits as `R` on whole rows, and lets types share their loops.
-    const fn new<V: Version, R: Rule, Rows: Rule>(element: ElementType, is_xor: bool) -> Self {
+    const fn new<R: Rule, Rows: Rule>(
+        set: InstructionSet,
+        element: ElementType,
+        is_xor: bool,
+    ) -> Self {
         Self {
-            row: V::update_row::<Rows>,
-            block: V::update_block::<Rows>,
+            row: set.compile::<UpdateRow<Rows>>(),
+            block: set.compile::<UpdateBlock<Rows>>(),
             scatter: loops::scatter::<R>,
             element,
             is_xor,
         }
     }
 
-    const fn add<V: Version>(element: ElementType) -> Self {
+    const fn add(set: InstructionSet, element: ElementType) -> Self {
         use ElementType::*;
-        const fn of<V: Version, R: Rule>(element: ElementType) -> Kernels {
-            Kernels::new::<V, R, R>(element, false)
+        const fn of<R: Rule>(set: InstructionSet, element: ElementType) -> Kernels {
+            Kernels::new::<R, R>(set, element, false)
         }
         match element {
-            I8 | U8 => of::<V, Axpy<u8>>(element),
-            I16 | U16 => of::<V, Axpy<u16>>(element),
-            I32 | U32 => of::<V, Axpy<u32>>(element),
-            I64 | U64 => of::<V, Axpy<u64>>(element),
-            F16 => of::<V, OnF16<Axpy<f32>>>(element),
-            Bf16 => of::<V, OnBf16<Axpy<f32>>>(element),
-            F32 => of::<V, Axpy<f32>>(element),
-            F64 => of::<V, Axpy<f64>>(element),
-            C32 => of::<V, Axpy<Complex32>>(element),
-            C64 => of::<V, Axpy<Complex64>>(element),
+            I8 | U8 => of::<Axpy<u8>>(set, element),
+            I16 | U16 => of::<Axpy<u16>>(set, element),
+            I32 | U32 => of::<Axpy<u32>>(set, element),
+            I64 | U64 => of::<Axpy<u64>>(set, element),
+            F16 => of::<OnF16<Axpy<f32>>>(set, element),
+            Bf16 => of::<OnBf16<Axpy<f32>>>(set, element),
+            F32 => of::<Axpy<f32>>(set, element),
+            F64 => of::<Axpy<f64>>(set, element),
+            C32 => of::<Axpy<Complex32>>(set, element),
+            C64 => of::<Axpy<Complex64>>(set, element),
         }
     }
 
-    const fn xor<V: Version>(element: ElementType) -> Self {
+    const fn xor(set: InstructionSet, element: ElementType) -> Self {
         match element.bytes() {
-            1 => Self::new::<V, Xor<u8>, Xor<u8>>(element, true),
-            2 => Self::new::<V, Xor<u16>, Xor<u8>>(element, true),
-            4 => Self::new::<V, Xor<u32>, Xor<u8>>(element, true),
-            _ => Self::new::<V, Xor<u64>, Xor<u8>>(element, true),
+            1 => Self::new::<Xor<u8>, Xor<u8>>(set, element, true),
+            2 => Self::new::<Xor<u16>, Xor<u8>>(set, element, true),
+            4 => Self::new::<Xor<u32>, Xor<u8>>(set, element, true),
+            _ => Self::new::<Xor<u64>, Xor<u8>>(set, element, true),
         }
-    }
-
-    const fn table<V: Version>() -> [Self; UPDATES] {
-        let mut table = [Self::add::<V>(ElementType::I8); UPDATES];
-        let mut code = 0;
-        while code < FIRST_XOR {
-            let element = ElementType::ALL[code];
-            table[code] = Self::add::<V>(element);
-            if element.is_integer() {
-                table[FIRST_XOR + code] = Self::xor::<V>(element);
-            }
-            code += 1;
-        }
-        table
     }
 }
 
 const FIRST_XOR: usize = ElementType::ALL.len();
 const UPDATES: usize = FIRST_XOR + ElementType::U64.code() as usize + 1;
-static KERNELS: [[Kernels; UPDATES]; VERSIONS] = for_each_version!(V => Kernels::table::<V>());
+const SETS: usize = InstructionSet::ALL.len();
+
+/// For each instruction set, the sums by their type's code, and then the XORs.
+static KERNELS: [[Kernels; UPDATES]; SETS] = {
+    let mut table = [[Kernels::add(InstructionSet::Portable, ElementType::I8); UPDATES]; SETS];
+    let mut entry = 0;
+    while entry < SETS * UPDATES {
+        let (set, index) = (InstructionSet::ALL[entry / UPDATES], entry % UPDATES);
+        table[set as usize][index] = match index.checked_sub(FIRST_XOR) {
+            None => Kernels::add(set, ElementType::ALL[index]),
+            Some(code) => Kernels::xor(set, ElementType::ALL[code]),
+        };
+        entry += 1;
+    }
+    table
+};
 
 /// Marks an XOR in the first half of an encoded update.
 const XOR_FLAG: u8 = 0x80;
@@ -114,7 +120,7 @@ impl Update {
     ) -> Self {
         let index = usize::from(element.code()) + if is_xor { FIRST_XOR } else { 0 };
         Self {
-            kernels: &KERNELS[set.index()][index],
+            kernels: &KERNELS[set as usize][index],
             scale,
         }
     }
@@ -149,8 +155,8 @@ impl Update {
     #[inline]
     pub unsafe fn apply(&self, src: *const u8, dst: *mut u8, bytes: usize) {
         debug_assert!(bytes.is_multiple_of(self.element().bytes()));
-        // SAFETY: the caller's contract; the kernels were chosen for this CPU.
-        unsafe { (self.kernels.row)(self.scale, src, dst, bytes) }
+        // SAFETY: the row is valid, and the kernels were chosen for this CPU.
+        self.compute(move |kernels, scale| unsafe { (kernels.row)(scale, src, dst, bytes) })
     }
 
     /// Updates the rows of `block`, whose offsets count from `src` and `dst`.
@@ -160,8 +166,8 @@ impl Update {
     #[inline]
     pub unsafe fn apply_block(&self, block: &Block, src: *const u8, dst: *mut u8) {
         debug_assert!(block.row_bytes.is_multiple_of(self.element().bytes()));
-        // SAFETY: the caller's contract; the kernels were chosen for this CPU.
-        unsafe { (self.kernels.block)(self.scale, block, src, dst) }
+        // SAFETY: the rows are valid, and the kernels were chosen for this CPU.
+        self.compute(move |kernels, scale| unsafe { (kernels.block)(scale, src, dst, block) })
     }
 
     /// Updates the pieces of `vector`, whose offsets are added to `src` and `dst` with wrapping.
@@ -170,15 +176,22 @@ impl Update {
     /// Every piece meets the contract of [`apply`](Self::apply).
     pub unsafe fn apply_vector(&self, vector: &Vector, src: *const u8, dst: *mut u8) {
         let bytes = vector.piece_bytes();
-        if bytes == self.element().bytes() {
-            // SAFETY: the caller's contract, and each piece is one element.
-            return unsafe { (self.kernels.scatter)(self.scale, vector, src, dst) };
-        }
-        let update = *self;
-        vector.for_each_piece(move |from, to| {
-            // SAFETY: the caller's contract.
-            unsafe { update.apply(src.wrapping_add(from), dst.wrapping_add(to), bytes) }
+        self.compute(move |kernels, scale| {
+            if bytes == kernels.element.bytes() {
+                // SAFETY: each piece is one valid element.
+                return unsafe { (kernels.scatter)(scale, vector, src, dst) };
+            }
+            vector.for_each_piece(move |from, to| {
+                // SAFETY: the piece is valid, and the kernels were chosen for this CPU.
+                unsafe { (kernels.row)(scale, src.wrapping_add(from), dst.wrapping_add(to), bytes) }
+            });
         });
+    }
+
+    #[inline(always)]
+    fn compute(&self, run: impl FnOnce(&Kernels, Scale)) {
+        let Self { kernels, scale } = *self;
+        in_default_float_mode(!kernels.element.is_integer(), move || run(kernels, scale));
     }
 }
 

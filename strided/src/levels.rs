@@ -1,3 +1,5 @@
+//! The levels of a plan, stored so that making a plan copies as little as possible.
+
 use std::fmt;
 use std::mem::MaybeUninit;
 use std::ops::Deref;

@@ -21,8 +21,10 @@
 //! # Ok::<(), farspan_strided::LayoutError>(())
 //! ```
 
+#[doc(hidden)]
+#[allow(missing_docs)]
+pub mod cpu;
 mod error;
-mod isa;
 mod kernels;
 mod layout;
 mod levels;

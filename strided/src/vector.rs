@@ -2,7 +2,7 @@ use std::ops::Range;
 
 use crate::LayoutError;
 use crate::error::checked_size;
-use crate::isa::{Isa, Kernel};
+use crate::kernels::index_bounds;
 
 /// Where the pieces of one side of a [`Vector`] lie, relative to a base pointer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -239,8 +239,7 @@ impl<'a> Vector<'a> {
             let end = steps.checked_mul(unit)?.checked_add(self.piece_bytes)?;
             (end <= len).then_some(end)
         };
-        // SAFETY: this kernel only reads a slice.
-        let (lowest, highest) = unsafe { Isa::best().run(Extremes { indices, origin }) };
+        let (lowest, highest) = index_bounds(indices, origin);
         if let Some(end) = end_of(highest) {
             return Ok(lowest * unit..end);
         }
@@ -261,24 +260,4 @@ fn offsets(indices: &[usize], origin: usize, unit: usize) -> impl Iterator<Item 
     indices
         .iter()
         .map(move |index| index.wrapping_sub(origin).wrapping_mul(unit))
-}
-
-/// Finds the lowest and highest distance from `origin`.
-struct Extremes<'a> {
-    indices: &'a [usize],
-    origin: usize,
-}
-
-impl Kernel for Extremes<'_> {
-    type Output = (usize, usize);
-
-    #[inline(always)]
-    unsafe fn run(self) -> (usize, usize) {
-        let (mut lowest, mut highest) = (usize::MAX, 0);
-        for index in self.indices {
-            let steps = index.wrapping_sub(self.origin);
-            (lowest, highest) = (lowest.min(steps), highest.max(steps));
-        }
-        (lowest, highest)
-    }
 }

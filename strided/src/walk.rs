@@ -1,3 +1,5 @@
+//! Walking the rows of a plan, a block at a time.
+
 use std::iter::FusedIterator;
 use std::ops::Range;
 

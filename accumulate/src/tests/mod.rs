@@ -1,12 +1,14 @@
-//! Every version that this CPU can run must give the bits of the scalar reference.
+//! Every version that this CPU can run must give the bits of the scalar reference, in whatever
+//! floating-point mode it is called.
 
 mod reference;
 
 use bytemuck::bytes_of;
+use farspan_strided::cpu::InstructionSet;
 use farspan_strided::{Block, Places, Vector};
 
+use crate::float_mode::tests::in_some_mode;
 use crate::rule::Scale;
-use crate::version::InstructionSet;
 use crate::{Complex64, Element, ElementType, Op, Reduction, Update, bf16, f16};
 use reference::Model;
 
@@ -19,17 +21,6 @@ const OPS: [Op; 7] = [
     Op::Or,
     Op::Xor,
 ];
-
-fn instruction_sets() -> impl Iterator<Item = InstructionSet> {
-    let all = [
-        InstructionSet::Portable,
-        #[cfg(target_arch = "x86_64")]
-        InstructionSet::Avx2,
-        #[cfg(target_arch = "x86_64")]
-        InstructionSet::Avx512,
-    ];
-    all.into_iter().filter(|&set| set <= InstructionSet::best())
-}
 
 /// SplitMix64.
 struct Random(u64);
@@ -143,11 +134,14 @@ fn check_updates(random: &mut Random, model: Model, case: &Case) {
                 }
             }
         }
-        for set in instruction_sets() {
+        for set in InstructionSet::available() {
             let update = Update::on(set, element, is_xor, Scale::new(scale));
             let mut actual = dst.clone();
             let to = actual.pointer();
-            (case.run)(&update, if in_place { to } else { src.pointer() }, to);
+            let from = if in_place { to } else { src.pointer() };
+            in_some_mode(random.next() as usize, &mut || {
+                (case.run)(&update, from, to)
+            });
             assert!(
                 actual.same_bits(expected.clone(), model),
                 "{update:?} on {set:?}: rows of {} bytes at {:?}, in place: {in_place}",
@@ -279,12 +273,14 @@ fn check_reduction(random: &mut Random, model: Model, op: Op, bytes: usize) {
         scalar.same_bits(expected.clone(), model),
         "scalar {op} of {element}"
     );
-    for set in instruction_sets() {
+    for set in InstructionSet::available() {
         let mut after = before.clone();
         let pointers = after.each_mut().map(Buffer::pointer);
         let reduction = Reduction::on(set, op, element).unwrap();
         // SAFETY: each buffer holds more than `bytes` bytes.
-        unsafe { reduction.combine(pointers[0], pointers[1], pointers[out], bytes) };
+        let run =
+            &mut || unsafe { reduction.combine(pointers[0], pointers[1], pointers[out], bytes) };
+        in_some_mode(random.next() as usize, run);
         assert!(
             after[out].clone().same_bits(expected.clone(), model),
             "{op} of {bytes} bytes of {element} on {set:?}, into buffer {out}"
@@ -311,7 +307,7 @@ fn reductions_match_the_reference() {
 
 /// Asserts `dst + scale * src == expected` in every lane of every step width.
 fn assert_axpy<T: Element>(dst: T, scale: T, src: T, expected: T) {
-    for set in instruction_sets() {
+    for set in InstructionSet::available() {
         let (src, mut dst) = ([src; 127], [dst; 127]);
         let update = Update::on(set, T::TYPE, false, Scale::new(scale));
         // SAFETY: the arrays have the same size.

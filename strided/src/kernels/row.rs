@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
-use crate::isa::{Isa, Kernel};
+use crate::cpu::{InstructionSet, Kernel};
 
 /// Bytes that fit in registers, so that all are read before any is written.
 pub(super) trait Chunk: Copy {
@@ -20,13 +20,13 @@ pub(super) trait Chunk: Copy {
 impl<T: Copy> Chunk for MaybeUninit<T> {
     #[inline(always)]
     unsafe fn load(src: *const u8) -> Self {
-        // SAFETY: the caller's contract.
+        // SAFETY: the chunk's bytes are readable, and any bytes are a `MaybeUninit`.
         unsafe { src.cast::<Self>().read_unaligned() }
     }
 
     #[inline(always)]
     unsafe fn store(self, dst: *mut u8) {
-        // SAFETY: the caller's contract.
+        // SAFETY: the chunk's bytes are writable.
         unsafe { dst.cast::<Self>().write_unaligned(self) }
     }
 }
@@ -35,13 +35,13 @@ impl<T: Copy> Chunk for MaybeUninit<T> {
 impl<A: Chunk, B: Chunk> Chunk for (A, B) {
     #[inline(always)]
     unsafe fn load(src: *const u8) -> Self {
-        // SAFETY: both halves are within the caller's bytes.
+        // SAFETY: both halves are within the pair's bytes, which are valid.
         unsafe { (A::load(src), B::load(src.add(size_of::<A>()))) }
     }
 
     #[inline(always)]
     unsafe fn store(self, dst: *mut u8) {
-        // SAFETY: both halves are within the caller's bytes.
+        // SAFETY: both halves are within the pair's bytes, which are valid.
         unsafe {
             self.0.store(dst);
             self.1.store(dst.add(size_of::<A>()));
@@ -120,10 +120,10 @@ pub(super) struct Memmove;
 impl Row for Memmove {
     #[inline(always)]
     unsafe fn copy(src: *const u8, dst: *mut u8, len: usize) {
-        // SAFETY: the caller's contract, and `suits` for the rest.
+        // SAFETY: `len` bytes are valid on both sides, and `LongRow` gets only what suits it.
         unsafe {
             if LongRow::suits(src, dst, len) {
-                LongRow { src, dst, len }.copy();
+                LongRow::copy(src, dst, len);
             } else {
                 std::ptr::copy(src, dst, len);
             }
@@ -134,11 +134,7 @@ impl Row for Memmove {
 /// A copy by a loop of our own. glibc copies long rows with `rep movsb`, which on recent AMD
 /// processors is over ten times slower if the destination lies 1 to 31 bytes further into its page
 /// than the source. That is so for every copy from the start of a window into a large `malloc`.
-struct LongRow {
-    src: *const u8,
-    dst: *mut u8,
-    len: usize,
-}
+struct LongRow;
 
 impl LongRow {
     #[inline(always)]
@@ -150,21 +146,22 @@ impl LongRow {
     }
 
     #[inline(never)]
-    unsafe fn copy(self) {
-        // SAFETY: the contract of `run`.
-        unsafe { Isa::best().run(self) }
+    unsafe fn copy(src: *const u8, dst: *mut u8, len: usize) {
+        // SAFETY: the CPU has its best set, and the row is valid and suits this kernel.
+        unsafe { InstructionSet::best().compile::<Self>()((), src, dst, len) }
     }
 }
 
 impl Kernel for LongRow {
+    type First = ();
+    type Last = usize;
     type Output = ();
 
     /// # Safety
-    /// As for [`Row::copy`], and it [`suits`](Self::suits).
+    /// `len` bytes are valid on both sides, and the row [`suits`](Self::suits).
     #[inline(always)]
-    unsafe fn run(self) {
+    unsafe fn run<const F16C: bool>((): (), src: *const u8, dst: *mut u8, len: usize) {
         const STEP: usize = size_of::<B256>();
-        let Self { src, dst, len } = self;
         // SAFETY: every chunk is within the row, and the sides are apart, so chunks may overlap.
         unsafe {
             B64::load(src).store(dst);
@@ -183,7 +180,7 @@ impl Kernel for LongRow {
 /// lifts it out of a loop that polls.
 #[inline(always)]
 unsafe fn copy_word<W: Chunk>(src: *const u8, dst: *mut u8) {
-    // SAFETY: the caller passes one `W` on each side, and alignment is checked.
+    // SAFETY: one `W` is valid on each side, and alignment is checked.
     unsafe {
         if (src.addr() | dst.addr()).is_multiple_of(size_of::<W>()) {
             dst.cast::<W>()

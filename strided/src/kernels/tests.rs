@@ -1,7 +1,8 @@
 //! Every row copier under every instruction set, which the public functions cannot select.
 
-use super::transfer::{self, Part};
-use super::{Isa, copy_bytes};
+use super::copy_bytes;
+use super::transfer::{self, PlanRange};
+use crate::cpu::InstructionSet;
 use crate::{Level, Places, Plan, Vector};
 
 fn lengths() -> impl Iterator<Item = usize> {
@@ -79,7 +80,7 @@ fn rows_are_memmoves_in_order() {
                 let start = from + row * src_stride;
                 expected.copy_within(start..start + len, to + row * dst_stride);
             }
-            for isa in Isa::available() {
+            for set in InstructionSet::available() {
                 for form in ["plan", "part", "vector"] {
                     let mut actual = before.clone();
                     let base = actual.as_mut_ptr();
@@ -87,14 +88,16 @@ fn rows_are_memmoves_in_order() {
                     unsafe {
                         let (src, dst) = (base.add(from), base.add(to));
                         match form {
-                            "plan" => transfer::run(isa, &plan, src, dst),
-                            "part" => transfer::run(isa, &Part(&plan, 0..plan.bytes()), src, dst),
-                            _ => transfer::run(isa, &vector, src, dst),
+                            "plan" => transfer::run(set, &plan, src, dst),
+                            "part" => {
+                                transfer::run(set, &PlanRange(&plan, 0..plan.bytes()), src, dst)
+                            }
+                            _ => transfer::run(set, &vector, src, dst),
                         }
                     }
                     assert!(
                         actual == expected,
-                        "{isa:?} {form}: {len} B from {from} to {to}"
+                        "{set:?} {form}: {len} B from {from} to {to}"
                     );
                 }
             }

@@ -1,7 +1,5 @@
 //! Transpositions, copied in tiles so that each cache line is fetched once.
 
-use super::row::Row;
-use super::transfer::{Transfer, copy_block};
 use crate::{Block, Level, Plan};
 
 const CACHE_LINE: usize = 64;
@@ -12,7 +10,7 @@ const TILE_ROWS: usize = 8;
 
 /// A plan whose innermost level strides over cache lines that an outer level fills in.
 pub(super) struct Tiles<'a> {
-    plan: &'a Plan,
+    pub(super) plan: &'a Plan,
     /// The index of that outer level.
     across: usize,
 }
@@ -40,75 +38,55 @@ impl<'a> Tiles<'a> {
             || dst.addr() + written.above <= src.addr() - read.below;
         (apart && plan.dst_is_disjoint()).then_some(Self { plan, across })
     }
-}
 
-impl Transfer for Tiles<'_> {
-    fn row_bytes(&self) -> usize {
-        self.plan.row_bytes()
-    }
-
+    /// Calls `f` with the blocks that make up the tiles.
     #[inline(always)]
-    unsafe fn copy_rows<R: Row>(&self, src: *const u8, dst: *mut u8) {
-        let (levels, row_bytes) = (self.plan.levels(), self.row_bytes());
+    pub(super) fn for_each_block(&self, f: impl Fn(Block) + Copy) {
+        let (levels, row_bytes) = (self.plan.levels(), self.plan.row_bytes());
         let (inner, across) = (levels[0], levels[self.across]);
         let others = levels[1..self.across]
             .iter()
             .chain(&levels[self.across + 1..]);
-        // SAFETY: the caller's contract; these are the plan's rows in another order.
-        unsafe {
-            for_each_start(others, src, dst, &|src, dst| {
-                copy_plane::<R>(row_bytes, inner, across, src, dst);
-            });
-        }
+        for_each_start(others, 0, 0, &|src, dst| {
+            tile_plane(row_bytes, inner, across, src, dst, f);
+        });
     }
 }
 
-/// Calls `f` with the start of each repetition of `levels`.
+/// Calls `f` with the source and destination offsets of each repetition of `levels`.
 fn for_each_start<'a>(
     mut levels: impl DoubleEndedIterator<Item = &'a Level> + Clone,
-    src: *const u8,
-    dst: *mut u8,
-    f: &dyn Fn(*const u8, *mut u8),
+    src: isize,
+    dst: isize,
+    f: &dyn Fn(isize, isize),
 ) {
     let Some(level) = levels.next_back() else {
         return f(src, dst);
     };
     for step in 0..level.count as isize {
-        let src = src.wrapping_offset(step * level.src_stride);
-        for_each_start(
-            levels.clone(),
-            src,
-            dst.wrapping_offset(step * level.dst_stride),
-            f,
-        );
+        let (src, dst) = (src + step * level.src_stride, dst + step * level.dst_stride);
+        for_each_start(levels.clone(), src, dst, f);
     }
 }
 
 #[inline(always)]
-unsafe fn copy_plane<R: Row>(row_bytes: usize, a: Level, b: Level, src: *const u8, dst: *mut u8) {
+fn tile_plane(row_bytes: usize, a: Level, b: Level, src: isize, dst: isize, f: impl Fn(Block)) {
     // A run fills a line of the destination, while the lines that it reads stay in the cache.
     let (run, across) = if a.dst_stride.abs() <= b.dst_stride.abs() {
         (a, b)
     } else {
         (b, a)
     };
-    let Level {
-        count,
-        src_stride,
-        dst_stride,
-    } = run;
-    for first in (0..count).step_by(TILE_ROWS) {
+    for first in (0..run.count).step_by(TILE_ROWS) {
         for step in 0..across.count as isize {
-            let block = Block {
-                src_offset: first as isize * src_stride + step * across.src_stride,
-                dst_offset: first as isize * dst_stride + step * across.dst_stride,
+            f(Block {
+                src_offset: src + first as isize * run.src_stride + step * across.src_stride,
+                dst_offset: dst + first as isize * run.dst_stride + step * across.dst_stride,
                 row_bytes,
-                rows: TILE_ROWS.min(count - first),
-                src_stride,
-                dst_stride,
-            };
-            // SAFETY: the caller vouches for every row of the plane.
-            unsafe { copy_block::<R>(block, src, dst) };
+                rows: TILE_ROWS.min(run.count - first),
+                src_stride: run.src_stride,
+                dst_stride: run.dst_stride,
+            });
         }
     }
 }

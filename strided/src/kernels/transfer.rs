@@ -1,15 +1,94 @@
-//! The loops over the rows of a transfer, and the choice of one row copier for all of them.
+//! Copying whole transfers: the loops over their rows, and the choice of one row copier for all.
 
 use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::row::{B1, B2, B4, B8, B16, B32, B64, B128, B256};
 use super::row::{Ends, Exact, Memmove, Row, copy_bytes};
-use crate::isa::{Isa, Kernel};
+use super::tiles::Tiles;
+use crate::cpu::{InstructionSet, Kernel};
 use crate::{Block, Plan, Vector};
 
+/// Copies the rows of `plan` in order, each like `memmove`.
+///
+/// Where the order cannot change the result, a transposition is done in tiles instead.
+/// A naturally aligned row of 1, 2, 4 or 8 bytes is one load and one store.
+///
+/// # Safety
+/// `src` and `dst` address the first element of each side. Every row of the source must be
+/// readable, and every row of the destination writable.
+#[inline]
+pub unsafe fn copy(plan: &Plan, src: *const u8, dst: *mut u8) {
+    // SAFETY: the rows of `plan` are valid on both sides, and a contiguous plan has just one.
+    unsafe {
+        if plan.is_contiguous() {
+            copy_bytes(src, dst, plan.bytes());
+        } else {
+            copy_strided(plan, src, dst);
+        }
+    }
+}
+
+/// Not inlined, so that the specialized loops are compiled once, in this crate.
+#[inline(never)]
+unsafe fn copy_strided(plan: &Plan, src: *const u8, dst: *mut u8) {
+    // SAFETY: `copy` requires the rows of `plan` to be valid, and tiles are the same rows.
+    unsafe {
+        match Tiles::new(plan, src, dst) {
+            Some(tiles) => run(InstructionSet::Portable, &tiles, src, dst),
+            None => run(InstructionSet::best(), plan, src, dst),
+        }
+    }
+}
+
+/// Copies the pieces of `vector` in order, each like a row of [`copy`].
+///
+/// # Safety
+/// Every piece must be readable at its offset from `src`, and writable at its offset from `dst`.
+pub unsafe fn copy_vector(vector: &Vector<'_>, src: *const u8, dst: *mut u8) {
+    // SAFETY: the pieces are valid on both sides, and the CPU has its best set.
+    unsafe { run(InstructionSet::best(), vector, src, dst) }
+}
+
+/// Copies `range` of the packed stream of the plan's source to the start of `packed`.
+///
+/// # Safety
+/// The source must be readable as for [`copy`], and `range.len()` bytes writable at `packed`.
+///
+/// # Panics
+/// If `range` is not within `0..plan.bytes()`.
+pub unsafe fn pack(plan: &Plan, range: Range<usize>, src: *const u8, packed: *mut u8) {
+    let stream = packed.wrapping_sub(range.start);
+    // SAFETY: only `range` of the stream is written, which is the caller's buffer.
+    unsafe { copy_part(&plan.packing(), range, src, stream) }
+}
+
+/// Copies the start of `packed` to `range` of the packed stream of the plan's destination.
+///
+/// # Safety
+/// The destination must be writable as for [`copy`], and `range.len()` bytes readable at `packed`.
+///
+/// # Panics
+/// If `range` is not within `0..plan.bytes()`.
+pub unsafe fn unpack(plan: &Plan, range: Range<usize>, packed: *const u8, dst: *mut u8) {
+    let stream = packed.wrapping_sub(range.start);
+    // SAFETY: only `range` of the stream is read, which is the caller's buffer.
+    unsafe { copy_part(&plan.unpacking(), range, stream, dst) }
+}
+
+unsafe fn copy_part(plan: &Plan, range: Range<usize>, src: *const u8, dst: *mut u8) {
+    // SAFETY: `pack` and `unpack` require the rows in `range` to be valid, and no others are copied.
+    unsafe {
+        if range == (0..plan.bytes()) {
+            copy(plan, src, dst);
+        } else {
+            run(InstructionSet::best(), &PlanRange(plan, range), src, dst);
+        }
+    }
+}
+
 /// Rows of one length.
-pub(super) trait Transfer {
+pub(super) trait Rows {
     fn row_bytes(&self) -> usize;
 
     /// # Safety
@@ -18,68 +97,61 @@ pub(super) trait Transfer {
 }
 
 /// # Safety
-/// Every row is readable from `src` and writable from `dst`.
+/// The CPU has `set`, and every row is readable from `src` and writable from `dst`.
 #[inline]
-pub(super) unsafe fn run<T: Transfer>(isa: Isa, transfer: &T, src: *const u8, dst: *mut u8) {
+pub(super) unsafe fn run<T: Rows>(set: InstructionSet, transfer: &T, src: *const u8, dst: *mut u8) {
+    use InstructionSet::Portable;
     macro_rules! rows {
-        ($isa:expr, $row:ty) => {
-            $isa.run(CopyRows::<T, $row> {
-                transfer,
-                src,
-                dst,
-                row: PhantomData,
-            })
+        ($set:expr, $row:ty) => {
+            $set.compile::<CopyRows<T, $row>>()(transfer, src, dst, ())
         };
     }
-    // SAFETY: each arm gets only lengths that it handles; the rest is the caller's contract.
+    // SAFETY: the rows are valid, and each arm gets only lengths that its row copier handles.
     unsafe {
         match transfer.row_bytes() {
             0 => {}
-            1 => rows!(Isa::Portable, Exact<B1>),
-            2 => rows!(Isa::Portable, Exact<B2>),
-            3 => rows!(Isa::Portable, Ends<B2>),
-            4 => rows!(Isa::Portable, Exact<B4>),
-            5..8 => rows!(Isa::Portable, Ends<B4>),
-            8 => rows!(Isa::Portable, Exact<B8>),
-            9..16 => rows!(Isa::Portable, Ends<B8>),
-            16 => rows!(Isa::Portable, Exact<B16>),
-            17..32 => rows!(Isa::Portable, Ends<B16>),
-            32 => rows!(isa, Exact<B32>),
-            33..64 => rows!(isa, Ends<B32>),
-            64 => rows!(isa, Exact<B64>),
-            65..128 => rows!(isa, Ends<B64>),
-            128 => rows!(isa, Exact<B128>),
-            129..=192 => rows!(isa, Ends<B128, B64>),
-            193..=224 => rows!(isa, Ends<(B128, B64), B32>),
-            225..256 => rows!(isa, Ends<(B128, B64), B64>),
-            256 => rows!(isa, Exact<B256>),
+            1 => rows!(Portable, Exact<B1>),
+            2 => rows!(Portable, Exact<B2>),
+            3 => rows!(Portable, Ends<B2>),
+            4 => rows!(Portable, Exact<B4>),
+            5..8 => rows!(Portable, Ends<B4>),
+            8 => rows!(Portable, Exact<B8>),
+            9..16 => rows!(Portable, Ends<B8>),
+            16 => rows!(Portable, Exact<B16>),
+            17..32 => rows!(Portable, Ends<B16>),
+            32 => rows!(set, Exact<B32>),
+            33..64 => rows!(set, Ends<B32>),
+            64 => rows!(set, Exact<B64>),
+            65..128 => rows!(set, Ends<B64>),
+            128 => rows!(set, Exact<B128>),
+            129..=192 => rows!(set, Ends<B128, B64>),
+            193..=224 => rows!(set, Ends<(B128, B64), B32>),
+            225..256 => rows!(set, Ends<(B128, B64), B64>),
+            256 => rows!(set, Exact<B256>),
             // Only AVX-512 has the registers to hold longer rows.
             #[cfg(target_arch = "x86_64")]
-            len @ 257..=512 if isa == Isa::Avx512 => match len {
-                ..=320 => rows!(Isa::Avx512, Ends<B256, B64>),
-                321..=384 => rows!(Isa::Avx512, Ends<B256, B128>),
-                _ => rows!(Isa::Avx512, Ends<B256>),
+            len @ 257..=512 if set == InstructionSet::Avx512 => match len {
+                ..=320 => rows!(InstructionSet::Avx512, Ends<B256, B64>),
+                321..=384 => rows!(InstructionSet::Avx512, Ends<B256, B128>),
+                _ => rows!(InstructionSet::Avx512, Ends<B256>),
             },
-            _ => rows!(Isa::Portable, Memmove),
+            _ => rows!(Portable, Memmove),
         }
     }
 }
 
-/// The arguments of [`Transfer::copy_rows`], with its contract.
-struct CopyRows<'a, T, R> {
-    transfer: &'a T,
-    src: *const u8,
-    dst: *mut u8,
-    row: PhantomData<R>,
-}
+/// [`Rows::copy_rows`] as a kernel, with the same contract.
+struct CopyRows<'a, T, R>(PhantomData<(&'a T, R)>);
 
-impl<T: Transfer, R: Row> Kernel for CopyRows<'_, T, R> {
+impl<'a, T: Rows, R: Row> Kernel for CopyRows<'a, T, R> {
+    type First = &'a T;
+    type Last = ();
     type Output = ();
 
     #[inline(always)]
-    unsafe fn run(self) {
-        // SAFETY: the caller's contract.
-        unsafe { self.transfer.copy_rows::<R>(self.src, self.dst) }
+    unsafe fn run<const F16C: bool>(transfer: &T, src: *const u8, dst: *mut u8, (): ()) {
+        // SAFETY: `run` has matched `R` to the length of the rows, which are valid.
+        unsafe { transfer.copy_rows::<R>(src, dst) }
     }
 }
 
@@ -100,7 +172,7 @@ pub fn prefetch(address: *const u8) {
 }
 
 #[inline(always)]
-pub(super) unsafe fn copy_block<R: Row>(block: Block, src: *const u8, dst: *mut u8) {
+unsafe fn copy_block<R: Row>(block: Block, src: *const u8, dst: *mut u8) {
     let mut src = src.wrapping_offset(block.src_offset);
     let mut dst = dst.wrapping_offset(block.dst_offset);
     // Lines past the block are left alone: they may never be written, or be in use by a peer.
@@ -109,7 +181,7 @@ pub(super) unsafe fn copy_block<R: Row>(block: Block, src: *const u8, dst: *mut 
     } else {
         0
     };
-    // SAFETY: the caller vouches for every row of the block.
+    // SAFETY: the pointers step through the rows of the block, which are valid and suit `R`.
     unsafe {
         for _ in 0..early {
             prefetch(dst.wrapping_offset(block.dst_stride * ROWS_AHEAD));
@@ -125,7 +197,7 @@ pub(super) unsafe fn copy_block<R: Row>(block: Block, src: *const u8, dst: *mut 
     }
 }
 
-impl Transfer for Plan {
+impl Rows for Plan {
     fn row_bytes(&self) -> usize {
         self.row_bytes()
     }
@@ -134,16 +206,31 @@ impl Transfer for Plan {
     unsafe fn copy_rows<R: Row>(&self, src: *const u8, dst: *mut u8) {
         self.for_each_block(
             #[inline(always)]
-            // SAFETY: the caller's contract.
+            // SAFETY: a block is made of rows of the plan, which are valid and suit `R`.
             |block| unsafe { copy_block::<R>(block, src, dst) },
         );
     }
 }
 
-/// A range of the packed stream of a plan. Its first and last row may be cut short.
-pub(super) struct Part<'a>(pub(super) &'a Plan, pub(super) Range<usize>);
+impl Rows for Tiles<'_> {
+    fn row_bytes(&self) -> usize {
+        self.plan.row_bytes()
+    }
 
-impl Transfer for Part<'_> {
+    #[inline(always)]
+    unsafe fn copy_rows<R: Row>(&self, src: *const u8, dst: *mut u8) {
+        self.for_each_block(
+            #[inline(always)]
+            // SAFETY: the tiles are the plan's rows in another order, which are valid and suit `R`.
+            move |block| unsafe { copy_block::<R>(block, src, dst) },
+        );
+    }
+}
+
+/// A range of the packed stream of a plan. Its first and last row may be cut short.
+pub(super) struct PlanRange<'a>(pub(super) &'a Plan, pub(super) Range<usize>);
+
+impl Rows for PlanRange<'_> {
     fn row_bytes(&self) -> usize {
         self.0.row_bytes()
     }
@@ -152,7 +239,7 @@ impl Transfer for Part<'_> {
     unsafe fn copy_rows<R: Row>(&self, src: *const u8, dst: *mut u8) {
         let whole_row = self.row_bytes();
         for block in self.0.walk(self.1.clone()) {
-            // SAFETY: the caller's contract; `R` gets only whole rows.
+            // SAFETY: the walk yields only bytes in the range, which are valid, and `R` gets whole rows.
             unsafe {
                 if block.row_bytes == whole_row {
                     copy_block::<R>(block, src, dst);
@@ -169,11 +256,11 @@ impl Transfer for Part<'_> {
 #[cold]
 #[inline(never)]
 unsafe fn copy_cut_row(src: *const u8, dst: *mut u8, len: usize) {
-    // SAFETY: the caller's contract.
+    // SAFETY: the bytes are part of a valid row.
     unsafe { copy_bytes(src, dst, len) }
 }
 
-impl Transfer for Vector<'_> {
+impl Rows for Vector<'_> {
     fn row_bytes(&self) -> usize {
         self.piece_bytes()
     }
@@ -183,8 +270,38 @@ impl Transfer for Vector<'_> {
         let len = self.piece_bytes();
         self.for_each_piece(
             #[inline(always)]
-            // SAFETY: the caller's contract.
+            // SAFETY: these are the offsets of a piece, which is valid and suits `R`.
             |from, to| unsafe { R::copy(src.wrapping_add(from), dst.wrapping_add(to), len) },
         );
     }
+}
+
+/// The lowest and highest distance of `indices` from `origin`, for checking a list before its copy.
+#[inline]
+pub(crate) fn index_bounds(indices: &[usize], origin: usize) -> (usize, usize) {
+    struct Bounds<'a>(PhantomData<&'a [usize]>);
+
+    impl<'a> Kernel for Bounds<'a> {
+        type First = &'a [usize];
+        type Last = usize;
+        type Output = (usize, usize);
+
+        #[inline(always)]
+        unsafe fn run<const F16C: bool>(
+            indices: &[usize],
+            _: *const u8,
+            _: *mut u8,
+            origin: usize,
+        ) -> Self::Output {
+            let (mut lowest, mut highest) = (usize::MAX, 0);
+            for index in indices {
+                let steps = index.wrapping_sub(origin);
+                (lowest, highest) = (lowest.min(steps), highest.max(steps));
+            }
+            (lowest, highest)
+        }
+    }
+    let unused = std::ptr::null_mut();
+    // SAFETY: the CPU has its best set, and this kernel reads only the slice.
+    unsafe { InstructionSet::best().compile::<Bounds>()(indices, unused, unused, origin) }
 }
