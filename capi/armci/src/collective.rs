@@ -142,9 +142,9 @@ pub fn broadcast_in_run(
         .map(|member| group.world_rank(member))
         .collect::<Result<_>>()?;
     if members.contains(&(group.team()?.rank() as c_int)) {
-        let comm = groups.factory.include(&ranks);
-        comm.broadcast(data);
-        comm.free();
+        let comm = groups.factory.include(&ranks)?;
+        comm.broadcast(data)?;
+        comm.free()?;
     }
     Ok(())
 }

@@ -5,8 +5,8 @@ use std::fmt::Debug;
 use std::io::Write;
 
 use farspan::Error;
+use farspan::raw::mpi::{self, Comm};
 
-use crate::comm::{self, Comm};
 use crate::library::Library;
 
 /// Exports each function under its own name, and under that name after `$prefix` for profilers.
@@ -93,10 +93,10 @@ pub fn fail(call: &str, arguments: &[(&str, &dyn Debug)], error: Option<Error>) 
 pub fn abort(message: &str, code: c_int) -> ! {
     let rank = match Library::get() {
         Ok(library) => Some(library.team().rank()),
-        Err(_) => Comm::world().ok().map(Comm::rank),
+        Err(_) => Comm::world().and_then(Comm::rank).ok(),
     };
     let rank = rank.map_or(String::new(), |rank| format!("rank {rank}: "));
     // One write, so that the lines of different ranks do not mix.
     let _ = std::io::stderr().write_all(format!("farspan: {rank}{message}\n").as_bytes());
-    comm::end_job(if code % 256 == 0 { 1 } else { code })
+    mpi::end_job(if code % 256 == 0 { 1 } else { code })
 }

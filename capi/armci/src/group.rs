@@ -5,11 +5,11 @@ use std::ffi::c_int;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use farspan::raw::mpi::{self, Comm};
 use farspan::raw::{self, lock};
 use farspan::{Result, Team};
 
 use crate::argument::{self, Pointer};
-use crate::comm::{self, Comm};
 use crate::domain::{Domains, Scope};
 
 /// A pointer to an `ARMCI_Group`.
@@ -163,10 +163,8 @@ impl Group {
         description
     }
 
-    fn free_comm(&self) {
-        if let Some(membership) = &self.membership {
-            membership.comm.free();
-        }
+    fn free_comm(&self) -> Result<()> {
+        (self.membership.as_ref()).map_or(Ok(()), |membership| membership.comm.free())
     }
 }
 
@@ -190,10 +188,10 @@ impl Groups {
     /// Collective over `world`, whose ranks are those of `parent`.
     pub fn new(world: &Team, parent: Comm) -> Result<Self> {
         let domains = Domains::of(world)?;
-        let world = Arc::new(Group::joined(world.clone(), parent.duplicate(), domains)?);
+        let world = Arc::new(Group::joined(world.clone(), parent.duplicate()?, domains)?);
         Ok(Self {
             domains,
-            factory: parent.duplicate(),
+            factory: parent.duplicate()?,
             live: Mutex::new([(world.serial, world.clone())].into()),
             default: Mutex::new(world.clone()),
             world,
@@ -229,16 +227,13 @@ impl Groups {
         if listed.member(world.rank()).is_none() {
             return self.register(listed, handle);
         }
-        let comm = self.factory.include(&listed.world_ranks);
+        let comm = self.factory.include(&listed.world_ranks)?;
         let ranks: Vec<usize> = listed
             .world_ranks
             .iter()
             .map(|&rank| rank as usize)
             .collect();
-        let team = raw::assemble(world, &ranks, |mine, all| {
-            comm.all_gather(mine, all);
-            Ok(())
-        })?;
+        let team = raw::assemble(world, &ranks, |mine, all| comm.all_gather(mine, all))?;
         self.register(Group::joined(team, comm, self.domains)?, handle)
     }
 
@@ -250,12 +245,12 @@ impl Groups {
         key: c_int,
         handle: GroupHandle,
     ) -> Result<()> {
-        let joins = !comm::is_undefined(colour);
+        let joins = !mpi::is_undefined(colour);
         let colour = joins.then(|| argument::size("color", colour)).transpose()?;
         let Some(team) = self.find(parent)?.team()?.split(colour, key.into())? else {
             return self.register(Group::new(Box::default(), None), handle);
         };
-        let comm = self.factory.include(&world_ranks(&team)?);
+        let comm = self.factory.include(&world_ranks(&team)?)?;
         self.register(Group::joined(team, comm, self.domains)?, handle)
     }
 
@@ -271,14 +266,14 @@ impl Groups {
             *default = self.world.clone();
         }
         drop(default);
-        group.free_comm();
+        group.free_comm()?;
         handle.write("the group", Description::none())
     }
 
     /// Collective. Frees every communicator.
-    pub fn free_all(&self) {
+    pub fn free_all(&self) -> Result<()> {
         let live = std::mem::take(&mut *lock(&self.live));
-        live.values().for_each(|group| group.free_comm());
-        self.factory.free();
+        live.values().try_for_each(|group| group.free_comm())?;
+        self.factory.free()
     }
 }

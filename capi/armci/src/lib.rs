@@ -15,7 +15,6 @@ mod argument;
 mod export;
 
 mod collective;
-mod comm;
 mod domain;
 mod entries;
 mod group;

@@ -2,11 +2,11 @@
 
 use std::ffi::c_int;
 
+use farspan::raw::mpi::{self, Comm};
 use farspan::raw::{AddressMap, Job, Singleton};
 use farspan::{Options, Result, Team};
 
 use crate::argument;
-use crate::comm::{self, Comm};
 use crate::group::Groups;
 use crate::memory::Memory;
 use crate::mutex::Locks;
@@ -44,7 +44,7 @@ impl Library {
     /// Collective over `parent`, or else over all ranks.
     pub fn initialize(parent: Option<Comm>) -> Result<()> {
         LIBRARY.initialize(|| {
-            start_mpi();
+            mpi::initialize()?;
             Self::start(parent.unwrap_or(Comm::world()?))
         })
     }
@@ -55,13 +55,13 @@ impl Library {
         }
         let options = Options::from_env()?;
         let job = if parent == Comm::world()? {
-            // This way also notices the launcher of another MPI.
+            // This way also notices the built-in launcher.
             Job::start(options)?
         } else {
-            Job::start_on(options, farspan::raw::mpi::Comm(parent.0))?
+            Job::start_on(options, parent)?
         };
         let team = job.world();
-        if team.size() != parent.size() {
+        if team.size() != parent.size()? {
             return Err(invalid!("start ARMCI programs with mpirun or srun"));
         }
         Ok(Self {
@@ -80,22 +80,7 @@ impl Library {
             // Other ranks may be waiting for a mutex that this one never unlocked.
             library.locks.clear();
             library.job.finish()?;
-            library.groups.free_all();
-            Ok(())
+            library.groups.free_all()
         })
-    }
-}
-
-/// MPI starts only once in a process, so if the library starts it, it lasts until the exit.
-pub fn start_mpi() {
-    extern "C" fn at_exit() {
-        // A rank that exits in the middle of a job has failed, and its launcher must see that.
-        if LIBRARY.get().is_none() {
-            comm::finalize();
-        }
-    }
-    if comm::initialize() {
-        // SAFETY: the library is never unloaded, so the function stays.
-        unsafe { libc::atexit(at_exit) };
     }
 }

@@ -5,9 +5,9 @@ use std::sync::LazyLock;
 use std::time::Instant;
 
 use farspan::Result;
+use farspan::raw::mpi::Comm;
 
 use crate::argument::{self, Pointer};
-use crate::comm::Comm;
 use crate::library::Library;
 
 fn comm() -> Result<Comm> {
@@ -18,7 +18,7 @@ fn comm() -> Result<Comm> {
 fn standing() -> Result<(c_int, c_int)> {
     let (rank, size) = match Library::get() {
         Ok(library) => (library.team().rank(), library.team().size()),
-        Err(_) => Comm::world().map(|comm| (comm.rank(), comm.size()))?,
+        Err(_) => (Comm::world()?.rank()?, Comm::world()?.size()?),
     };
     Ok((rank as c_int, size as c_int))
 }
@@ -26,8 +26,7 @@ fn standing() -> Result<(c_int, c_int)> {
 pub fn send(tag: c_int, data: &[u8], target: c_int) -> Result<()> {
     let comm = comm()?;
     argument::size("tag", tag)?;
-    comm.send(data, argument::rank(target, comm.size())?, tag);
-    Ok(())
+    comm.send(data, argument::rank(target, comm.size()?)?, tag)
 }
 
 /// Returns the sender, and stores the length in `bytes` unless that is null.
@@ -39,7 +38,7 @@ pub fn receive(
 ) -> Result<c_int> {
     let comm = comm()?;
     let source = source
-        .map(|source| argument::rank(source, comm.size()))
+        .map(|source| argument::rank(source, comm.size()?))
         .transpose()?;
     let (sender, received) = comm.receive(room, source, tag)?;
     if !bytes.is_null() {
@@ -59,6 +58,6 @@ exports! { "p":
     fn armci_timer() -> f64 = Ok(seconds());
     fn armci_msg_barrier() = match Library::get() {
         Ok(library) => library.team().barrier(),
-        Err(_) => Comm::world().map(Comm::barrier),
+        Err(_) => Comm::world()?.barrier(),
     };
 }

@@ -4,17 +4,18 @@ use std::ffi::{c_char, c_int};
 use std::sync::Once;
 
 use farspan::Result;
+use farspan::raw::mpi::{self, Comm};
 
 use crate::argument::Text;
-use crate::comm::{self, Comm};
 use crate::export::abort;
-use crate::library::{Library, start_mpi};
+use crate::library::Library;
 
 fn initialize(parent: Option<Comm>) -> Result<()> {
     static HOOK: Once = Once::new();
     Library::initialize(parent)?;
-    HOOK.call_once(|| comm::before_finalize(finalize_with_mpi));
-    Ok(())
+    let mut hooked = Ok(());
+    HOOK.call_once(|| hooked = mpi::before_finalize(finalize_with_mpi));
+    hooked
 }
 
 /// A program that leaves out `ARMCI_Finalize` must go on serving the others until all are done.
@@ -46,10 +47,7 @@ exports! { "P":
 }
 
 exports! { "p":
-    fn armci_msg_init(_argc: *mut c_int, _argv: Arguments) = {
-        start_mpi();
-        Ok(())
-    };
-    fn armci_msg_finalize() = Library::finalize(usize::MAX).map(|()| comm::finalize());
+    fn armci_msg_init(_argc: *mut c_int, _argv: Arguments) = mpi::initialize().map(drop);
+    fn armci_msg_finalize() = Library::finalize(usize::MAX).and_then(|()| mpi::finalize());
     fn armci_msg_abort(code: c_int) = give_up(format!("armci_msg_abort({code})"), code);
 }
