@@ -18,7 +18,7 @@
 //!
 //! Each kernel has an AVX-512, an AVX2 and a portable version, chosen at run time (see
 //! [`instruction_set`]). All give the same bits, except for the sign and payload of a NaN. On x86-64 and
-//! AArch64 they round to nearest, keep subnormals and never trap, whatever mode the thread is in.
+//! AArch64 they round to nearest and keep subnormals, whatever mode the thread is in.
 //!
 //! | Type | Rule |
 //! |---|---|

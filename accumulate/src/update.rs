@@ -7,7 +7,9 @@ use farspan_strided::{Block, Vector};
 
 use crate::loops::{UpdateBlock, UpdateRow};
 use crate::rule::{Axpy, OnBf16, OnF16, Rule, Scale, Xor};
-use crate::{Complex32, Complex64, Element, ElementType, Integer, in_default_float_mode, loops};
+use crate::{
+    Complex32, Complex64, Element, ElementType, Integer, float_mode, in_default_float_mode, loops,
+};
 
 /// One rule on one instruction set.
 #[derive(Clone, Copy)]
@@ -155,6 +157,16 @@ impl Update {
     #[inline]
     pub unsafe fn apply(&self, src: *const u8, dst: *mut u8, bytes: usize) {
         debug_assert!(bytes.is_multiple_of(self.element().bytes()));
+        if bytes == size_of::<f64>() && self.element() == ElementType::F64 {
+            let (src, dst, scale) = (src.cast::<f64>(), dst.cast::<f64>(), self.scale.get());
+            // SAFETY: both sides hold one `f64`.
+            unsafe {
+                let (x, y) = (src.read_unaligned(), dst.read_unaligned());
+                if let Some(sum) = float_mode::try_axpy(scale, x, y) {
+                    return dst.write_unaligned(sum);
+                }
+            }
+        }
         // SAFETY: the row is valid, and the kernels were chosen for this CPU.
         self.compute(move |kernels, scale| unsafe { (kernels.row)(scale, src, dst, bytes) })
     }

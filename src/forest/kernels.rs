@@ -3,7 +3,7 @@
 //! The two buffers are checked once against the pattern's extent, and the loops then check nothing.
 //! The combining loops are the only code that is made for each element type.
 
-use farspan_accumulate::Reduction;
+use farspan_accumulate::{Reduction, in_default_float_mode};
 use farspan_strided::{Level, Places, Plan, Vector, copy, copy_bytes, copy_vector};
 
 use super::pattern::{Pattern, PatternForm};
@@ -111,7 +111,9 @@ impl Fold {
             ($($name:ident),*) => {
                 match op {
                     $(Op::$name if op.applies_to(T::TYPE) => |pattern, unit, packed, values| {
-                        fold::<T>(Op::$name, pattern, unit, packed, values)
+                        in_default_float_mode(!T::TYPE.is_integer(), move || {
+                            fold::<T>(Op::$name, pattern, unit, packed, values)
+                        })
                     },)*
                     _ => return Err(Error::Invalid(format!("{} has no {op}", T::TYPE))),
                 }
@@ -201,13 +203,15 @@ pub(super) fn fetch<T: Element>(
     slots: &mut [T],
     roots: &mut [T],
 ) {
-    for (slot, owner) in slots.chunks_exact_mut(block).zip(owners) {
-        for (value, root) in slot.iter_mut().zip(&mut roots[owner * block..]) {
-            let updated = match combine {
-                Combine::Replace => *value,
-                Combine::With(op) => op.combine(*root, *value).expect(APPLIES),
-            };
-            *value = std::mem::replace(root, updated);
+    in_default_float_mode(!T::TYPE.is_integer(), move || {
+        for (slot, owner) in slots.chunks_exact_mut(block).zip(owners) {
+            for (value, root) in slot.iter_mut().zip(&mut roots[owner * block..]) {
+                let updated = match combine {
+                    Combine::Replace => *value,
+                    Combine::With(op) => op.combine(*root, *value).expect(APPLIES),
+                };
+                *value = std::mem::replace(root, updated);
+            }
         }
-    }
+    });
 }

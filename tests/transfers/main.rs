@@ -1,6 +1,7 @@
 //! Put, get and accumulate on every route.
 
 mod completion;
+mod float_modes;
 mod handles;
 mod layouts;
 mod progress;
@@ -26,6 +27,7 @@ fn main() -> std::process::ExitCode {
                 totals::wide_accumulates_total_exactly,
                 totals::threads_share_a_context,
                 totals::every_route_rounds_alike,
+                float_modes::the_programs_mode_changes_no_bit,
                 handles::handles_complete_in_every_way,
                 handles::a_scope_drains_however_it_ends,
                 handles::outstanding_operations_have_no_limit,

@@ -7,7 +7,7 @@ use bytemuck::bytes_of;
 use farspan_strided::cpu::InstructionSet;
 use farspan_strided::{Block, Places, Vector};
 
-use crate::float_mode::tests::in_some_mode;
+use crate::float_mode::tests::{MODES, in_mode};
 use crate::rule::Scale;
 use crate::{Complex64, Element, ElementType, Op, Reduction, Update, bf16, f16};
 use reference::Model;
@@ -139,7 +139,7 @@ fn check_updates(random: &mut Random, model: Model, case: &Case) {
             let mut actual = dst.clone();
             let to = actual.pointer();
             let from = if in_place { to } else { src.pointer() };
-            in_some_mode(random.next() as usize, &mut || {
+            in_mode(random.next() as usize, &mut || {
                 (case.run)(&update, from, to)
             });
             assert!(
@@ -280,7 +280,7 @@ fn check_reduction(random: &mut Random, model: Model, op: Op, bytes: usize) {
         // SAFETY: each buffer holds more than `bytes` bytes.
         let run =
             &mut || unsafe { reduction.combine(pointers[0], pointers[1], pointers[out], bytes) };
-        in_some_mode(random.next() as usize, run);
+        in_mode(random.next() as usize, run);
         assert!(
             after[out].clone().same_bits(expected.clone(), model),
             "{op} of {bytes} bytes of {element} on {set:?}, into buffer {out}"
@@ -335,6 +335,38 @@ fn products_are_rounded_before_they_are_added() {
         complex(below, 1.0),
         complex(0.0, 2.0),
     );
+}
+
+#[test]
+fn one_double_rounds_alike_in_every_mode_and_at_every_size() {
+    let sizes = [
+        0.0,
+        5e-324,
+        1e-310,
+        2.3e-308,
+        2.4e-308,
+        1e-160,
+        1.1e-270,
+        1.0000000000000002e-270,
+        0.1,
+        3.0,
+        1e300,
+    ];
+    let values = || sizes.into_iter().flat_map(|size: f64| [size, -size]);
+    for (scale, x) in values().flat_map(|scale| values().map(move |x| (scale, x))) {
+        for (y, mode) in values().flat_map(|y| (0..MODES.len()).map(move |mode| (y, mode))) {
+            let (update, mut sum) = (Update::add(scale), y);
+            // SAFETY: each side is one `f64`.
+            in_mode(mode, &mut || unsafe {
+                update.apply((&raw const x).cast(), (&raw mut sum).cast(), 8)
+            });
+            assert_eq!(
+                sum.to_bits(),
+                (y + scale * x).to_bits(),
+                "{y} + {scale} * {x} in mode {mode}"
+            );
+        }
+    }
 }
 
 #[test]

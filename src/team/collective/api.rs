@@ -312,18 +312,21 @@ fn keep_extreme<T: Real, const LARGEST: bool>(left: Bytes, right: Bytes, out: By
     use std::cmp::Ordering;
     const { assert!(size_of::<T>() <= size_of::<u64>()) };
     let is_nan = |value: T| value.partial_cmp(&value).is_none();
-    for offset in (0..out.len()).step_by(size_of::<Located>()) {
-        let [left, right]: [Located; 2] = [left.read(offset), right.read(offset)];
-        let [a, b]: [T; 2] = [cast_slice(&left)[0], cast_slice(&right)[0]];
-        let better_first = match a.partial_cmp(&b) {
-            Some(order) if LARGEST => order.reverse(),
-            Some(order) => order,
-            None => is_nan(b).cmp(&is_nan(a)),
-        };
-        let best = match better_first.then(left[1].cmp(&right[1])) {
-            Ordering::Greater => right,
-            _ => left,
-        };
-        out.write(offset, best);
-    }
+    // With denormals-are-zero, different subnormals would compare as equal.
+    farspan_accumulate::in_default_float_mode(!T::TYPE.is_integer(), move || {
+        for offset in (0..out.len()).step_by(size_of::<Located>()) {
+            let [left, right]: [Located; 2] = [left.read(offset), right.read(offset)];
+            let [a, b]: [T; 2] = [cast_slice(&left)[0], cast_slice(&right)[0]];
+            let better_first = match a.partial_cmp(&b) {
+                Some(order) if LARGEST => order.reverse(),
+                Some(order) => order,
+                None => is_nan(b).cmp(&is_nan(a)),
+            };
+            let best = match better_first.then(left[1].cmp(&right[1])) {
+                Ordering::Greater => right,
+                _ => left,
+            };
+            out.write(offset, best);
+        }
+    });
 }
