@@ -145,5 +145,5 @@ fn main() -> ExitCode {
         add("odd_matrices", matmul_takes_odd_matrices, 3, route);
         add("bad_arguments", bad_arguments_are_named, 2, route);
     }
-    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+    support::run_trials(&Arguments::from_args(), trials)
 }

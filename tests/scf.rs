@@ -56,5 +56,5 @@ fn main() -> ExitCode {
             }
         }
     }
-    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+    support::run_trials(&Arguments::from_args(), trials)
 }

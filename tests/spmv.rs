@@ -159,5 +159,5 @@ fn main() -> ExitCode {
             trials.push(trial(name, move || random_matrices(ranks, route)));
         }
     }
-    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+    support::run_trials(&Arguments::from_args(), trials)
 }

@@ -221,6 +221,22 @@ const CASES: &[(&str, fn())] = &[
             "{outcome}"
         );
     }),
+    ("a_mistyped_case_or_route_fails", || {
+        for name in [
+            "FARSPAN_TEST_CASE",
+            "FARSPAN_TEST_ROUTES",
+            "FARSPAN_TEST_ROUTE",
+        ] {
+            let mut tests = Command::new(std::env::current_exe().unwrap());
+            let output = tests.arg("--list").env(name, "no_such").output().unwrap();
+            let message = String::from_utf8_lossy(&output.stderr).to_lowercase();
+            assert!(!output.status.success(), "{name}");
+            assert!(
+                message.contains("no case") || message.contains("route"),
+                "{message}"
+            );
+        }
+    }),
     ("a_caller_can_supply_the_bootstrap", || {
         passes("own_bootstrap", &[], "3 ranks on 1 nodes counted 3", 3);
         let uneven = [("FARSPAN_RANKS_PER_NODE", "2")];
@@ -246,5 +262,5 @@ fn main() -> ExitCode {
             Ok(())
         })
     };
-    libtest_mimic::run(&Arguments::from_args(), CASES.iter().map(trial).collect()).exit_code()
+    support::run_trials(&Arguments::from_args(), CASES.iter().map(trial).collect())
 }

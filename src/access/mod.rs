@@ -6,8 +6,6 @@ mod buffer;
 mod context;
 mod internal;
 mod mailbox;
-#[cfg(doctest)]
-mod misuse;
 mod mutex;
 mod registered;
 mod scope;

@@ -63,5 +63,5 @@ fn main() -> std::process::ExitCode {
         // Most of them spend their time asleep.
         arguments.test_threads.get_or_insert(4);
     }
-    libtest_mimic::run(&arguments, checks.flat_map(Check::trials).collect()).exit_code()
+    support::run_trials(&arguments, checks.flat_map(Check::trials).collect())
 }

@@ -8,7 +8,7 @@
 //! | `FARSPAN_TEST_ROUTES` | Comma-separated names from [`ROUTES`]. Default: `shm,tcp,mixed`. |
 //! | `FARSPAN_TEST_LAUNCHER` | A command such as `mpirun -n`, which gets the number of ranks and the program. |
 //! | `FARSPAN_TEST_RANKS` | Comma-separated numbers: runs each suite only on the nearest of its own. |
-//! | `FARSPAN_TEST_CASE` | Runs only the cases whose names contain this. |
+//! | `FARSPAN_TEST_CASE` | Runs only the cases, or whole programs, whose names contain this. There must be one. |
 //! | `FARSPAN_TEST_SECONDS` | The time-out of a job. Default: 120. |
 
 #![allow(dead_code, reason = "each test program uses a part")]
@@ -140,6 +140,13 @@ impl Suite {
         Self { judge, ..self }
     }
 
+    fn is_wanted(&self) -> bool {
+        match self.body {
+            Body::Cases(cases) => cases.iter().any(|(name, _)| is_wanted(name)),
+            Body::Program(_) => is_wanted(self.name),
+        }
+    }
+
     fn trials(&self) -> Vec<Trial> {
         let mut trials = Vec::new();
         for ranks in rank_counts(self.ranks) {
@@ -163,8 +170,7 @@ impl Suite {
         match self.body {
             Body::Program(program) => program(),
             Body::Cases(cases) => {
-                let wanted = std::env::var("FARSPAN_TEST_CASE").unwrap_or_default();
-                for (name, case) in cases.iter().filter(|(name, _)| name.contains(&wanted)) {
+                for (name, case) in cases.iter().filter(|(name, _)| is_wanted(name)) {
                     let announced = |world: &Team| {
                         assert_world(world);
                         if world.rank() == 0 {
@@ -222,8 +228,36 @@ pub fn main(suites: impl IntoIterator<Item = Suite>) -> ExitCode {
             .run_as_rank();
         return ExitCode::SUCCESS;
     }
-    let trials = suites.flat_map(|suite| suite.trials()).collect();
-    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+    let trials = suites
+        .filter(Suite::is_wanted)
+        .flat_map(|suite| suite.trials());
+    run_all(&Arguments::from_args(), trials.collect())
+}
+
+fn is_wanted(case: &str) -> bool {
+    case.contains(&std::env::var("FARSPAN_TEST_CASE").unwrap_or_default())
+}
+
+/// The `main` of a test program that makes its own trials.
+pub fn run_trials(arguments: &Arguments, mut trials: Vec<Trial>) -> ExitCode {
+    trials.retain(|trial| is_wanted(trial.name()));
+    run_all(arguments, trials)
+}
+
+/// A mistyped name must not pass by running nothing.
+fn run_all(arguments: &Arguments, trials: Vec<Trial>) -> ExitCode {
+    // This panics at an unknown name, also in a program that picks its own routes.
+    routes();
+    assert!(
+        std::env::var_os(job::ROUTE_VARIABLE).is_none(),
+        "choose routes with FARSPAN_TEST_ROUTES"
+    );
+    assert!(
+        !trials.is_empty(),
+        "no case has {:?} (FARSPAN_TEST_CASE) in its name",
+        std::env::var("FARSPAN_TEST_CASE").unwrap_or_default()
+    );
+    libtest_mimic::run(arguments, trials).exit_code()
 }
 
 /// A figure of this process from `/proc/self/status`, such as `VmRSS`.
