@@ -7,7 +7,7 @@ OUT := $(PREFIX)/tests
 CC := mpicc.$(MPI)
 CFLAGS := -g -O1 -pthread -Wall -Wextra -Werror
 ARMCI := $(shell PKG_CONFIG_PATH=$(PREFIX)/lib/pkgconfig pkg-config --cflags --libs armci)
-PROGRAMS := $(addprefix $(OUT)/,calls lives refusals global_arrays)
+PROGRAMS := $(addprefix $(OUT)/,calls lives refusals vectors global_arrays)
 SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
 
@@ -17,6 +17,7 @@ all: $(PROGRAMS)
 $(OUT)/calls: calls/*.[ch]
 $(OUT)/lives: lives.c
 $(OUT)/refusals: refusals.c
+$(OUT)/vectors: vectors.c
 $(OUT)/global_arrays: global_arrays.c
 $(OUT)/global_arrays: LIBS := -lga-$(MPI) -lscalapack-$(MPI) -llapack -lblas -lgfortran
 
