@@ -1,43 +1,68 @@
 //! A rank's side of the built-in launcher.
 
 use std::io::{self, Read, Write};
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::launcher::{LauncherMessage, RANK_VARIABLE};
-use super::{Boot, process};
+use super::launcher::{LauncherMessage, RANK_VARIABLE, is_own_user, rank_address};
+use super::{Boot, prepare_descriptors, process};
 use crate::{Error, Result};
 
 struct LauncherConnection {
     rank: usize,
     size: usize,
     socket: UnixStream,
+    /// A name that tells this process's children, which inherit its variable, that the rank is taken.
+    _claim: Option<UnixDatagram>,
     in_job: AtomicBool,
 }
 
 /// Kept for the life of the process, so that a later job rejoins the same ranks.
-static CONNECTION: LazyLock<Option<LauncherConnection>> =
-    LazyLock::new(LauncherConnection::inherit);
+static CONNECTION: LazyLock<io::Result<Option<LauncherConnection>>> =
+    LazyLock::new(LauncherConnection::open);
 
 impl LauncherConnection {
-    fn inherit() -> Option<Self> {
-        let text = std::env::var(RANK_VARIABLE).ok()?;
-        let numbers: Option<Vec<usize>> = text.split(',').map(|field| field.parse().ok()).collect();
-        let [_, rank, size, socket, socket_inode, pipe, pipe_inode] = numbers?[..] else {
-            return None;
-        };
-        let socket = process::take_inherited(socket, socket_inode)?.into();
-        // If the launcher has died already, the first message to it fails.
-        if let Some(pipe) = process::take_inherited(pipe, pipe_inode) {
-            process::kill_on_close(pipe);
+    /// `None` if no launcher meant this process to be a rank.
+    fn open() -> io::Result<Option<Self>> {
+        let text = std::env::var(RANK_VARIABLE).unwrap_or_default();
+        if text.is_empty() {
+            return Ok(None);
         }
-        Some(Self {
+        let numbers: Vec<usize> = text.split(',').flat_map(str::parse).collect();
+        let [_, rank, size, socket, socket_inode, pipe, pipe_inode] = numbers[..] else {
+            return Err(io::Error::other("it is of another version"));
+        };
+        prepare_descriptors();
+        let claim = UnixDatagram::bind_addr(&rank_address("rank", socket_inode as u64)?);
+        let is_taken = matches!(&claim, Err(error) if error.kind() == io::ErrorKind::AddrInUse);
+        // A wrapper such as Python's `subprocess` closes the descriptors, and the rank reconnects.
+        let reconnect = |kind| {
+            let address = rank_address("launcher", socket_inode as u64)?;
+            let mut connection = UnixStream::connect_addr(&address)?;
+            if !is_own_user(&connection) {
+                return Err(io::Error::other("it runs as another user"));
+            }
+            connection.write_all(bytemuck::bytes_of(&LauncherMessage { kind, value: 0 }))?;
+            Ok(connection)
+        };
+        let (socket, pipe) = match process::take_inherited(socket, socket_inode) {
+            Some(socket) => (socket.into(), process::take_inherited(pipe, pipe_inode)),
+            None if is_taken => return Ok(None),
+            None => (
+                reconnect(LauncherMessage::NEW_SOCKET)?,
+                Some(reconnect(LauncherMessage::NEW_KILL_PIPE)?.into()),
+            ),
+        };
+        // If the launcher has died already, the first message to it fails.
+        pipe.into_iter().for_each(process::kill_on_close);
+        Ok(Some(Self {
             rank,
             size,
             socket,
+            _claim: claim.ok(),
             in_job: AtomicBool::new(false),
-        })
+        }))
     }
 
     fn send(&self, kind: u32, value: u32, bytes: &[u8]) -> io::Result<()> {
@@ -57,15 +82,13 @@ pub(super) struct Launched(&'static LauncherConnection);
 impl Launched {
     /// `None` if the launcher did not start this process.
     pub(super) fn join(wanted_ranks: Option<usize>) -> Result<Option<Self>> {
-        let Some(connection) = CONNECTION.as_ref() else {
-            // Otherwise each rank would launch more ranks, without end.
-            if is_launchers_child() {
-                return Err(Error::Start(
-                    "this rank cannot reach its launcher: the program has closed the descriptors \
-                     that it inherited, or the launcher is of another version"
-                        .to_owned(),
-                ));
-            }
+        let unreachable = |cause| {
+            Error::Start(format!(
+                "this rank has lost the descriptors that it inherited, and cannot reach its \
+                 launcher: {cause}. If it is meant to be a job of its own, unset {RANK_VARIABLE}"
+            ))
+        };
+        let Some(connection) = CONNECTION.as_ref().map_err(unreachable)? else {
             return Ok(None);
         };
         if let Some(wanted) = wanted_ranks.filter(|&wanted| wanted != connection.size) {

@@ -1,9 +1,10 @@
 //! The built-in launcher: starts local ranks, relays their start-up messages, and ends them all
 //! when one fails.
 
-use std::io::{self, PipeWriter, Read, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::net::UnixStream;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
@@ -15,8 +16,19 @@ use super::{prepare_descriptors, process, say};
 use crate::{Error, Result};
 
 /// Holds `launcher's pid,rank,size`, then `descriptor,inode` of the rank's socket and of its kill
-/// pipe. The inodes expose a stale copy of the variable that a rank's own child has inherited.
+/// pipe. The inodes show whether the descriptors are still the launcher's.
 pub(super) const RANK_VARIABLE: &str = "FARSPAN_LAUNCHED";
+
+/// A name for one rank of one launcher, in the abstract namespace of Unix sockets.
+pub(super) fn rank_address(purpose: &str, socket_inode: u64) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("farspan-{purpose}-{socket_inode}"))
+}
+
+/// Any process on the host can use an abstract name, so both ends of a connection check this.
+pub(super) fn is_own_user(peer: &UnixStream) -> bool {
+    let peer = rustix::net::sockopt::socket_peercred(peer);
+    peer.is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+}
 
 /// What a rank sends to the launcher.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -33,6 +45,10 @@ impl LauncherMessage {
     pub(super) const LEAVE: u32 = 1;
     /// End all ranks, and exit with status `value`.
     pub(super) const END: u32 = 2;
+    /// Begins a new connection, which takes the place of the rank's socket.
+    pub(super) const NEW_SOCKET: u32 = 3;
+    /// Begins a new connection, which takes the place of the rank's kill pipe.
+    pub(super) const NEW_KILL_PIPE: u32 = 4;
 }
 
 /// How often exits are looked for; a rank's closing socket usually tells sooner.
@@ -44,8 +60,10 @@ const TIME_TO_FINISH_OUTPUT: Duration = Duration::from_secs(3);
 
 struct RankProcess {
     process: Child,
-    /// Closing it kills the rank, even where `process` is only a script that started it.
-    _kill_pipe: PipeWriter,
+    /// Closing them kills the rank, even where `process` is only a script that started it.
+    kill_pipes: Vec<OwnedFd>,
+    /// For a rank whose inherited descriptors a wrapper has closed.
+    listener: Option<UnixListener>,
     socket: Option<UnixStream>,
     in_job: bool,
     contribution: Option<Vec<u8>>,
@@ -93,6 +111,8 @@ fn spawn(mut command: Command, rank: usize, size: usize) -> io::Result<RankProce
     prepare_descriptors();
     let (ours, theirs) = UnixStream::pair()?;
     let (far_end, kill_pipe) = io::pipe()?;
+    let address = rank_address("launcher", rustix::fs::fstat(&theirs)?.st_ino)?;
+    let listener = UnixListener::bind_addr(&address).ok();
     let inherited: [OwnedFd; 2] = [theirs.into(), far_end.into()];
     let mut variable = format!("{},{rank},{size}", std::process::id());
     for descriptor in &inherited {
@@ -105,7 +125,8 @@ fn spawn(mut command: Command, rank: usize, size: usize) -> io::Result<RankProce
     }
     Ok(RankProcess {
         process: process::spawn(command, inherited)?,
-        _kill_pipe: kill_pipe,
+        kill_pipes: vec![kill_pipe.into()],
+        listener,
         socket: Some(ours),
         in_job: false,
         contribution: None,
@@ -116,7 +137,12 @@ fn spawn(mut command: Command, rank: usize, size: usize) -> io::Result<RankProce
 fn supervise(ranks: &mut [RankProcess]) -> io::Result<i32> {
     let mut first_failure = None;
     loop {
-        for rank in readable(ranks)? {
+        for (rank, is_listener) in readable(ranks)? {
+            if is_listener {
+                // A rank whose connection fails reports that itself.
+                let _ = ranks[rank].accept();
+                continue;
+            }
             match ranks[rank].receive() {
                 Ok(None) => {}
                 Ok(Some(status)) => return report_deaths(ranks).map(|_| status),
@@ -154,14 +180,16 @@ fn supervise(ranks: &mut [RankProcess]) -> io::Result<i32> {
     }
 }
 
-/// Waits a moment for messages, and returns the ranks that have one.
-fn readable(ranks: &[RankProcess]) -> io::Result<Vec<usize>> {
-    let open = ranks
-        .iter()
-        .enumerate()
-        .filter_map(|(at, rank)| Some((at, rank.socket.as_ref()?)));
+/// Waits a moment for messages and connections. Returns the ranks that have one, each with whether
+/// it is a connection.
+fn readable(ranks: &[RankProcess]) -> io::Result<Vec<(usize, bool)>> {
+    let open = ranks.iter().enumerate().flat_map(|(at, rank)| {
+        let socket = rank.socket.as_ref().map(|one| ((at, false), one.as_fd()));
+        let listener = rank.listener.as_ref().map(|one| ((at, true), one.as_fd()));
+        socket.into_iter().chain(listener)
+    });
     let (numbers, mut sockets): (Vec<_>, Vec<_>) = open
-        .map(|(at, socket)| (at, PollFd::new(socket, PollFlags::IN)))
+        .map(|(at, socket)| (at, PollFd::from_borrowed_fd(socket, PollFlags::IN)))
         .unzip();
     let exiting = ranks
         .iter()
@@ -187,6 +215,24 @@ impl RankProcess {
         self.socket
             .as_ref()
             .is_some_and(|socket| rustix::io::ioctl_fionread(socket).unwrap_or(0) > 0)
+    }
+
+    fn accept(&mut self) -> io::Result<()> {
+        let listener = self.listener.as_ref().ok_or(io::ErrorKind::NotConnected)?;
+        prepare_descriptors();
+        let (mut connection, _) = listener.accept()?;
+        if !is_own_user(&connection) {
+            return Ok(());
+        }
+        let mut message = LauncherMessage::zeroed();
+        connection.read_exact(bytemuck::bytes_of_mut(&mut message))?;
+        match message.kind {
+            // If the rank's last process has died in a job, no other can take its place.
+            LauncherMessage::NEW_SOCKET if !self.in_job => self.socket = Some(connection),
+            LauncherMessage::NEW_KILL_PIPE => self.kill_pipes.push(connection.into()),
+            _ => {}
+        }
+        Ok(())
     }
 
     /// Takes one message. Returns a status if the rank asks to end the job with it.

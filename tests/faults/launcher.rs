@@ -17,11 +17,15 @@ pub fn checks() -> Vec<Check> {
         check("launcher::rank_exits_before_the_job", before_the_job).judged_by(job_ends),
         check("launcher::rank_fails_after_the_job", after_the_job).judged_by(job_ends),
         Check::new("launcher::misses_a_death", 3, &["shm"], unseen_death).judged_by(job_ends),
-        check("launcher::descriptors_closed", closes_descriptors)
-            .judged_by(|job| job.run().assert_failed(&["cannot reach its launcher"])),
+        check("launcher::descriptors_closed", closes_descriptors),
         check("launcher::killed", wait_for_ever).judged_by(kill_launcher),
         check("launcher::interrupted", wait_for_ever).judged_by(interrupt),
         check("launcher::of_scripts_killed", behind_scripts).judged_by(kill_launcher),
+        check(
+            "launcher::of_closing_scripts_killed",
+            behind_closing_scripts,
+        )
+        .judged_by(kill_launcher),
     ]
 }
 
@@ -82,6 +86,14 @@ fn wait_for_ever() {
 /// The ranks are not the launcher's own children.
 fn behind_scripts() {
     check::launch_through(r#""$0"; true"#);
+    wait_for_ever();
+}
+
+/// The ranks have had to reconnect, too.
+fn behind_closing_scripts() {
+    check::launch_through(
+        r#"bash -c 'IFS=, read -ra at <<<"$FARSPAN_LAUNCHED"; eval "\"\$0\" ${at[3]}>&- ${at[5]}>&-"; true' "$0""#,
+    );
     wait_for_ever();
 }
 

@@ -71,6 +71,8 @@ int main(int count, char **arguments) {
         fork_a_child();
         return atexit(fork_a_child);
     }
+    /* It is a job of one PE, and does not take its parent's place. */
+    CASE("child-job") if (me == 0) printf("the child exited with %d\n", system("./endings plain") >> 8);
     CASE("again") {
         shmem_init();
         shmem_finalize();
