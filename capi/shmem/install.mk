@@ -24,7 +24,7 @@ $(OBJECTS)/shmem.exported: $(SHMEM_BUILT)/entries.o
 .PHONY: install-shmem
 install: install-shmem
 install-shmem: $(OBJECTS)/libshmem.a $(OBJECTS)/libshmem.so.$(ABI_VERSION)
-	$(call install_library,shmem,OpenSHMEM 1.5)
+	$(call install_library,shmem,OpenSHMEM 1.6)
 	install -d "$(ROOT)/bin" "$(ROOT)/include/mpp"
 	install -m 644 $(SHMEM_BUILT)/*.h "$(ROOT)/include"
 	echo '#include "../shmem.h"' >"$(ROOT)/include/mpp/shmem.h"

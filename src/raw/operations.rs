@@ -3,6 +3,9 @@
 use super::{Mode, Rmw, Ticket, Transfer};
 use crate::{Compare, Context, Integer, Result, Watch};
 
+/// A write of at most this many bytes is done with its source once it has been submitted.
+pub const COPIED_BYTES: usize = 16;
+
 /// Starts a transfer.
 #[inline(always)]
 pub fn submit(context: &Context, transfer: Transfer<'_, 'static>, mode: Mode) -> Result<Ticket> {

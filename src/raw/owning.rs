@@ -2,7 +2,65 @@
 
 use std::sync::Arc;
 
-use crate::{MutexGuard, Mutexes, Result};
+use super::{Action, Mode, Place, Shape, Ticket, Transfer};
+use crate::{Context, MutexGuard, Mutexes, Result};
+
+/// A non-blocking transfer that keeps its buffer, a `B`, alive. Dropping it waits for the transfer.
+pub struct Request<B> {
+    context: Context,
+    ticket: Ticket,
+    /// `None` only once it has been given back.
+    buffer: Option<B>,
+}
+
+impl Request<Vec<u8>> {
+    /// Starts a transfer between all of `buffer` and as many bytes at `remote`.
+    pub fn contiguous(
+        context: &Context,
+        action: Action,
+        remote: Place,
+        mut buffer: Vec<u8>,
+    ) -> Result<Self> {
+        let (local, shape) = (buffer.as_mut_ptr(), Shape::Contiguous(buffer.len()));
+        // SAFETY: the request owns the vector, and neither lends nor drops it while it is in use.
+        let transfer = unsafe { Transfer::from_raw(action, remote, local, shape, None) }?;
+        Self::submit(context, transfer, buffer)
+    }
+}
+
+impl<B> Request<B> {
+    /// Starts `transfer`, whose local side is valid for as long as `buffer` lives.
+    pub fn submit(context: &Context, transfer: Transfer<'_, 'static>, buffer: B) -> Result<Self> {
+        Ok(Self {
+            ticket: super::submit(context, transfer, Mode::NonBlocking)?,
+            context: context.clone(),
+            buffer: Some(buffer),
+        })
+    }
+
+    /// Whether it is complete: a get has its data, and a write no longer reads the buffer.
+    pub fn test(&self) -> Result<bool> {
+        super::test(&self.context, self.ticket)
+    }
+
+    /// Waits until it is complete.
+    pub fn wait(&self) -> Result<()> {
+        super::wait(&self.context, self.ticket)
+    }
+
+    /// Waits until it is complete, and gives the buffer back.
+    pub fn into_buffer(mut self) -> Result<B> {
+        super::wait(&self.context, std::mem::take(&mut self.ticket))?;
+        Ok(self.buffer.take().expect("it is given back only here"))
+    }
+}
+
+impl<B> Drop for Request<B> {
+    fn drop(&mut self) {
+        // A failed transfer no longer uses its buffer either, and the next fence reports it.
+        let _ = super::wait(&self.context, self.ticket);
+    }
+}
 
 /// A held mutex that keeps its set alive. Dropping it unlocks.
 pub struct OwnedMutexGuard {
@@ -12,8 +70,8 @@ pub struct OwnedMutexGuard {
 }
 
 impl OwnedMutexGuard {
-    /// [`Context::lock`](crate::Context::lock) on the default context if it `waits`, and else
-    /// [`Context::try_lock`](crate::Context::try_lock).
+    /// [`Context::lock`] on the default context if it `waits`, and else
+    /// [`Context::try_lock`].
     pub fn acquire(
         mutexes: Arc<Mutexes>,
         owner: usize,

@@ -1,4 +1,5 @@
-//! Active sets. Each becomes a team on its first use, and stays one.
+//! Active sets. Collectives with different `pSync` arrays may run at the same time, so a set becomes
+//! a team for each array on their first use together, and stays one.
 
 use std::collections::HashMap;
 use std::ffi::c_int;
@@ -12,8 +13,8 @@ use crate::teams::{TeamHandle, Teams};
 pub struct ActiveSets {
     pes: usize,
     subsets: SubsetTeams,
-    /// By start, stride and size.
-    known: Mutex<HashMap<[usize; 3], TeamHandle>>,
+    /// By start, stride and size, and by `pSync`.
+    known: Mutex<HashMap<([usize; 3], u64), TeamHandle>>,
 }
 
 impl ActiveSets {
@@ -26,8 +27,13 @@ impl ActiveSets {
         })
     }
 
-    /// Collective over the set, the first time.
-    pub fn team(&self, teams: &Teams, [start, log_stride, size]: [c_int; 3]) -> Result<TeamHandle> {
+    /// Collective over the set, the first time. `sync` stands for the `pSync` on every PE.
+    pub fn team(
+        &self,
+        teams: &Teams,
+        [start, log_stride, size]: [c_int; 3],
+        sync: u64,
+    ) -> Result<TeamHandle> {
         let pes = self.pes;
         let Some(set @ [first, stride, members]) = select(start, log_stride, size, pes) else {
             return Err(invalid!(
@@ -35,15 +41,12 @@ impl ActiveSets {
                  of a job of {pes}"
             ));
         };
-        if members == pes {
-            return Ok(TeamHandle::WORLD);
-        }
-        if let Some(&team) = lock(&self.known).get(&set) {
+        if let Some(&team) = lock(&self.known).get(&(set, sync)) {
             return Ok(team);
         }
         let members: Vec<usize> = (first..).step_by(stride).take(members).collect();
-        let team = teams.insert(self.subsets.team(&members)?, 0);
-        lock(&self.known).insert(set, team);
+        let team = teams.insert(self.subsets.team(&members, sync)?, 0);
+        lock(&self.known).insert((set, sync), team);
         Ok(team)
     }
 }

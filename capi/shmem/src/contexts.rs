@@ -1,9 +1,16 @@
-//! Context handles.
+//! Context handles, and sessions.
 
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use farspan::raw::{self, Request, Ticket, lock};
 use farspan::{Context, Result, Team};
 
 use crate::handles::Handles;
 use crate::teams::TeamHandle;
+
+/// A session keeps at most this many copies of sources at a time.
+const MOST_COPIES: usize = 512;
 
 /// `shmem_ctx_t`: one of the two constants, or one of [`Handles`].
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,6 +26,47 @@ impl ContextHandle {
 pub struct ContextEntry {
     pub context: Context,
     pub team: TeamHandle,
+    /// Whether it is in a session with `SHMEM_CTX_SESSION_BATCH`. Its small blocking writes are
+    /// then started as non-blocking ones, which travel together, from copies of their sources.
+    is_batching: AtomicBool,
+    copies: Mutex<Vec<Request<Vec<u8>>>>,
+}
+
+impl ContextEntry {
+    fn new(context: Context, team: TeamHandle) -> Self {
+        Self {
+            context,
+            team,
+            is_batching: AtomicBool::new(false),
+            copies: Mutex::default(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_batching(&self) -> bool {
+        self.is_batching.load(Relaxed)
+    }
+
+    pub fn start_batching(&self) {
+        self.is_batching.store(true, Relaxed);
+    }
+
+    /// Sends what is still being held back, without waiting for it.
+    pub fn stop_batching(&self) -> Result<()> {
+        self.is_batching.store(false, Relaxed);
+        raw::test(&self.context, Ticket::ALL).map(drop)
+    }
+
+    /// Keeps a put of a session until its copy of the source is no longer needed.
+    pub fn keep(&self, put: Request<Vec<u8>>) -> Result<()> {
+        let mut copies = lock(&self.copies);
+        copies.push(put);
+        if copies.len() == MOST_COPIES {
+            copies.iter().try_for_each(Request::wait)?;
+            copies.clear();
+        }
+        Ok(())
+    }
 }
 
 pub struct Contexts {
@@ -28,10 +76,7 @@ pub struct Contexts {
 
 impl Contexts {
     pub fn new(world: &Team, made: Handles<ContextEntry>) -> Self {
-        let default = ContextEntry {
-            context: Context::clone(world),
-            team: TeamHandle::WORLD,
-        };
+        let default = ContextEntry::new(Context::clone(world), TeamHandle::WORLD);
         Self { default, made }
     }
 
@@ -61,7 +106,7 @@ impl Contexts {
 
     pub fn create(&self, members: &Team, team: TeamHandle) -> ContextHandle {
         let context = members.new_context();
-        ContextHandle(self.made.insert(ContextEntry { context, team }))
+        ContextHandle(self.made.insert(ContextEntry::new(context, team)))
     }
 
     pub fn destroy(&self, handle: ContextHandle) -> Result<()> {
@@ -70,8 +115,11 @@ impl Contexts {
         Ok(())
     }
 
-    /// Destroys the contexts that were made from `team`, or else from any.
+    /// Destroys the contexts that were made from `team`, or else ends the use of all.
     pub fn destroy_all(&self, team: Option<TeamHandle>) {
+        if team.is_none() {
+            lock(&self.default.copies).clear();
+        }
         let is_meant = |entry: &ContextEntry| team.is_none_or(|team| team == entry.team);
         self.made.remove_where(is_meant);
     }

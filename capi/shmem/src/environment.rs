@@ -45,7 +45,7 @@ pub fn check_symmetric_size() -> Result<()> {
 pub fn print_information() {
     let wants_help = variable("INFO").is_some();
     if wants_help || variable("VERSION").is_some() {
-        println!("farspan {}, OpenSHMEM 1.5", env!("CARGO_PKG_VERSION"));
+        println!("farspan {}, OpenSHMEM 1.6", env!("CARGO_PKG_VERSION"));
     }
     if wants_help {
         println!("{HELP}");

@@ -9,14 +9,12 @@ use std::sync::Arc;
 use farspan::raw::{self, Contents, FreeList};
 use farspan::{Op, Result, Team};
 
-use crate::symmetric::{Region, SymmetricMemory};
+use crate::symmetric::{GRANULE, Region, SymmetricMemory};
 
 const POOL_BYTES: usize = 2 << 20;
 const LARGEST_POOLED: usize = POOL_BYTES / 8;
 /// Every allocation starts on one.
 const PAGE: usize = 4096;
-/// Objects never share a cache line, since different PEs hammer on different flags and counters.
-pub const GRANULE: usize = 64;
 /// It is more than a pool, so that the gaps of two pools never merge.
 const SPACING: usize = 2 * POOL_BYTES;
 
@@ -39,35 +37,43 @@ pub struct Heap {
 }
 
 impl Heap {
-    pub fn new(world: &Team) -> Self {
+    /// Its regions are numbered after the `globals`.
+    pub fn new(world: &Team, globals: usize) -> Self {
         Self {
             world: world.clone(),
             regions: BTreeMap::new(),
-            regions_made: 0,
+            regions_made: globals,
             free: FreeList::default(),
             objects: HashMap::new(),
         }
     }
 
-    /// Collective. Returns the position of a new region.
+    /// Collective. Returns the position of a new region, which is a pool if it has `granules`.
     fn add_region(
         &mut self,
         memory: &SymmetricMemory,
         bytes: usize,
         alignment: usize,
         contents: Contents,
+        granules: usize,
     ) -> Result<usize> {
         let slack = alignment.saturating_sub(PAGE);
         let allocation = raw::allocate(&self.world, bytes.saturating_add(slack), contents)?;
         let first = allocation.as_ptr().expose_provenance();
         let start = first.next_multiple_of(alignment);
-        let mut skews = Box::default();
+        let mut starts = Vec::new();
         if slack != 0 {
-            skews = vec![0; self.world.size()].into_boxed_slice();
-            self.world.fcollect(&[start - first], &mut skews)?;
+            starts.resize(self.world.size(), 0);
+            self.world.fcollect(&[start - first], &mut starts)?;
         }
-        memory.insert(start..start + bytes, Region { allocation, skews });
         self.regions_made += 1;
+        let region = Region {
+            allocation,
+            number: self.regions_made,
+            starts: starts.into_iter().map(Some).collect(),
+            objects: (0..granules).map(|_| 0.into()).collect(),
+        };
+        memory.insert(start..start + bytes, region);
         self.regions.insert(self.regions_made, start);
         Ok(self.regions_made * SPACING)
     }
@@ -103,11 +109,12 @@ impl Heap {
                 if let Some(position) = self.free.take(bytes, alignment) {
                     break position;
                 }
-                let pool = self.add_region(memory, POOL_BYTES, PAGE, Contents::Any)?;
+                let granules = POOL_BYTES / GRANULE;
+                let pool = self.add_region(memory, POOL_BYTES, PAGE, Contents::Any, granules)?;
                 self.free.give(pool..pool + POOL_BYTES);
             }
         } else {
-            self.add_region(memory, bytes, alignment, contents)?
+            self.add_region(memory, bytes, alignment, contents, 0)?
         };
         let object = Object {
             address: self.regions[&(position / SPACING)] + position % SPACING,
@@ -115,6 +122,9 @@ impl Heap {
             is_pooled,
             position,
         };
+        if is_pooled {
+            memory.locate(object.address)?.mark_object(bytes, true);
+        }
         self.objects.insert(object.address, object);
         Ok(object)
     }
@@ -128,6 +138,9 @@ impl Heap {
     pub fn free(&mut self, memory: &SymmetricMemory, object: Object) -> Result<()> {
         self.objects.remove(&object.address);
         if object.is_pooled {
+            memory
+                .locate(object.address)?
+                .mark_object(object.bytes, false);
             let gap = (self.free).give(object.position..object.position + object.bytes);
             // One empty pool stays, for a program that allocates and frees in a loop.
             if gap.len() < POOL_BYTES || self.free.count(POOL_BYTES) == 1 {

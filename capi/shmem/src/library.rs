@@ -1,6 +1,7 @@
 //! The library's state, from `shmem_init` to `shmem_finalize`.
 
 use std::fmt::Display;
+use std::iter::zip;
 use std::sync::Mutex;
 
 use farspan::raw::{self, AddressMap, Job, Singleton, lock};
@@ -60,28 +61,39 @@ impl Library {
 
     fn start() -> Result<Self> {
         environment::check_symmetric_size()?;
-        let Executable { writable, constant } = Executable::find();
+        let executable = Executable::find();
         // SAFETY: the executable stays loaded, and its threads leave its globals alone meanwhile.
-        let (job, adopted) = unsafe { raw::start_adopting(Options::from_env()?, &writable) }?;
+        let (job, adopted) =
+            unsafe { raw::start_adopting(Options::from_env()?, &executable.writable) }?;
         // SAFETY: a reference lasts for one call, and OpenSHMEM forbids freeing an object, or
         // destroying a team or a context, that another thread is using.
         let (regions, teams, contexts) =
             unsafe { (AddressMap::new(), AddressMap::new(), AddressMap::new()) };
+        let (world, globals) = (job.world(), adopted.len());
+        let mut programs = vec![0; world.size()];
+        world.fcollect(&[executable.identity()], &mut programs)?;
+        let is_same = |pe: usize| programs[pe] == programs[world.rank()];
         let memory = SymmetricMemory {
             regions,
-            constants: constant,
+            constants: executable.constant,
+            other_programs: (0..world.size()).filter(|&pe| !is_same(pe)).collect(),
         };
-        for (pages, allocation) in writable.into_iter().zip(adopted) {
-            let skews = Box::default();
-            memory.insert(pages, Region { allocation, skews });
+        for (number, (pages, allocation)) in (1..).zip(zip(executable.writable, adopted)) {
+            let pes = (0..world.size()).filter(|_| !memory.other_programs.is_empty());
+            let region = Region {
+                allocation,
+                number,
+                starts: pes.map(|pe| is_same(pe).then_some(0)).collect(),
+                objects: Box::default(),
+            };
+            memory.insert(pages, region);
         }
-        let world = job.world();
         Ok(Self {
             memory,
             contexts: Contexts::new(world, Handles(contexts)),
             teams: Teams::new(world, Handles(teams))?,
             active_sets: ActiveSets::new(world)?,
-            heap: Mutex::new(Heap::new(world)),
+            heap: Mutex::new(Heap::new(world, globals)),
             debugging: environment::is_debugging(),
             process: std::process::id(),
             job,

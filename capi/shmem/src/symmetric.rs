@@ -2,16 +2,25 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
 use farspan::raw::{AddressMap, Allocation, Mapping, Place};
 use farspan::{Error, Result};
 
-/// Local memory that has a counterpart on every PE.
+/// Objects never share a cache line, since different PEs hammer on different flags and counters.
+pub const GRANULE: usize = 64;
+
+/// Local memory that has a counterpart on the other PEs.
 pub struct Region {
     pub allocation: Allocation,
-    /// For each PE, how far into its allocation the region starts. Empty unless the region is
-    /// aligned to more than a page.
-    pub skews: Box<[usize]>,
+    /// The same on every PE, and different for every region.
+    pub number: usize,
+    /// For each PE, how far into its allocation the region starts. It is `None` for the globals of
+    /// a PE that runs another executable. The list is empty if all would be 0.
+    pub starts: Box<[Option<usize>]>,
+    /// For each granule of a pool, a number that all the granules of one object have, and no others.
+    /// Empty for any other region.
+    pub objects: Box<[AtomicU16]>,
 }
 
 /// A symmetric address.
@@ -26,28 +35,73 @@ pub struct Location<'a> {
 
 impl<'a> Location<'a> {
     #[inline(always)]
-    fn offset_on(self, pe: usize) -> usize {
-        self.offset + self.region.skews.get(pe).copied().unwrap_or(0)
+    fn offset_on(self, pe: usize) -> Option<usize> {
+        Some(self.offset + self.region.starts.get(pe).copied().unwrap_or(Some(0))?)
     }
 
     /// Its counterpart on `pe` of the world.
     #[inline(always)]
     pub fn on(self, pe: usize) -> Result<Place<'a>> {
-        Ok(self.region.allocation.target(pe)?.at(self.offset_on(pe)))
+        let allocation = &self.region.allocation;
+        match self.offset_on(pe) {
+            Some(offset) => Ok(allocation.target(pe)?.at(offset)),
+            None => Err(different_executables(allocation, pe)),
+        }
     }
 
     /// The same as a pointer, if that PE shares this one's memory.
     pub fn pointer_on(self, pe: usize) -> Option<*mut u8> {
         let first = self.region.allocation.target(pe).ok()?.mapped()?;
-        Some(first.wrapping_add(self.offset_on(pe)))
+        Some(first.wrapping_add(self.offset_on(pe)?))
     }
+
+    /// A number for it that is the same on every PE, if all have a counterpart.
+    pub fn name(self) -> Option<u64> {
+        let name = (self.region.number as u64).rotate_right(24) ^ self.offset as u64;
+        (!self.region.starts.contains(&None)).then_some(name)
+    }
+
+    /// Fails if the bytes from `below` it to `above` it are not all in one object of a pool.
+    #[inline(always)]
+    pub fn check_object(self, below: usize, above: usize) -> Result<()> {
+        let (first, end) = (self.offset.wrapping_sub(below), self.offset + above);
+        if first % GRANULE + below + above <= GRANULE {
+            return Ok(());
+        }
+        let object = |at: usize| Some(self.region.objects.get(at / GRANULE)?.load(Relaxed));
+        match object(first) == object(end - 1) {
+            true => Ok(()),
+            false => Err(invalid!(
+                "the bytes are not all in one object of the symmetric heap"
+            )),
+        }
+    }
+
+    /// Records that `bytes` of a pool, from here on, have become an object or ceased to be one.
+    pub fn mark_object(self, bytes: usize, is_live: bool) {
+        let first = self.offset / GRANULE;
+        let number = if is_live { first as u16 + 1 } else { 0 };
+        let granules = &self.region.objects[first..first + bytes / GRANULE];
+        granules.iter().for_each(|one| one.store(number, Relaxed));
+    }
+}
+
+#[cold]
+fn different_executables(globals: &Allocation, pe: usize) -> Error {
+    let own = globals.own().world_rank();
+    invalid!(
+        "PE {own} and PE {pe} run different executables, so their globals and statics are not \
+         symmetric: use the symmetric heap"
+    )
 }
 
 /// The executable's globals, and the regions of the heap.
 pub struct SymmetricMemory {
     pub regions: AddressMap<Region, 4096>,
-    /// The executable's constants, which are equal on every PE.
+    /// The executable's constants, which are equal on every PE that runs it.
     pub constants: Vec<Range<usize>>,
+    /// The PEs that run another executable, ascending.
+    pub other_programs: Vec<usize>,
 }
 
 impl SymmetricMemory {
@@ -80,17 +134,22 @@ impl SymmetricMemory {
     /// Fails unless `bytes` at `address` are symmetric.
     #[inline]
     pub fn check(&self, address: usize, bytes: usize) -> Result<()> {
-        if bytes != 0 && bytes > self.locate(address)?.room {
+        if bytes == 0 {
+            return Ok(());
+        }
+        let location = self.locate(address)?;
+        if bytes > location.room || location.check_object(0, bytes).is_err() {
             return Err(invalid!(
-                "{bytes} bytes at {address:#x} reach past the end of symmetric memory"
+                "{bytes} bytes at {address:#x} reach past the end of a symmetric object"
             ));
         }
         Ok(())
     }
 
-    pub fn is_constant(&self, address: usize, bytes: usize) -> bool {
+    /// Whether `bytes` at `address` are a constant that `pe` has too.
+    pub fn is_constant(&self, address: usize, bytes: usize, pe: usize) -> bool {
         let holds = |range: &Range<usize>| range.contains(&address) && bytes <= range.end - address;
-        self.constants.iter().any(holds)
+        self.constants.iter().any(holds) && self.other_programs.binary_search(&pe).is_err()
     }
 }
 

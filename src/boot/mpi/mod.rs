@@ -34,7 +34,7 @@ pub fn initialize() -> Result<bool> {
     Ok(true)
 }
 
-extern "C" fn finalize_at_exit() {
+pub(crate) extern "C" fn finalize_at_exit() {
     // An exit in the middle of a job has to look like a failure to the launcher.
     if JOBS_RUNNING.load(Ordering::Acquire) == 0
         && OWNER.load(Ordering::Acquire) == std::process::id()

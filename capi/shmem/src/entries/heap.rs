@@ -6,8 +6,9 @@ use farspan::raw::{Contents, lock};
 use farspan::{Error, Result};
 
 use crate::call::Call;
-use crate::heap::{GRANULE, Object};
+use crate::heap::Object;
 use crate::library::Library;
+use crate::symmetric::GRANULE;
 
 fn unless_full(call: &Call, outcome: Result<Object>) -> Result<Option<Object>> {
     match outcome {

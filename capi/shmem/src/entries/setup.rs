@@ -38,10 +38,18 @@ fn initialize(call: &Call) -> Result<()> {
         }
     });
     if !was_running {
+        raw::before_mpi_finalize(world, finalize_with_mpi)?;
         let (pes, node) = (world.size(), world.node_of(world.rank())?);
         library.debug(call, format_args!("one of {pes}, on node {node}"));
     }
     Ok(())
+}
+
+/// The job needs MPI to end, so it cannot wait for the exit if the program finalizes MPI first.
+fn finalize_with_mpi() {
+    if let (Err(error), Some(library)) = (Library::finalize(usize::MAX), Library::running()) {
+        library.world().abort(&format!("MPI_Finalize: {error}"));
+    }
 }
 
 fn exit(status: c_int) -> Result<()> {
@@ -56,7 +64,7 @@ fn pointer(library: &Library, address: *mut u8, pe: usize) -> Option<*mut u8> {
         // The caller's globals are mapped twice, and it should get the address that it knows.
         Some(_) if pe == library.world().rank() => Some(address),
         Some(location) => location.pointer_on(pe),
-        None => (library.memory.is_constant(address.addr(), 1)).then_some(address),
+        None => (library.memory.is_constant(address.addr(), 1, pe)).then_some(address),
     }
 }
 
@@ -70,16 +78,25 @@ entries! {
         = Ok(c_int::from(initialize(call).map_err(|error| call.report(error)).is_err()));
     fn is_running(call) -> c_int = Ok(c_int::from(Library::running().is_some()));
     fn finalize(call) = Library::finalize(1);
-    fn finalize_all(call) = Library::finalize(usize::MAX);
+    fn unloading(call, status: c_int) = {
+        // Older programs end without `shmem_finalize`. One that fails must not wait for the others.
+        if status == 0 {
+            Library::finalize(usize::MAX)?;
+        }
+        raw::finalize_mpi_at_exit();
+        Ok(())
+    };
     fn global_exit(call, status: c_int) = exit(status);
 
     fn my_pe(call) -> c_int = known(&MY_PE);
     fn n_pes(call) -> c_int = known(&N_PES);
     fn pe_accessible(call, pe: c_int) -> c_int = Ok(c_int::from((0..known(&N_PES)?).contains(&pe)));
     fn addr_accessible(call, address: usize, pe: c_int) -> c_int = {
-        let memory = &Library::get()?.memory;
-        let is_symmetric = memory.find(address).is_some() || memory.is_constant(address, 1);
-        Ok(c_int::from(is_symmetric && (0..known(&N_PES)?).contains(&pe)))
+        let (library, pe) = (Library::get()?, pe as usize);
+        Ok(c_int::from(pe < library.world().size() && match library.memory.find(address) {
+            Some(location) => location.on(pe).is_ok(),
+            None => library.memory.is_constant(address, 1, pe),
+        }))
     };
     fn team_ptr(call, team: TeamHandle, address: *mut u8, pe: c_int) -> *mut u8 = {
         let library = Library::get()?;

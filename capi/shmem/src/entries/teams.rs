@@ -6,12 +6,16 @@ use farspan::{Error, Result, Team};
 
 use super::FAILED;
 use crate::call::Call;
-use crate::contexts::ContextHandle;
+use crate::contexts::{ContextEntry, ContextHandle};
 use crate::library::Library;
+use crate::symmetric::Location;
 use crate::teams::{TeamEntry, TeamHandle};
 
 /// `SHMEM_TEAM_NUM_CONTEXTS`
 const NUM_CONTEXTS: c_long = 1;
+
+/// `SHMEM_CTX_SESSION_BATCH`
+const SESSION_BATCH: c_long = 1;
 
 /// `shmem_team_config_t`
 #[repr(C)]
@@ -88,9 +92,10 @@ entries! {
         }
         Ok(())
     };
-    fn active_set(call, start: c_int, log_stride: c_int, size: c_int) -> TeamHandle = {
+    fn active_set(call, start: c_int, log_stride: c_int, size: c_int, sync: usize) -> TeamHandle = {
         let library = Library::get()?;
-        library.active_sets.team(&library.teams, [start, log_stride, size])
+        let sync = library.memory.find(sync).and_then(Location::name).unwrap_or(0);
+        library.active_sets.team(&library.teams, [start, log_stride, size], sync)
     };
 
     fn team_my_pe(call, team: TeamHandle) -> c_int
@@ -124,6 +129,16 @@ entries! {
         Ok(0)
     };
     fn ctx_destroy(call, context: ContextHandle) = Library::get()?.contexts.destroy(context);
+    // The only configuration is the number of operations to come, which batching does not need.
+    fn session_start(call, context: ContextHandle, options: c_long)
+        = Library::get()?.contexts.if_valid(context, |entry| {
+            if options & SESSION_BATCH != 0 {
+                entry.start_batching();
+            }
+            Ok(())
+        });
+    fn session_stop(call, context: ContextHandle)
+        = Library::get()?.contexts.if_valid(context, ContextEntry::stop_batching);
     fn ctx_get_team(call, context: ContextHandle, team: Option<&mut TeamHandle>) -> c_int = {
         let team = output(team, TeamHandle::INVALID)?;
         if context == ContextHandle::INVALID {

@@ -5,20 +5,22 @@ use std::ptr::null_mut;
 use std::sync::atomic::{Ordering, fence};
 
 use farspan::raw::{
-    self, Action, AtomicOp, ElementType, Level, Mode, Plan, Rmw, Shape, SignalOp, Ticket, Transfer,
-    Update,
+    self, Action, AtomicOp, ElementType, Level, Mode, Place, Plan, Request, Rmw, Shape, SignalOp,
+    Ticket, Transfer, Update,
 };
 use farspan::{Complex32, Complex64, Error, Result, Signal, bf16, f16};
 
 use super::array;
 use crate::call::Call;
-use crate::contexts::ContextHandle;
+use crate::contexts::{ContextEntry, ContextHandle};
 use crate::library::Library;
 use crate::symmetric::not_symmetric;
 use crate::teams::world_pe;
 
 /// The most levels of an N-level transfer.
 const MAX_LEVELS: usize = 8;
+/// A longer write gains too little from being batched in a session.
+const BATCHED_BYTES: usize = 2048;
 
 /// The arguments that all transfers have.
 #[derive(Clone, Copy)]
@@ -42,8 +44,8 @@ impl Ends {
         mode: Mode,
     ) -> Result<()> {
         let library = Library::get()?;
-        let context = &library.contexts.get(self.context)?.context;
-        let pe = world_pe(context, self.pe)?;
+        let entry = library.contexts.get(self.context)?;
+        let pe = world_pe(&entry.context, self.pe)?;
         let is_get = matches!(action, Action::Get);
         let (local, remote) = match signal {
             _ if is_get => (self.dest, self.source.addr()),
@@ -55,7 +57,7 @@ impl Ends {
             return match signal {
                 None if shape.bytes() == 0 => Ok(()),
                 // SAFETY: `local` is the destination of a get, which is valid for the shape.
-                _ if is_get => unsafe { get_constant(library, remote, local, shape) },
+                _ if is_get => unsafe { get_constant(library, (remote, pe), local, shape) },
                 _ => Err(not_symmetric(remote)),
             };
         };
@@ -67,11 +69,51 @@ impl Ends {
             None => None,
         };
         let refused = |error| refused(shape.bytes(), remote, self.pe, error);
+        let place = location.on(pe)?;
         // SAFETY: the local side is valid for as long as `mode` lets the transfer last.
-        let transfer =
-            unsafe { Transfer::from_raw(action, location.on(pe)?, local, shape, signal) };
-        raw::submit(context, transfer.map_err(refused)?, mode).map(drop)
+        let transfer = unsafe { Transfer::from_raw(action, place, local, shape, signal) };
+        let transfer = transfer.map_err(refused)?;
+        let (below, above) = match shape {
+            Shape::Strided(plan) if is_get => (plan.src_reach().below, plan.src_reach().above),
+            Shape::Strided(plan) => (plan.dst_reach().below, plan.dst_reach().above),
+            _ => (0, shape.bytes()),
+        };
+        location.check_object(below, above).map_err(refused)?;
+        if let Shape::Contiguous(bytes @ 1..=BATCHED_BYTES) = shape
+            && (mode == Mode::Blocking && !is_get && signal.is_none())
+            && entry.is_batching()
+            && location.pointer_on(pe).is_none()
+        {
+            // SAFETY: the local side is the source, of `bytes`, and valid during the call.
+            return unsafe { batch(entry, action, place, local, bytes) };
+        }
+        raw::submit(&entry.context, transfer, mode).map(drop)
     }
+}
+
+/// Starts a blocking write of a session without waiting for it, from a copy of its source.
+///
+/// # Safety
+/// `source` is valid for `bytes` during the call.
+#[inline(never)]
+unsafe fn batch(
+    entry: &ContextEntry,
+    action: Action,
+    remote: Place,
+    source: *mut u8,
+    bytes: usize,
+) -> Result<()> {
+    let context = &entry.context;
+    if bytes > raw::COPIED_BYTES {
+        // SAFETY: the source has `bytes`, and is copied at once.
+        let copy = unsafe { array("source", source, bytes)? }.to_vec();
+        return entry.keep(Request::contiguous(context, action, remote, copy)?);
+    }
+    // SAFETY: a write this small is copied when it is submitted.
+    let write =
+        unsafe { Transfer::from_raw(action, remote, source, Shape::Contiguous(bytes), None) };
+    raw::mark_copied(context, raw::submit(context, write?, Mode::NonBlocking)?);
+    Ok(())
 }
 
 #[cold]
@@ -84,13 +126,22 @@ fn refused(bytes: usize, address: usize, pe: c_int, error: Error) -> Error {
 /// # Safety
 /// `local` is valid as the destination of `shape`.
 #[cold]
-unsafe fn get_constant(library: &Library, from: usize, local: *mut u8, shape: Shape) -> Result<()> {
+unsafe fn get_constant(
+    library: &Library,
+    (from, pe): (usize, usize),
+    local: *mut u8,
+    shape: Shape,
+) -> Result<()> {
     let plan = match shape {
         Shape::Strided(plan) => plan,
         _ => &Plan::contiguous(shape.bytes()),
     };
     let reach = plan.src_reach();
-    if !(library.memory).is_constant(from.wrapping_sub(reach.below), reach.below + reach.above) {
+    if !(library.memory).is_constant(
+        from.wrapping_sub(reach.below),
+        reach.below + reach.above,
+        pe,
+    ) {
         return Err(not_symmetric(from));
     }
     // SAFETY: the source lies in a mapped segment of the executable, and `local` fits the plan.
@@ -211,8 +262,8 @@ unsafe fn atomic(
     mode: Mode,
 ) -> Result<()> {
     let library = Library::get()?;
-    let context = &library.contexts.get(context)?.context;
-    let world_pe = world_pe(context, pe)?;
+    let entry = library.contexts.get(context)?;
+    let world_pe = world_pe(&entry.context, pe)?;
     let place = library.memory.locate(word)?.on(world_pe)?;
     let op = AtomicOp {
         kind: call.atomic,
@@ -223,7 +274,9 @@ unsafe fn atomic(
     // SAFETY: `previous` is null, or as wide as the word and valid for as long as the atomic lasts.
     let rmw = unsafe { Rmw::from_raw(place, op, previous) };
     let rmw = rmw.map_err(|error| refused(call.bytes(), word, pe, error))?;
-    raw::atomic(context, rmw, mode).map(drop)
+    let is_batched = previous.is_null() && entry.is_batching();
+    let mode = if is_batched { Mode::NonBlocking } else { mode };
+    raw::atomic(&entry.context, rmw, mode).map(drop)
 }
 
 entries! { unsafe:

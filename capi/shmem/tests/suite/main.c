@@ -15,7 +15,7 @@ static void test_queries(void) {
     shmem_info_get_version(&major, &minor);
     shmem_info_get_name(name);
     shmem_query_thread(&level);
-    CHECK(major == 1 && minor == 5 && !strcmp(name, "farspan") && level == SHMEM_THREAD_MULTIPLE);
+    CHECK(major == 1 && minor == 6 && !strcmp(name, "farspan") && level == SHMEM_THREAD_MULTIPLE);
     CHECK(_my_pe() == me && _num_pes() == pes);
     CHECK(shmem_pe_accessible(pes - 1) && !shmem_pe_accessible(pes) && !shmem_pe_accessible(-1));
 }
@@ -27,7 +27,7 @@ static const struct {
     {"queries", test_queries}, {"memory", test_memory}, {"transfers", test_transfers},
     {"atomics", test_atomics}, {"waits", test_waits}, {"teams", test_teams},
     {"collectives", test_collectives}, {"active-sets", test_active_sets},
-    {"extensions", test_extensions}, {"threads", test_threads},
+    {"extensions", test_extensions}, {"sessions", test_sessions}, {"threads", test_threads},
 };
 
 int main(int count, char **arguments) {

@@ -41,4 +41,4 @@ void failed(const char *function, int line, const char *condition);
     X(int8, int8_t) X(int16, int16_t) X(uint8, uint8_t) X(uint16, uint16_t)
 
 void test_active_sets(void), test_atomics(void), test_collectives(void), test_extensions(void);
-void test_memory(void), test_teams(void), test_threads(void), test_transfers(void), test_waits(void);
+void test_memory(void), test_sessions(void), test_teams(void), test_threads(void), test_transfers(void), test_waits(void);
