@@ -114,7 +114,7 @@ impl Context {
             .as_deref()
             .and_then(|observer| observer.timeline());
         let traced = timeline.map(|timeline| (timeline, Instant::now()));
-        let outcome = self.wait_local(Wakeup::Silent, what, ready);
+        let outcome = self.wait_local(Wakeup::Interruptible, what, ready);
         if let Some((timeline, since)) = traced {
             timeline.wait(since, Activity::Signal, "wait for signal", None);
         }

@@ -25,7 +25,7 @@ pub(crate) use control::{Control, Service};
 pub(crate) use descriptors::prepare_descriptors;
 use environment::mpi_launcher_variable;
 pub(crate) use failure::FailureDetector;
-pub(crate) use process::flush_c_streams;
+pub use process::flush_c_streams;
 use rustix::rand::{GetRandomFlags, getrandom};
 pub(crate) use silence::SilenceTimer;
 pub(crate) use topology::{Secret, Topology, name_ranks};

@@ -26,7 +26,8 @@ pub(super) fn exit(status: i32, abort_job: impl FnOnce()) -> ! {
     exit_now()
 }
 
-pub(crate) fn flush_c_streams() {
+/// Writes out what the C library has buffered for any stream.
+pub fn flush_c_streams() {
     // SAFETY: a null stream means every open one.
     unsafe { libc::fflush(std::ptr::null_mut()) };
 }

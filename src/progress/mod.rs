@@ -10,6 +10,7 @@ mod wait;
 
 pub(crate) use engine::{Driver, Engine, Handler};
 pub(crate) use source::{Source, Watched};
+pub use wait::set_interrupt_check;
 pub(crate) use wait::{Poll, Waiter, Wakeup};
 
 use crate::memory::primitives;

@@ -1,14 +1,14 @@
 //! The one way to wait: spin briefly, then yield, then sleep on the rank's doorbell. Until it
 //! sleeps, a waiting thread drives the engine.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::{Driver, Engine};
-use crate::Result;
 use crate::boot::Boot;
 use crate::memory::Arena;
 use crate::observe::Observer;
+use crate::{Error, Result};
 
 /// Polls before the clock is first read.
 const QUICK_POLLS: u32 = 64;
@@ -21,6 +21,20 @@ const NOTE_INTERVAL: Duration = Duration::from_millis(20);
 /// How often a waiter moves the program's MPI messages, which costs about as much as a request.
 const MPI_INTERVAL: Duration = Duration::from_micros(50);
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
+/// How long a wait lasts before it asks whether it is interrupted, and asks again.
+const INTERRUPT_INTERVAL: Duration = Duration::from_millis(10);
+
+static INTERRUPT_CHECK: OnceLock<fn() -> bool> = OnceLock::new();
+
+/// Has every thread that waits in the library call `check` about every 10 ms. It must not call the
+/// library's operations. Only a process's first `check` counts.
+///
+/// If it returns true, a wait for a word or for a request that owns its buffer fails with
+/// [`std::io::ErrorKind::Interrupted`], and may be repeated. Any other wait has a borrowed buffer
+/// in use or other ranks depending on it, so it ends the job with a message.
+pub fn set_interrupt_check(check: fn() -> bool) {
+    INTERRUPT_CHECK.get_or_init(|| check);
+}
 
 /// Whether the rank's doorbell rings when a wait is over.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,6 +42,8 @@ pub(crate) enum Wakeup {
     Doorbell,
     /// A plain store or an RDMA write may end the wait, and those wake nobody.
     Silent,
+    /// As `Silent`, for a wait that may fail when it is interrupted.
+    Interruptible,
 }
 
 impl Wakeup {
@@ -35,7 +51,7 @@ impl Wakeup {
         match self {
             // Short enough to keep the application's MPI messages moving.
             Self::Doorbell => Duration::from_millis(10),
-            Self::Silent => Duration::from_millis(1),
+            Self::Silent | Self::Interruptible => Duration::from_millis(1),
         }
     }
 }
@@ -109,7 +125,7 @@ impl Waiter {
         let mut last_progress = Instant::now();
         let (mut last_work, mut last_mpi) = (last_progress, last_progress);
         let (mut noted, mut last_note) = (None, last_progress);
-        let mut driver = None;
+        let (mut driver, mut last_check) = (None, last_progress);
         loop {
             let poll = awaited(false)?;
             if poll == Poll::Ready {
@@ -133,6 +149,15 @@ impl Waiter {
                 last_note = now;
                 noted.get_or_insert_with(|| NotedWait(observer));
                 observer.note_wait(Some(what()));
+            }
+            if let Some(check) = INTERRUPT_CHECK.get()
+                && now - last_check > INTERRUPT_INTERVAL
+            {
+                // The check may take long, so the engine's thread drives meanwhile.
+                (driver, last_check) = (None, now);
+                if check() {
+                    return Err(self.interrupt(wakeup, what()));
+                }
             }
             if let Some(limit) = self.timeout.filter(|&limit| now - last_progress > limit) {
                 drop(driver);
@@ -175,6 +200,15 @@ impl Waiter {
         let doorbell = &self.arena.block(self.local_index).doorbell;
         doorbell.sleep_unless(has_news, at_most);
         last
+    }
+
+    #[cold]
+    fn interrupt(&self, wakeup: Wakeup, what: String) -> Error {
+        let message = format!("interrupted while waiting for {what}");
+        if wakeup != Wakeup::Interruptible {
+            self.boot.abort(&message);
+        }
+        std::io::Error::new(std::io::ErrorKind::Interrupted, message).into()
     }
 
     #[cold]

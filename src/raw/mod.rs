@@ -10,6 +10,8 @@
 //! | `operations.rs` | Starting an operation, and waiting for its ticket or for a word |
 //! | `owning.rs` | Requests that own their buffers, and guards that own their mutexes |
 //! | `host.rs` | What the command asks about this machine |
+//!
+//! [`set_interrupt_check`] lets a face end waits, or act during them.
 
 mod address_map;
 mod host;
@@ -30,9 +32,10 @@ pub use windows::*;
 pub use crate::access::{Allocation, WordLock};
 #[cfg(feature = "mpi")]
 pub use crate::boot::mpi;
-pub use crate::boot::{Boot, lock};
+pub use crate::boot::{Boot, flush_c_streams, lock};
 pub use crate::job::Job;
 pub use crate::memory::{AtomicKind, AtomicOp, Contents, FreeList, keep_forks_private};
+pub use crate::progress::set_interrupt_check;
 pub use crate::route::{Action, Mode, Place, Rmw, Shape, SignalOp, Target, Ticket, Transfer};
 pub use crate::team::SubsetTeams;
 pub use crate::team::untyped::{Operand, all_reduce, prefix_sum};

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use super::{Action, Mode, Place, Shape, Ticket, Transfer};
+use crate::progress::Wakeup;
 use crate::{Context, MutexGuard, Mutexes, Result};
 
-/// A non-blocking transfer that keeps its buffer, a `B`, alive. Dropping it waits for the transfer.
+/// A transfer that keeps its buffer, a `B`, alive. Dropping it waits for the transfer.
 pub struct Request<B> {
     context: Context,
     ticket: Ticket,
@@ -20,19 +21,25 @@ impl Request<Vec<u8>> {
         action: Action,
         remote: Place,
         mut buffer: Vec<u8>,
+        mode: Mode,
     ) -> Result<Self> {
         let (local, shape) = (buffer.as_mut_ptr(), Shape::Contiguous(buffer.len()));
         // SAFETY: the request owns the vector, and neither lends nor drops it while it is in use.
         let transfer = unsafe { Transfer::from_raw(action, remote, local, shape, None) }?;
-        Self::submit(context, transfer, buffer)
+        Self::submit(context, transfer, buffer, mode)
     }
 }
 
 impl<B> Request<B> {
     /// Starts `transfer`, whose local side is valid for as long as `buffer` lives.
-    pub fn submit(context: &Context, transfer: Transfer<'_, 'static>, buffer: B) -> Result<Self> {
+    pub fn submit(
+        context: &Context,
+        transfer: Transfer<'_, 'static>,
+        buffer: B,
+        mode: Mode,
+    ) -> Result<Self> {
         Ok(Self {
-            ticket: super::submit(context, transfer, Mode::NonBlocking)?,
+            ticket: super::submit(context, transfer, mode)?,
             context: context.clone(),
             buffer: Some(buffer),
         })
@@ -43,14 +50,21 @@ impl<B> Request<B> {
         super::test(&self.context, self.ticket)
     }
 
-    /// Waits until it is complete.
+    /// Waits until it is complete. If the wait is interrupted, the transfer goes on.
     pub fn wait(&self) -> Result<()> {
-        super::wait(&self.context, self.ticket)
+        let (mut outcome, what) = (Ok(false), || "a transfer".to_owned());
+        let is_over = || {
+            outcome = self.test();
+            !matches!(outcome, Ok(false))
+        };
+        (self.context.runtime().waiter).until(Wakeup::Interruptible, &what, is_over)?;
+        outcome.map(drop)
     }
 
     /// Waits until it is complete, and gives the buffer back.
     pub fn into_buffer(mut self) -> Result<B> {
-        super::wait(&self.context, std::mem::take(&mut self.ticket))?;
+        super::wait(&self.context, self.ticket)?;
+        self.ticket = Ticket::DONE;
         Ok(self.buffer.take().expect("it is given back only here"))
     }
 }

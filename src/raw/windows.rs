@@ -1,5 +1,7 @@
 //! Windows of bytes, and the addresses by which C programs know their parts.
 
+use std::sync::atomic::AtomicU64;
+
 use farspan_accumulate::ElementType;
 
 use super::{Allocation, Contents, Target};
@@ -15,6 +17,11 @@ pub fn allocate(team: &Team, bytes: usize, contents: Contents) -> Result<Allocat
 pub fn allocate_sparse<T: Element>(team: &Team, len: usize) -> Result<Window<T>> {
     let allocation = team.allocate_untyped("allocate", len, T::TYPE, Contents::LazyZero);
     allocation.map(Window::new)
+}
+
+/// This rank's word at `index` of `window`, for loads and stores that the tools do not see.
+pub fn own_word(window: &Window<u64>, index: usize) -> &AtomicU64 {
+    window.own_bytes().atomic_u64(8 * index)
 }
 
 /// Collective. As [`Team::free`].

@@ -6,6 +6,7 @@ mod handles;
 mod layouts;
 mod progress;
 mod refusals;
+mod requests;
 #[path = "../support/mod.rs"]
 mod support;
 mod totals;
@@ -49,6 +50,8 @@ fn main() -> std::process::ExitCode {
                 progress::small_operations_pass_bulk_transfers,
                 progress::contexts_leave_no_descriptors,
                 progress::an_idle_job_sleeps,
+                requests::requests_own_their_buffers,
+                requests::an_interrupted_wait_can_be_repeated,
             ],
         ),
         Suite::cases(

@@ -11,7 +11,7 @@ use farspan::{Result, Team};
 /// Of `u64`. Far more than sockets or queue pairs hold.
 const BULK: usize = 2 << 20;
 
-fn last_rank(world: &Team) -> Result<(usize, bool)> {
+pub fn last_rank(world: &Team) -> Result<(usize, bool)> {
     let last = world.size() - 1;
     Ok((last, world.node_of(last)? != world.node_of(0)?))
 }
@@ -75,7 +75,7 @@ pub fn writes_leave_without_a_wait(world: &Team) -> Result<()> {
 }
 
 /// Runs `body` on rank 0 while the last rank's process is stopped.
-fn while_the_last_rank_is_stopped(
+pub fn while_the_last_rank_is_stopped(
     world: &Team,
     body: impl FnOnce(&dyn Fn()) -> Result<()>,
 ) -> Result<()> {
