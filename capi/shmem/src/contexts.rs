@@ -27,7 +27,7 @@ pub struct ContextEntry {
     pub context: Context,
     pub team: TeamHandle,
     /// Whether it is in a session with `SHMEM_CTX_SESSION_BATCH`. Its small blocking writes are
-    /// then started as non-blocking ones, which travel together, from copies of their sources.
+    /// then started as parts of an aggregate, which travel together, from copies of their sources.
     is_batching: AtomicBool,
     copies: Mutex<Vec<Request<Vec<u8>>>>,
 }
@@ -60,11 +60,11 @@ impl ContextEntry {
     /// Keeps a put of a session until its copy of the source is no longer needed.
     pub fn keep(&self, put: Request<Vec<u8>>) -> Result<()> {
         let mut copies = lock(&self.copies);
-        copies.push(put);
         if copies.len() == MOST_COPIES {
-            copies.iter().try_for_each(Request::wait)?;
+            put.wait()?;
             copies.clear();
         }
+        copies.push(put);
         Ok(())
     }
 }

@@ -18,6 +18,7 @@ mod contexts;
 mod entries;
 mod environment;
 mod executable;
+mod exit;
 mod handles;
 mod heap;
 mod library;

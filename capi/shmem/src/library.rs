@@ -12,6 +12,7 @@ use crate::call::Call;
 use crate::contexts::Contexts;
 use crate::environment;
 use crate::executable::Executable;
+use crate::exit::GlobalExit;
 use crate::handles::Handles;
 use crate::heap::Heap;
 use crate::symmetric::{Region, SymmetricMemory};
@@ -26,6 +27,7 @@ pub struct Library {
     pub teams: Teams,
     pub active_sets: ActiveSets,
     pub heap: Mutex<Heap>,
+    pub global_exit: GlobalExit,
     debugging: bool,
     process: u32,
     job: Job,
@@ -94,6 +96,7 @@ impl Library {
             teams: Teams::new(world, Handles(teams))?,
             active_sets: ActiveSets::new(world)?,
             heap: Mutex::new(Heap::new(world, globals)),
+            global_exit: GlobalExit::new(world)?,
             debugging: environment::is_debugging(),
             process: std::process::id(),
             job,

@@ -1,4 +1,5 @@
 /* usage: endings CASE. Two PEs start, fail or end in the named way; `run` knows what must follow. */
+#define _POSIX_C_SOURCE 200809L
 #include <pshmem.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -110,6 +111,17 @@ int main(int count, char **arguments) {
     if (me == 1) misuse(count, arguments, object, small);
     shmem_barrier_all();
 
+    /* What PE 0 has buffered appears, whichever way it waits. A PE that computes ends all the same. */
+    if (!strncmp(arguments[count - 1], "flush-", 6)) {
+        if (me == 0) fputs("kept", fdopen(dup(STDOUT_FILENO), "w"));
+        if (me == 1) shmem_set_lock(&lock);
+        shmem_sync_all();
+        if (me == 1) shmem_global_exit(4);
+        CASE("flush-barrier") shmem_barrier_all();
+        CASE("flush-wait") shmem_long_wait_until(&global, SHMEM_CMP_EQ, 1);
+        CASE("flush-lock") shmem_set_lock(&lock);
+        CASE("flush-computing") for (;;) sleep(1);
+    }
     CASE("early-handler") exit(0);
     CASE("early-finalize") exit(0);
     CASE("heap-only") {

@@ -33,6 +33,10 @@ fn initialize(call: &Call) -> Result<()> {
     N_PES.store(world.size() as c_int, Relaxed);
     FIRST.call_once(|| {
         super::farspan_shmem_first_start();
+        raw::set_interrupt_check(|| {
+            Library::running().inspect(|library| library.global_exit.flush_if_asked());
+            false
+        });
         if world.rank() == 0 {
             environment::print_information();
         }
@@ -54,7 +58,7 @@ fn finalize_with_mpi() {
 
 fn exit(status: c_int) -> Result<()> {
     match Library::running() {
-        Some(library) => raw::exit(library.world(), status),
+        Some(library) => library.global_exit.exit(status),
         None => std::process::exit(status),
     }
 }

@@ -107,12 +107,18 @@ unsafe fn batch(
     if bytes > raw::COPIED_BYTES {
         // SAFETY: the source has `bytes`, and is copied at once.
         let copy = unsafe { array("source", source, bytes)? }.to_vec();
-        return entry.keep(Request::contiguous(context, action, remote, copy)?);
+        return entry.keep(Request::contiguous(
+            context,
+            action,
+            remote,
+            copy,
+            Mode::Aggregate,
+        )?);
     }
     // SAFETY: a write this small is copied when it is submitted.
     let write =
         unsafe { Transfer::from_raw(action, remote, source, Shape::Contiguous(bytes), None) };
-    raw::mark_copied(context, raw::submit(context, write?, Mode::NonBlocking)?);
+    raw::mark_copied(context, raw::submit(context, write?, Mode::Aggregate)?);
     Ok(())
 }
 
@@ -275,7 +281,7 @@ unsafe fn atomic(
     let rmw = unsafe { Rmw::from_raw(place, op, previous) };
     let rmw = rmw.map_err(|error| refused(call.bytes(), word, pe, error))?;
     let is_batched = previous.is_null() && entry.is_batching();
-    let mode = if is_batched { Mode::NonBlocking } else { mode };
+    let mode = if is_batched { Mode::Aggregate } else { mode };
     raw::atomic(&entry.context, rmw, mode).map(drop)
 }
 
