@@ -56,3 +56,6 @@ pub use mpi;
 pub use route::{Route, Signal, Stats};
 pub use settings::{Link, Options, Rdma};
 pub use team::Team;
+#[cfg(feature = "test-transports")]
+#[doc(hidden)]
+pub use transport::conformance;

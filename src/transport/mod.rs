@@ -18,6 +18,8 @@ use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
 pub(crate) use endpoint::*;
+#[cfg(feature = "test-transports")]
+pub use hostile::conformance::run as conformance;
 
 use crate::boot::{Boot, Control, Topology};
 use crate::memory::{Arena, Key, Span, lock};
@@ -33,6 +35,7 @@ macro_rules! providers {
 
 // In order of preference.
 providers! {
+    #[cfg(feature = "test-transports")] hostile,
     #[cfg(feature = "rdma")] verbs,
     #[cfg(feature = "mpi")] mpi,
     tcp,

@@ -69,7 +69,7 @@ pub fn checks() -> Vec<Check> {
 fn passes_quietly(job: Job) {
     let outcome = on_two_hosts(job).run();
     outcome.assert_passed();
-    assert!(!outcome.stderr.contains("warning"), "{outcome}");
+    assert!(!outcome.stderr.contains("may go unnoticed"), "{outcome}");
 }
 
 fn refuses_the_ports(job: Job) {

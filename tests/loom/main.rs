@@ -1,4 +1,4 @@
-//! Every interleaving of the lock, barrier and wake-up protocols, on their real source files.
+//! Every interleaving of the lock, barrier, wake-up and hand-over protocols, on their real source files.
 
 use std::convert::Infallible;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -12,6 +12,9 @@ use loom::thread;
 mod barrier;
 #[path = "../../src/memory/doorbell.rs"]
 mod doorbell;
+mod engine;
+#[path = "../../src/progress/handover.rs"]
+mod handover;
 #[path = "../../src/access/mutex/queue.rs"]
 mod queue;
 #[path = "../../src/memory/spin_lock.rs"]
@@ -21,8 +24,9 @@ mod spin_lock;
 mod primitives {
     use std::sync::atomic::Ordering;
 
+    pub use loom::sync::Mutex;
     pub use loom::sync::atomic::{AtomicU32, fence};
-    use loom::sync::{Condvar, Mutex};
+    use loom::sync::{Condvar, MutexGuard};
 
     loom::lazy_static! {
         static ref KERNEL: (Mutex<()>, Condvar) = Default::default();
@@ -38,6 +42,10 @@ mod primitives {
     pub fn futex_wake_all(_: &AtomicU32) {
         let _queue = KERNEL.0.lock().unwrap();
         KERNEL.1.notify_all();
+    }
+
+    pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+        mutex.lock().unwrap()
     }
 
     pub fn relax(_: u32) {

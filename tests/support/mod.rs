@@ -40,13 +40,15 @@ const RDMA: (&str, &str) = ("FARSPAN_RDMA", "require");
 const TCP: (&str, &str) = ("FARSPAN_LINK", "tcp");
 
 /// `mixed` has nodes of two ranks, and so uneven nodes on an odd number. `hosts` leaves the nodes
-/// to the launcher.
+/// to the launcher. The hostile routes need `FARSPAN_TEST_HOSTILE`: see `tests/transport/hostile`.
 pub const ROUTES: &[Route] = &[
     route("shm", &[NO_RDMA]),
     route("tcp", &[ALONE, NO_RDMA, TCP]),
     route("mixed", &[PAIRS, NO_RDMA, TCP]),
     route("mpi-link", &[PAIRS, NO_RDMA, ("FARSPAN_LINK", "mpi")]),
     route("hosts", &[]),
+    route("hostile", &[ALONE]),
+    route("hostile-mixed", &[PAIRS]),
     route("rdma", &[ALONE, RDMA]),
     route("rdma-mixed", &[PAIRS, RDMA]),
     route("rdma-tcp", &[ALONE, RDMA, TCP]),
@@ -103,6 +105,7 @@ pub struct Suite {
     body: Body,
     settings: Vec<(&'static str, &'static str)>,
     judge: fn(Job),
+    only_on: Option<&'static [&'static str]>,
 }
 
 impl Suite {
@@ -117,6 +120,7 @@ impl Suite {
             ranks,
             body: Body::Cases(cases),
             settings: Vec::new(),
+            only_on: None,
             judge: |job| job.run().assert_passed(),
         }
     }
@@ -147,10 +151,23 @@ impl Suite {
         }
     }
 
+    /// Runs on these routes in place of the default ones. It runs on no others.
+    pub fn only_on(self, routes: &'static [&'static str]) -> Self {
+        let only_on = Some(routes);
+        Self { only_on, ..self }
+    }
+
     fn trials(&self) -> Vec<Trial> {
+        let mut routes = routes();
+        if let Some(names) = self.only_on {
+            if std::env::var_os("FARSPAN_TEST_ROUTES").is_none() {
+                routes = ROUTES.to_vec();
+            }
+            routes.retain(|route| names.contains(&route.name));
+        }
         let mut trials = Vec::new();
         for ranks in rank_counts(self.ranks) {
-            for route in routes() {
+            for &route in &routes {
                 let mut job = Job::new(self.name, ranks, route);
                 job.command.envs(self.settings.iter().copied());
                 let judge = self.judge;
@@ -198,6 +215,8 @@ pub fn assert_world(world: &Team) {
         number(job::SIZE_VARIABLE),
         "the world's size"
     );
+    let is_hostile = std::env::var_os("FARSPAN_TEST_HOSTILE").is_some();
+    assert!(is_hostile || !route_name().starts_with("hostile"));
     let nodes = 1
         + (0..world.size())
             .map(|rank| world.node_of(rank).unwrap())

@@ -1,0 +1,146 @@
+//! What every transport must do, checked through the traits alone: no route or engine runs.
+//!
+//! Each rank is a node, and works on the next one while the previous one works on it. The code
+//! needs the library's private items, so the feature `test-transports` compiles it into the library.
+
+mod control;
+mod direct;
+mod messages;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::task::{Wake, Waker};
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+
+use crate::boot::{self, Boot, Control, Topology};
+use crate::memory::Arena;
+use crate::transport::{Endpoint, Environment, Interest, Readiness, Transports};
+use crate::{Link, Options, Result};
+
+/// No wait of a test is near this long, so one that reaches it has lost its wake-up.
+const LIMIT: Duration = Duration::from_secs(100);
+
+/// Runs the whole suite as one of `ranks` ranks. The settings must select a transport for `link`,
+/// if that is given, and one for direct work exactly if `has_direct`.
+pub fn run(ranks: usize, link: Option<Link>, has_direct: Option<bool>) -> Result<()> {
+    let options = &Options::from_env()?;
+    let boot = &boot::join(options)?;
+    let topology = &Topology::discover(&**boot, options)?;
+    assert_eq!((boot.size(), topology.nodes.len()), (ranks, ranks));
+    let environment = Environment {
+        boot,
+        topology,
+        arena: &Arc::new(Arena::share(&**boot, topology)?),
+        control: &Control::start(boot, topology, options)?,
+        options,
+    };
+    let transports = Transports::start(&environment)?;
+    assert!(link.is_none_or(|link| link == transports.messages.capabilities().link));
+    assert!(has_direct.is_none_or(|wanted| wanted == transports.direct.is_some()));
+
+    let ring = Ring {
+        boot: &**boot,
+        rank: boot.rank(),
+        next: (boot.rank() + 1) % ranks,
+        previous: (boot.rank() + ranks - 1) % ranks,
+    };
+    messages::run(ring, &*transports.messages)?;
+    if let Some(transport) = &transports.direct {
+        direct::run(ring, &**transport, environment.arena)?;
+    }
+    ring.barrier();
+    control::run(ring, environment.control)?;
+    transports.iter().for_each(|transport| transport.stop());
+    boot.leave();
+    Ok(())
+}
+
+#[derive(Clone, Copy)]
+struct Ring<'a> {
+    boot: &'a (dyn Boot + 'static),
+    rank: usize,
+    next: usize,
+    previous: usize,
+}
+
+impl Ring<'_> {
+    fn barrier(self) {
+        self.boot.gather(0_u8).expect("a barrier");
+    }
+}
+
+/// The bytes that `seed` stands for.
+fn pattern(seed: usize, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed as u64).fill(&mut bytes);
+    bytes
+}
+
+/// Sleeps exactly as a transport says that one may, so a wake-up that it loses fails the test.
+struct Sleep {
+    woken: OwnedFd,
+    can_sleep: bool,
+}
+
+impl Wake for Sleep {
+    fn wake(self: Arc<Self>) {
+        rustix::io::write(&self.woken, &1_u64.to_ne_bytes()).expect("an eventfd");
+    }
+}
+
+impl Sleep {
+    fn new(can_sleep: bool) -> Arc<Self> {
+        let woken = eventfd(0, EventfdFlags::NONBLOCK | EventfdFlags::CLOEXEC).expect("an eventfd");
+        Arc::new(Self { woken, can_sleep })
+    }
+
+    fn waker(self: &Arc<Self>) -> Waker {
+        self.clone().into()
+    }
+
+    fn until_woken(&self, also: Option<PollFd>) {
+        let mut watched = vec![PollFd::new(&self.woken, PollFlags::IN)];
+        watched.extend(also);
+        let limit = LIMIT.try_into().expect("a time");
+        assert_ne!(poll(&mut watched, Some(&limit)), Ok(0), "a lost wake-up");
+        let _ = rustix::io::read(&self.woken, &mut [0; 8]);
+    }
+
+    fn briefly() {
+        std::thread::sleep(Duration::from_micros(100));
+    }
+
+    /// Repeats `step` until it gives a value.
+    fn until<E: Endpoint + ?Sized, T>(
+        &self,
+        endpoint: &mut E,
+        interest: Interest,
+        mut step: impl FnMut(&mut E) -> io::Result<Option<T>>,
+    ) -> io::Result<T> {
+        let started = Instant::now();
+        loop {
+            if let Some(value) = step(endpoint)? {
+                return Ok(value);
+            }
+            assert!(started.elapsed() < LIMIT, "no progress");
+            match endpoint.arm(interest)? {
+                Readiness::Now => std::thread::yield_now(),
+                Readiness::Poll => {
+                    assert!(!self.can_sleep, "it declares that it can sleep");
+                    Self::briefly();
+                }
+                Readiness::Event(interest) => {
+                    let flags = match interest {
+                        Interest::Read => PollFlags::IN,
+                        Interest::ReadWrite => PollFlags::IN | PollFlags::OUT,
+                    };
+                    let descriptor = endpoint.descriptor();
+                    self.until_woken(descriptor.map(|it| PollFd::from_borrowed_fd(it, flags)));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! The [conformance suite](conformance/mod.rs) on each route's transport and on the
+//! [hostile one](hostile/mod.rs), and jobs whose hostile transport is cut.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+use farspan::{Compare, Link, Result, Team};
+use support::{Job, Suite};
+
+const HOSTILE: &str = "FARSPAN_TEST_HOSTILE";
+const RANKS: usize = 3;
+
+fn conforms() {
+    let setting = |name| std::env::var(name).unwrap_or_default();
+    let (link, has_direct) = match (&*setting("FARSPAN_LINK"), &*setting("FARSPAN_RDMA")) {
+        ("mpi", _) => (Some(Link::Mpi), Some(false)),
+        ("tcp", "require") => (Some(Link::Tcp), Some(true)),
+        (_, "require") => (Some(Link::Verbs), Some(true)),
+        (_, "off") => (Some(Link::Tcp), Some(false)),
+        _ if !setting(HOSTILE).is_empty() => (Some(Link::Tcp), Some(true)),
+        // The hardware decides.
+        _ => (None, None),
+    };
+    farspan::conformance(RANKS, link, has_direct).expect("the suite runs");
+}
+
+/// Rank 0 writes and waits until it is stopped, and the others wait for a word that never changes.
+fn write_for_ever(write: fn(&Team, &farspan::Window<u64>) -> Result<()>) {
+    let main = |world: &Team| {
+        support::assert_world(world);
+        let window = world.allocate::<u64>(1000)?;
+        if world.rank() == 0 {
+            (0..100_000).try_for_each(|_| write(world, &window))?;
+            panic!("the cut went unnoticed");
+        }
+        world.wait_until(&window, 0, Compare::Eq, 1).map(drop)
+    };
+    farspan::run(main).expect("the job starts");
+}
+
+fn ends_with_a_message(job: Job) {
+    let phrase = "the connection to node 1 (rank 1) failed: the hostile transport was cut";
+    job.run().assert_failed(&[phrase]);
+}
+
+fn main() -> std::process::ExitCode {
+    let suite =
+        |name, program| Suite::program(name, &[RANKS], program).with("FARSPAN_RANKS_PER_NODE", "1");
+    let hostile = |name, program, words| {
+        let suite = suite(name, program).with(HOSTILE, words);
+        suite.only_on(&["hostile"])
+    };
+    let accumulate = || write_for_ever(|it, to| it.accumulate(to.at(1, 1..)?, 1, &[1; 999]));
+    let put = || write_for_ever(|it, to| it.put(to.at(1, 1..)?, &[1; 999]));
+    let strict = "seed=2,in-order,read-after-write,visible,register,sleep,duplex";
+    support::main([
+        suite("conformance", conforms),
+        hostile("conformance_unordered", conforms, "seed=1"),
+        hostile("conformance_ordered", conforms, strict),
+        hostile("cut_messages", accumulate, "seed=3,cut-messages=200")
+            .judged_by(ends_with_a_message),
+        hostile("cut_direct", put, "seed=4,sleep,cut-direct=200").judged_by(ends_with_a_message),
+    ])
+}
