@@ -45,6 +45,7 @@ pub(crate) trait MessageEndpoint: Endpoint {
     fn receive(&mut self, into: Span) -> io::Result<usize>;
 
     /// Moves along what `send` has taken, and says whether all of it arrives without further calls.
+    /// Until it does, `arm` covers those bytes too, whatever its interest.
     fn flush(&mut self) -> io::Result<bool> {
         Ok(true)
     }

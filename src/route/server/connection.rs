@@ -35,6 +35,8 @@ pub(in crate::route) struct Connection {
     has_request: bool,
     /// The other end may send requests at any time.
     is_serving: bool,
+    /// What the endpoint has taken arrives without further calls.
+    is_flushed: bool,
     counters: Arc<Counters>,
 }
 
@@ -51,6 +53,7 @@ impl Connection {
             needs_room: false,
             has_request: false,
             is_serving: true,
+            is_flushed: true,
             counters: network.counters.clone(),
         })
     }
@@ -184,6 +187,7 @@ impl Channel for Connection {
             self.urgency = (!self.framing.outbox.bytes().is_empty()).then_some(Urgency::Now);
             self.deadline = None;
         }
+        self.is_flushed = self.framing.link.endpoint.flush()?;
         let messages = std::mem::take(&mut self.framing.messages);
         if self.has_request {
             self.counters.messages(messages);
@@ -210,7 +214,7 @@ impl Channel for Connection {
             || self.responder.has_replies()
         {
             link.arm(Interest::ReadWrite)?;
-        } else if is_needed || self.is_serving || !link.endpoint.flush()? {
+        } else if is_needed || self.is_serving || !self.is_flushed {
             link.arm(Interest::Read)?;
         }
         Ok(())
