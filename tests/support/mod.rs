@@ -215,8 +215,7 @@ pub fn assert_world(world: &Team) {
         number(job::SIZE_VARIABLE),
         "the world's size"
     );
-    let is_hostile = std::env::var_os("FARSPAN_TEST_HOSTILE").is_some();
-    assert!(is_hostile || !route_name().starts_with("hostile"));
+    assert!(is_hostile() || !route_name().starts_with("hostile"));
     let nodes = 1
         + (0..world.size())
             .map(|rank| world.node_of(rank).unwrap())
@@ -230,6 +229,11 @@ pub fn assert_world(world: &Team) {
             "the nodes"
         ),
     }
+}
+
+/// Whether the transport refuses and splits work at random, so that messages cannot be counted.
+pub fn is_hostile() -> bool {
+    std::env::var_os("FARSPAN_TEST_HOSTILE").is_some()
 }
 
 /// The name of the route that this rank's job runs on.

@@ -66,7 +66,8 @@ pub fn a_small_signalled_write_is_one_message(world: &Team) -> Result<()> {
             let before = world.stats();
             write()?;
             let after = world.stats();
-            assert_eq!(after.messages - before.messages, far.into());
+            let messages = after.messages - before.messages;
+            assert!(messages == far.into() || crate::support::is_hostile());
             assert_eq!(after.rdma, before.rdma);
         }
     }

@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use farspan::{Compare, Result, Route, Signal, Team, Window};
 
 /// Rank 0 and the last rank are on different nodes on every route but `shm`.
+use crate::support::is_hostile;
+
 fn far_rank(world: &Team) -> usize {
     world.size() - 1
 }
@@ -35,7 +37,7 @@ pub fn aggregates_and_clean_fences_save_messages(world: &Team) -> Result<()> {
                 puts.put(window.at(target, at)?, value)?;
             }
             puts.wait()?;
-            assert_eq!(world.stats().messages - before.messages, far);
+            assert!(world.stats().messages - before.messages == far || is_hostile());
             let mut gets = scope.aggregate();
             for (at, value) in back.chunks_mut(1).enumerate() {
                 gets.get(window.at(target, at)?, value)?;
@@ -44,7 +46,7 @@ pub fn aggregates_and_clean_fences_save_messages(world: &Team) -> Result<()> {
         })?;
         assert_eq!(back[..], values);
         let after = world.stats();
-        assert_eq!(after.messages - before.messages, 2 * far);
+        assert!(after.messages - before.messages == 2 * far || is_hostile());
         assert_eq!(after.shm + after.server - before.shm - before.server, 200);
 
         // The gets' replies have shown that the puts arrived.
