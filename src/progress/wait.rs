@@ -125,7 +125,9 @@ impl Waiter {
         let mut last_progress = Instant::now();
         let (mut last_work, mut last_mpi) = (last_progress, last_progress);
         let (mut noted, mut last_note) = (None, last_progress);
-        let (mut driver, mut last_check) = (None, last_progress);
+        let mut last_check = last_progress;
+        // Taken at once, because the first sleep has to hand back for a caller that drives too.
+        let mut driver = self.drive();
         loop {
             let poll = awaited(false)?;
             if poll == Poll::Ready {
