@@ -1,31 +1,24 @@
 //! The progress engine: an event loop that any thread can run.
-//!
-//! It uses epoll directly, because the hand-over needs what `mio` hides: level-triggered events,
-//! and one event set inside another.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::io;
-use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::event::{EventfdFlags, Timespec, eventfd};
-use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
-
-use super::handover::{Handover, Sleeper};
-use crate::boot::{Boot, prepare_descriptors};
+use super::events::{EventSets, TIMER};
+use super::handover::Handover;
+use super::predictor::ReturnPredictor;
+use crate::boot::Boot;
 use crate::memory::lock;
 
 /// The longest gap between two polls of a transport that cannot sleep.
 const LONGEST_POLL_GAP: Duration = Duration::from_millis(4);
-/// The token of the engine's own descriptors.
-const NO_HANDLER: u64 = 0;
-const TIMER: u64 = 1;
+/// A driver runs a round at every so many polls. A round costs a system call more than a direct
+/// poll of the one connection that it is waiting on.
+const POLLS_PER_ROUND: u32 = 4;
 
 thread_local! {
     /// Whether this thread has taken over an engine. It waits for one job at a time.
@@ -37,50 +30,6 @@ pub(crate) trait Handler: Send + Sync {
     /// Does a bounded amount of work without waiting, and tells its [`Source`](super::Source) when
     /// to call it again. Returns whether there was any work.
     fn poll(&self) -> bool;
-}
-
-/// The thread sleeps on `outer`, which watches `inner`, which watches everything else. So one call
-/// switches all events off for the thread, and a driver still sees them.
-pub(super) struct EventSets {
-    outer: OwnedFd,
-    pub(super) inner: OwnedFd,
-    notifier: OwnedFd,
-    timer: OwnedFd,
-}
-
-impl EventSets {
-    fn new() -> io::Result<Self> {
-        prepare_descriptors();
-        let timer_flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let sets = Self {
-            outer: epoll::create(epoll::CreateFlags::CLOEXEC)?,
-            inner: epoll::create(epoll::CreateFlags::CLOEXEC)?,
-            notifier: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
-            timer: rustix::time::timerfd_create(TimerfdClockId::Monotonic, timer_flags)?,
-        };
-        // An edge-triggered descriptor need not be read to be cleared.
-        let (token, edge) = (EventData::new_u64, EventFlags::IN | EventFlags::ET);
-        epoll::add(&sets.outer, &sets.inner, token(NO_HANDLER), EventFlags::IN)?;
-        epoll::add(&sets.inner, &sets.notifier, token(NO_HANDLER), edge)?;
-        epoll::add(&sets.inner, &sets.timer, token(TIMER), edge)?;
-        Ok(sets)
-    }
-}
-
-impl Sleeper for EventSets {
-    fn wake_on_events(&self, on: bool) {
-        let flags = if on {
-            EventFlags::IN
-        } else {
-            EventFlags::empty()
-        };
-        let token = EventData::new_u64(NO_HANDLER);
-        epoll::modify(&self.outer, &self.inner, token, flags).expect("the inner set is watched");
-    }
-
-    fn notify(&self) {
-        let _ = rustix::io::write(&self.notifier, &1_u64.to_ne_bytes());
-    }
 }
 
 /// The handlers that have asked for a poll by some time. Any earlier round polls them too.
@@ -96,6 +45,9 @@ pub(crate) struct Engine {
     pub(super) handlers: Mutex<BTreeMap<u64, Arc<dyn Handler>>>,
     pub(super) next_token: AtomicU64,
     deferred: Mutex<Deferred>,
+    predictor: Mutex<ReturnPredictor>,
+    /// The token of the handler that last had work.
+    busiest: AtomicU64,
     /// Held for the length of a round, which keeps its tokens here.
     round: Mutex<Vec<u64>>,
     stopping: AtomicBool,
@@ -117,6 +69,8 @@ impl Engine {
                 expiry: None,
                 last_work: Instant::now(),
             }),
+            predictor: Mutex::new(ReturnPredictor::new()),
+            busiest: AtomicU64::new(TIMER),
             round: Mutex::default(),
             stopping: AtomicBool::new(false),
             thread: Mutex::default(),
@@ -135,20 +89,19 @@ impl Engine {
 
     fn run(&self, after_work: impl Fn()) {
         while !self.stopping.load(Ordering::Acquire) {
-            let outer = &self.handover.sleeper.outer;
-            let _ = epoll::wait(outer, &mut [MaybeUninit::uninit()], None);
+            let was_left = self.handover.sleeper.sleep() && self.handover.resume();
             if self.run_round(&mut lock(&self.round)) {
                 after_work();
+                if was_left {
+                    lock(&self.predictor).note_delayed_work();
+                }
             }
         }
     }
 
     /// Polls each handler that is due, and returns whether any had work.
     fn run_round(&self, tokens: &mut Vec<u64>) -> bool {
-        let (inner, mut events) = (&self.handover.sleeper.inner, [MaybeUninit::uninit(); 32]);
-        if let Ok((events, _)) = epoll::wait(inner, &mut events, Some(&Timespec::default())) {
-            tokens.extend(events.iter().map(|event| event.data.u64()));
-        }
+        self.handover.sleeper.take(tokens);
         self.handover.take_due(tokens);
         let mut deferred = lock(&self.deferred);
         deferred.expiry.take_if(|_| tokens.contains(&TIMER));
@@ -156,21 +109,19 @@ impl Engine {
         drop(deferred);
         tokens.sort_unstable();
         tokens.dedup();
-
-        let mut worked = false;
-        for token in tokens.drain(..) {
-            let handler = lock(&self.handlers).get(&token).cloned();
-            worked |= handler.is_some_and(|handler| handler.poll());
-        }
-        if worked {
-            self.note_work();
-        }
-        worked
+        tokens
+            .drain(..)
+            .fold(false, |worked, token| self.poll_handler(token) || worked)
     }
 
-    /// A transport that cannot sleep is polled often after this, and ever less often without it.
-    pub(crate) fn note_work(&self) {
-        lock(&self.deferred).last_work = Instant::now();
+    fn poll_handler(&self, token: u64) -> bool {
+        let handler = lock(&self.handlers).get(&token).cloned();
+        let worked = handler.is_some_and(|handler| handler.poll());
+        if worked {
+            self.busiest.store(token, Ordering::Relaxed);
+            lock(&self.deferred).last_work = Instant::now();
+        }
+        worked
     }
 
     /// Has the handler of `token` polled by `deadline`, or else at the pace of recent work.
@@ -185,15 +136,7 @@ impl Engine {
         }
         if deferred.expiry.is_none_or(|expiry| deadline < expiry) {
             deferred.expiry = Some(deadline);
-            // A delay of zero would switch the timer off.
-            let delay = deadline - Instant::now() + Duration::from_nanos(1);
-            let setting = Itimerspec {
-                it_interval: Timespec::default(),
-                it_value: delay.try_into().expect("the delay is short"),
-            };
-            let timer = &self.handover.sleeper.timer;
-            rustix::time::timerfd_settime(timer, TimerfdTimerFlags::empty(), &setting)
-                .expect("the setting is valid");
+            self.handover.sleeper.set_timer(deadline);
         }
     }
 
@@ -201,44 +144,60 @@ impl Engine {
     pub(crate) fn drive(&self) -> Driver<'_> {
         if !IS_DRIVING.replace(true) {
             self.handover.take_over();
+            lock(&self.predictor).note_take_over();
         }
-        Driver(self)
+        Driver {
+            engine: self,
+            polls: 0,
+        }
+    }
+
+    /// Ends all drivers of this thread. One that goes to sleep will not return in a moment.
+    pub(super) fn hand_back(&self, may_return: bool) {
+        if IS_DRIVING.replace(false) {
+            let is_expected = lock(&self.predictor).note_hand_back();
+            self.handover.hand_back(may_return && is_expected);
+        }
     }
 
     /// Joins the thread, and drops the handlers.
     pub(crate) fn stop(&self) {
         self.stopping.store(true, Ordering::Release);
-        // The notifier is readable from now on, so no driver can take this event from the thread.
-        let sets = &self.handover.sleeper;
-        let token = EventData::new_u64(NO_HANDLER);
-        let _ = epoll::add(&sets.outer, &sets.notifier, token, EventFlags::IN);
-        sets.notify();
+        self.handover.sleeper.keep_awake();
         lock(&self.thread).take().map(JoinHandle::join);
         let handlers = std::mem::take(&mut *lock(&self.handlers));
         drop(handlers);
     }
 }
 
-/// The calling thread drives the engine until it drops this or any other of its drivers, so a wait
-/// that goes to sleep hands back for its callers too. Until then it must not block.
-pub(crate) struct Driver<'a>(&'a Engine);
+/// The calling thread drives the engine until it drops this or any other of its drivers, or goes
+/// to sleep in a wait. It must not block in any other way.
+pub(crate) struct Driver<'a> {
+    engine: &'a Engine,
+    polls: u32,
+}
 
 impl Driver<'_> {
-    /// Runs a round, and returns whether there was any work.
-    pub(crate) fn poll(&self) -> bool {
-        let Ok(mut tokens) = self.0.round.try_lock() else {
+    /// Does some of the engine's work, and returns whether there was any. Unless the caller polls a
+    /// connection of its own, the one that last had work is the likeliest to have more.
+    pub(crate) fn poll(&mut self, has_own_connection: bool) -> bool {
+        let engine = self.engine;
+        self.polls += 1;
+        if !self.polls.is_multiple_of(POLLS_PER_ROUND) {
+            return !has_own_connection
+                && engine.poll_handler(engine.busiest.load(Ordering::Relaxed));
+        }
+        let Ok(mut tokens) = engine.round.try_lock() else {
             // The thread that is running a round may need this core.
             std::thread::yield_now();
             return false;
         };
-        self.0.run_round(&mut tokens)
+        engine.run_round(&mut tokens)
     }
 }
 
 impl Drop for Driver<'_> {
     fn drop(&mut self) {
-        if IS_DRIVING.replace(false) {
-            self.0.handover.hand_back();
-        }
+        self.engine.hand_back(true);
     }
 }

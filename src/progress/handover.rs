@@ -9,12 +9,17 @@ pub(super) trait Sleeper {
 
     /// Makes an event pending.
     fn notify(&self);
+
+    /// Makes sure that the thread calls `resume` at some time after this call, events or not.
+    fn set_alarm(&self);
 }
 
 #[derive(Default)]
 struct State {
     /// The threads that have taken over.
     drivers: usize,
+    /// Events do not wake the thread. Without a driver, an alarm is set.
+    is_muted: bool,
     /// The handlers to poll in the next round. While there are any, an event is pending, or a
     /// driver has yet to hand back.
     due: Vec<u64>,
@@ -35,20 +40,37 @@ impl<S: Sleeper> Handover<S> {
     pub(super) fn take_over(&self) {
         let mut state = lock(&self.state);
         state.drivers += 1;
-        if state.drivers == 1 {
+        if !std::mem::replace(&mut state.is_muted, true) {
             self.sleeper.wake_on_events(false);
         }
     }
 
-    pub(super) fn hand_back(&self) {
+    /// If the caller `will_return` in a moment, events stay off until the alarm. That saves two
+    /// system calls, which would add an eighth to a round trip.
+    pub(super) fn hand_back(&self, will_return: bool) {
         let mut state = lock(&self.state);
         state.drivers -= 1;
-        if state.drivers == 0 {
-            if !state.due.is_empty() {
-                self.sleeper.notify();
-            }
+        if state.drivers > 0 {
+            return;
+        }
+        if !state.due.is_empty() {
+            self.sleeper.notify();
+        }
+        state.is_muted = will_return;
+        match will_return {
+            true => self.sleeper.set_alarm(),
+            false => self.sleeper.wake_on_events(true),
+        }
+    }
+
+    /// Switches events on if the last driver has not returned after all, and says whether it did.
+    pub(super) fn resume(&self) -> bool {
+        let mut state = lock(&self.state);
+        let was_left = state.drivers == 0 && std::mem::take(&mut state.is_muted);
+        if was_left {
             self.sleeper.wake_on_events(true);
         }
+        was_left
     }
 
     /// Has the handler of `token` polled soon. While a thread drives, that takes no system call.

@@ -4,7 +4,9 @@
 //! the engine's own thread does, and that sleeps while there is nothing to do.
 
 mod engine;
+mod events;
 mod handover;
+mod predictor;
 mod source;
 mod wait;
 

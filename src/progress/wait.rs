@@ -40,6 +40,8 @@ pub fn set_interrupt_check(check: fn() -> bool) {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Wakeup {
     Doorbell,
+    /// The same, where the caller polls the connection that will end the wait.
+    Connection,
     /// A plain store or an RDMA write may end the wait, and those wake nobody.
     Silent,
     /// As `Silent`, for a wait that may fail when it is interrupted.
@@ -50,7 +52,7 @@ impl Wakeup {
     fn longest_nap(self) -> Duration {
         match self {
             // Short enough to keep the application's MPI messages moving.
-            Self::Doorbell => Duration::from_millis(10),
+            Self::Doorbell | Self::Connection => Duration::from_millis(10),
             Self::Silent | Self::Interruptible => Duration::from_millis(1),
         }
     }
@@ -140,7 +142,10 @@ impl Waiter {
             let idle = now - last_work;
             if idle < YIELD {
                 driver = driver.or_else(|| self.drive());
-                if driver.as_ref().is_some_and(Driver::poll) {
+                if driver
+                    .as_mut()
+                    .is_some_and(|driver| driver.poll(wakeup == Wakeup::Connection))
+                {
                     last_work = Instant::now();
                 }
             }
@@ -156,13 +161,13 @@ impl Waiter {
                 && now - last_check > INTERRUPT_INTERVAL
             {
                 // The check may take long, so the engine's thread drives meanwhile.
+                self.hand_back();
                 (driver, last_check) = (None, now);
                 if check() {
                     return Err(self.interrupt(wakeup, what()));
                 }
             }
             if let Some(limit) = self.timeout.filter(|&limit| now - last_progress > limit) {
-                drop(driver);
                 self.time_out(limit, what());
             }
             if now - last_progress.max(last_mpi) > MPI_INTERVAL {
@@ -177,6 +182,7 @@ impl Waiter {
             } else if idle < YIELD {
                 std::thread::yield_now();
             } else {
+                self.hand_back();
                 driver = None;
                 let nap = (idle / 8).clamp(SHORTEST_NAP, wakeup.longest_nap());
                 match self.sleep(nap, awaited)? {
@@ -204,6 +210,13 @@ impl Waiter {
         last
     }
 
+    /// A caller may hold a driver even if this wait has never made one.
+    fn hand_back(&self) {
+        self.engine
+            .iter()
+            .for_each(|engine| engine.hand_back(false));
+    }
+
     #[cold]
     fn interrupt(&self, wakeup: Wakeup, what: String) -> Error {
         let message = format!("interrupted while waiting for {what}");
@@ -215,6 +228,7 @@ impl Waiter {
 
     #[cold]
     fn time_out(&self, limit: Duration, what: String) -> ! {
+        self.hand_back();
         let observer = self.observer.as_ref().expect("a time-out has an observer");
         observer.note_wait(Some(what.clone()));
         observer.report(&format!(
@@ -222,5 +236,54 @@ impl Waiter {
             self.boot.rank()
         ));
         self.boot.exit(1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+    use super::*;
+    use crate::progress::{Handler, Source};
+
+    impl Handler for AtomicBool {
+        fn poll(&self) -> bool {
+            !self.swap(true, SeqCst)
+        }
+    }
+
+    #[test]
+    fn a_wait_that_sleeps_at_once_hands_back_for_its_caller() {
+        let options = crate::Options::default().ranks(1);
+        let boot = crate::boot::join(&options).unwrap();
+        let topology = crate::boot::Topology::discover(&*boot, &options).unwrap();
+        let engine = Engine::start(boot.clone(), || ()).unwrap();
+        let waiter = Waiter {
+            arena: Arc::new(Arena::share(&*boot, &topology).unwrap()),
+            boot,
+            local_index: 0,
+            crowded: false,
+            timeout: None,
+            engine: Some(engine.clone()),
+            observer: None,
+        };
+        let (source, was_polled) = (Source::new(&engine), Arc::new(AtomicBool::new(false)));
+        source.set_handler(was_polled.clone());
+        let (_driver, started) = (waiter.drive(), Instant::now());
+        let mut poll = |_| {
+            // As if the thread had lost its core.
+            std::thread::sleep(2 * YIELD);
+            source.waker().wake();
+            assert!(started.elapsed().as_secs() < 60, "nobody drives the engine");
+            Ok(if was_polled.load(SeqCst) {
+                Poll::Ready
+            } else {
+                Poll::Idle
+            })
+        };
+        waiter
+            .wait(Wakeup::Doorbell, &String::new, &mut poll)
+            .unwrap();
+        engine.stop();
     }
 }

@@ -25,9 +25,6 @@ use crate::progress::{Poll, Wakeup};
 /// A longer non-blocking operation gains too little from travelling with others.
 const BATCHED_BYTES: usize = 4096;
 
-/// The requests of one operation.
-pub(super) type Requests = SmallVec<[Request; 1]>;
-
 /// Which of a context's operations a wait or a fence is about.
 #[derive(Clone, Copy)]
 pub(super) enum Coverage {
@@ -81,7 +78,7 @@ impl Outstanding {
         runtime: &Runtime,
         target: Target,
         (lane, mode): (Lane, Mode),
-        mut requests: Requests,
+        requests: &mut [Request],
     ) -> Result<(Ticket, u64)> {
         let (network, node) = (runtime.network(), target.member.node as usize);
         let rank_bit = 1 << (target.world_rank() % 64);
@@ -148,7 +145,7 @@ impl Outstanding {
                     .and_then(|()| peer.arm(lane, false))
                     .map(|()| false);
             }
-            for request in requests.drain(..) {
+            for request in requests.iter_mut() {
                 goal.posted[lane as usize] = peer.submit(network, lane, request)?;
             }
             if mode.blocks() {
@@ -334,5 +331,7 @@ fn wait_on_peer(
         return Ok(());
     }
     let describe = || format!("{what} from {}", runtime.topology.name_node(node));
-    runtime.waiter.wait(Wakeup::Doorbell, &describe, &mut poll)
+    runtime
+        .waiter
+        .wait(Wakeup::Connection, &describe, &mut poll)
 }

@@ -124,12 +124,12 @@ impl Peer {
         }
     }
 
-    /// Queues `request`, and returns its number. The caller then advances the lane.
+    /// Posts `request`, or else takes it into the queue, and returns its number. The caller then advances the lane.
     pub(super) fn submit(
         &mut self,
         network: &Arc<Network>,
         lane: Lane,
-        mut request: Request,
+        request: &mut Request,
     ) -> io::Result<u64> {
         self.open(network, lane)?;
         for (other, number) in Lane::ALL.into_iter().zip(request.after) {
@@ -142,9 +142,22 @@ impl Peer {
         }
         self.issued += 1;
         request.number = self.issued;
+        let is_blocked = must_wait(request, &self.applied());
         let queue = &mut self.queues[lane as usize];
         queue.submitted = self.issued;
-        queue.requests.push_back(request);
+        let is_next = queue.requests.is_empty() && queue.wanted <= queue.completion.promised;
+        if let Some(channel) = &mut queue.channel
+            && is_next
+            && !is_blocked
+            && !queue.awaits_call_back
+            && channel.post(request)?
+        {
+            queue.posted = self.issued;
+        } else {
+            queue
+                .requests
+                .push_back(std::mem::replace(request, Request::fence(0)));
+        }
         Ok(self.issued)
     }
 

@@ -50,6 +50,7 @@ impl Side {
 
     /// The source or the destination of `shape`, and how far its base is from the shape's. Of a
     /// vector it takes only `pieces`.
+    #[inline(always)]
     pub(super) fn of(shape: Shape, is_source: bool, pieces: Range<usize>) -> (Self, usize) {
         let (rows, skipped) = match shape {
             _ if shape.bytes() == 0 => (Rows::Contiguous(0), 0),
@@ -166,6 +167,7 @@ unsafe impl Send for Region {}
 
 impl Region {
     /// The local side of `transfer`. Of a vector it takes only `pieces`.
+    #[inline(always)]
     pub(super) fn local(transfer: &Transfer<'_, 'static>, pieces: Range<usize>) -> Self {
         let is_source = !matches!(transfer.action, Action::Get);
         let (side, skipped) = Side::of(transfer.shape, is_source, pieces);
@@ -267,6 +269,9 @@ impl Region {
         // SAFETY: the region is a readable source, and `packed` is as long as the range within it.
         unsafe {
             match &self.side.rows {
+                Rows::Contiguous(_) => {
+                    strided::copy_bytes(self.base.add(position), into, range.len())
+                }
                 Rows::Strided(plan) => strided::pack(plan, range, self.base, into),
                 _ => self.side.for_each_shape(range, |shape, offset, at| {
                     shape.copy(self.base.wrapping_add(offset), into.add(at))
@@ -281,6 +286,9 @@ impl Region {
         // SAFETY: the region is a writable destination, and `packed` is as long as the range.
         unsafe {
             match &self.side.rows {
+                Rows::Contiguous(_) => {
+                    strided::copy_bytes(from, self.base.add(position), range.len())
+                }
                 Rows::Strided(plan) => strided::unpack(plan, range, from, self.base),
                 _ => self.side.for_each_shape(range, |shape, offset, at| {
                     shape.copy(from.add(at), self.base.wrapping_add(offset))
@@ -327,6 +335,7 @@ impl Payload {
     }
 
     /// The source `region`. If it is a single element at most, it is copied and not read again.
+    #[inline(always)]
     pub(super) fn from_source(region: Region) -> Self {
         let (mut bytes, len) = ([0; GRANULE], region.bytes());
         let Some(copy) = bytes.get_mut(..len) else {

@@ -1,11 +1,12 @@
 //! An operation on another node, from its submission until its lane has posted all of it.
 
 use std::io;
+use std::ops::Range;
 
 use super::region::{Payload, Region, Side};
 use super::select::LANES;
 use super::server::protocol::{MAX_PIECES, RemoteSide, Task, WordOp};
-use super::{Action, Rmw, Shape, Transfer};
+use super::{Action, Rmw, Transfer};
 
 /// When a request that has been posted to a data server is sent.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,6 +35,7 @@ pub(super) struct Request {
 }
 
 impl Request {
+    #[inline(always)]
     pub(super) fn new(task: Task, local: Payload) -> Self {
         Self {
             task,
@@ -61,40 +63,47 @@ impl Request {
         Self::new(Task::Atomic(WordOp::new(&rmw.word, rmw.op)), local)
     }
 
-    /// One request, or several for a long address list. The last one carries `signal`.
+    /// The request for `transfer`. Of an address list it takes only `pieces`.
+    #[inline(always)]
     pub(super) fn transfer(
         transfer: &Transfer<'_, 'static>,
+        pieces: Range<usize>,
         signal: Option<WordOp>,
-    ) -> impl Iterator<Item = Self> {
-        let count = match transfer.shape {
-            Shape::Vector(vector) if vector.bytes() > 0 => vector.count(),
-            _ => 1,
+    ) -> Self {
+        let is_get = matches!(transfer.action, Action::Get);
+        let (side, skipped) = Side::of(transfer.shape, is_get, pieces.clone());
+        let remote = RemoteSide {
+            key: transfer.remote.target.segment.key,
+            offset: transfer.remote.offset + skipped,
+            side,
         };
-        (0..count).step_by(MAX_PIECES).map(move |first| {
-            let pieces = first..count.min(first + MAX_PIECES);
-            let signal = signal.filter(|_| pieces.end == count);
-            let is_get = matches!(transfer.action, Action::Get);
-            let (side, skipped) = Side::of(transfer.shape, is_get, pieces.clone());
-            let remote = RemoteSide {
-                key: transfer.remote.target.segment.key,
-                offset: transfer.remote.offset + skipped,
-                side,
-            };
-            let local = Region::local(transfer, pieces);
-            let update = match transfer.action {
-                Action::Get => return Self::new(Task::Read(remote), Payload::InPlace(local)),
-                Action::Put => None,
-                Action::Accumulate(update) => Some(*update),
-            };
-            Self::new(
-                Task::Write {
-                    remote,
-                    update,
-                    signal,
-                },
-                Payload::from_source(local),
-            )
-        })
+        let local = Region::local(transfer, pieces);
+        let update = match transfer.action {
+            Action::Get => return Self::new(Task::Read(remote), Payload::InPlace(local)),
+            Action::Put => None,
+            Action::Accumulate(update) => Some(*update),
+        };
+        Self::new(
+            Task::Write {
+                remote,
+                update,
+                signal,
+            },
+            Payload::from_source(local),
+        )
+    }
+
+    /// The requests for a long address list. The last one carries `signal`.
+    pub(super) fn batches(
+        transfer: &Transfer<'_, 'static>,
+        count: usize,
+        signal: Option<WordOp>,
+    ) -> Vec<Self> {
+        let batch = |first| {
+            let end = count.min(first + MAX_PIECES);
+            Self::transfer(transfer, first..end, signal.filter(|_| end == count))
+        };
+        (0..count).step_by(MAX_PIECES).map(batch).collect()
     }
 }
 

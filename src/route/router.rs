@@ -4,8 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 use std::task::Waker;
 
-use smallvec::smallvec;
-
 use super::group::Member;
 use super::observed::Observed;
 use super::order::{Coverage, Outstanding};
@@ -13,7 +11,7 @@ use super::region::{Payload, Region};
 use super::request::Request;
 use super::select::Lane;
 use super::server::protocol::{Task, WordOp};
-use super::{Mode, Rmw, Route, Runtime, Target, Ticket, Tickets, Transfer, shm};
+use super::{Mode, Rmw, Route, Runtime, Shape, Target, Ticket, Tickets, Transfer, shm};
 use crate::{Error, Result};
 
 pub(crate) struct Router {
@@ -108,7 +106,7 @@ impl Router {
 
     /// Makes requests of a transfer to another node.
     fn queue(&self, transfer: &Transfer<'_, 'static>, lane: Lane, mode: Mode) -> Result<Ticket> {
-        let issue = |lane, requests| {
+        let issue = |lane, requests: &mut [Request]| {
             (self.outstanding).issue(
                 &self.runtime,
                 transfer.remote.target,
@@ -119,7 +117,12 @@ impl Router {
         let mut signal = (transfer.signal).map(|signal| WordOp::new(&signal.word, signal.op));
         // A signal is an atomic, which only a CPU does, so it follows a direct put through the server.
         let trailing = signal.take_if(|_| lane.is_direct());
-        let (ticket, number) = issue(lane, Request::transfer(transfer, signal).collect())?;
+        let (ticket, number) = match transfer.shape {
+            Shape::Vector(list) if list.bytes() > 0 => {
+                issue(lane, &mut Request::batches(transfer, list.count(), signal))
+            }
+            _ => issue(lane, &mut [Request::transfer(transfer, 0..1, signal)]),
+        }?;
         let Some(word) = trailing else {
             return Ok(ticket);
         };
@@ -130,7 +133,7 @@ impl Router {
         } else {
             Lane::Small
         };
-        Ok(ticket.and(issue(lane, smallvec![request])?.0))
+        Ok(ticket.and(issue(lane, &mut [request])?.0))
     }
 
     /// Starts an atomic.
@@ -159,7 +162,7 @@ impl Router {
             if shm::rmw(rmw) {
                 return Ok(Ticket::DONE);
             }
-            let requests = smallvec![Request::atomic(rmw)];
+            let requests = &mut [Request::atomic(rmw)];
             Ok((self
                 .outstanding
                 .issue(&self.runtime, target, (Lane::Small, mode), requests)?)
@@ -190,7 +193,7 @@ impl Router {
         }
         // SAFETY: the request blocks, so it is complete or dropped before `was_last` is read.
         let answer = Payload::InPlace(unsafe { Region::destination(&mut was_last) });
-        let requests = smallvec![Request::new(Task::Release(key), answer)];
+        let requests = &mut [Request::new(Task::Release(key), answer)];
         (self.outstanding).issue(
             &self.runtime,
             target,
