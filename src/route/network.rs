@@ -1,7 +1,7 @@
 //! What a process holds in a job of several nodes: its engine, its transports, and its peers.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -34,6 +34,8 @@ pub(super) struct Network {
     pub(super) arena: Arc<Arena>,
     pub(super) counters: Arc<Counters>,
     pub(super) server_delay: Option<Duration>,
+    /// For how many more steps bulk connections leave frequent turns to small operations.
+    pub(super) short_steps: Arc<AtomicU32>,
     boot: Arc<dyn Boot>,
     servers: usize,
     local_index: usize,
@@ -94,6 +96,7 @@ impl Network {
             arena: arena.clone(),
             counters: counters.clone(),
             server_delay: options.server_delay,
+            short_steps: Arc::default(),
             boot: boot.clone(),
             servers: options.servers.unwrap_or(1),
             local_index,
@@ -145,11 +148,11 @@ impl Network {
             self.server_for(self.topology.rank, node),
         );
         // Two ranks that serve each other share one connection, which the lower one opens.
-        let shares = lane == Lane::Small
-            && self.messages.capabilities().prefers_duplex
+        let shares = self.messages.capabilities().prefers_duplex
             && self.server_for(server, self.topology.node()) == rank;
         let purpose = match shares {
-            false => Purpose::OneWay,
+            _ if lane.is_bulk() => Purpose::Bulk,
+            false => Purpose::Small,
             true if rank < server => Purpose::Shared,
             true => Purpose::CallBack,
         };

@@ -200,6 +200,7 @@ impl Region {
 
     /// What another node asks of the live allocation `segment`, if that is within it and aligned
     /// for `action`. The caller stops using it once the allocation is no longer live.
+    #[inline(always)]
     pub(super) fn requested(
         arena: &Arena,
         segment: &Segment,

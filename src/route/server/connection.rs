@@ -2,10 +2,11 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::framing::Framing;
-use super::protocol::{Purpose, REPLY, REPLY_BYTES, Refusal, Task, reply};
+use super::protocol::{Purpose, REPLY, REPLY_BYTES, Refusal, Task};
 use super::requester::Requester;
 use super::responder::Responder;
 use crate::progress::{Source, Watched};
@@ -18,6 +19,12 @@ use crate::transport::{Interest, MessageEndpoint};
 const BURST_TIME: Duration = Duration::from_micros(300);
 /// How long an aggregate that nobody waits for goes on gathering.
 const GATHERING_TIME: Duration = Duration::from_millis(100);
+/// The most that moves each way in one step, after which other connections get their turn. Long
+/// steps stream a quarter faster, but a small operation may have to wait for one.
+const LONG_STEP_BYTES: usize = 1 << 20;
+const SHORT_STEP_BYTES: usize = 128 << 10;
+/// Bulk connections take this many short steps after a small operation, since more may follow.
+const SHORT_STEPS: u32 = 16;
 
 pub(in crate::route) struct Connection {
     framing: Framing,
@@ -37,6 +44,9 @@ pub(in crate::route) struct Connection {
     is_serving: bool,
     /// What the endpoint has taken arrives without further calls.
     is_flushed: bool,
+    is_bulk: bool,
+    /// Only a hint, so updates may race.
+    short_steps: Arc<AtomicU32>,
     counters: Arc<Counters>,
 }
 
@@ -44,7 +54,7 @@ impl Connection {
     /// The end that has accepted.
     pub(super) fn new(network: &Network, link: Watched<dyn MessageEndpoint>) -> io::Result<Self> {
         Ok(Self {
-            framing: Framing::new(link)?,
+            framing: Framing::new(link, LONG_STEP_BYTES)?,
             requester: Requester::default(),
             responder: Responder::new(network.arena.clone(), network.server_delay),
             urgency: None,
@@ -54,6 +64,8 @@ impl Connection {
             has_request: false,
             is_serving: true,
             is_flushed: true,
+            is_bulk: false,
+            short_steps: network.short_steps.clone(),
             counters: network.counters.clone(),
         })
     }
@@ -67,8 +79,10 @@ impl Connection {
         let mut connection = Self::new(network, link)?;
         Task::Greeting(purpose).encode(false, false, |part| connection.framing.outbox.append(part));
         // Otherwise the greeting goes with the first request.
-        connection.urgency = (purpose != Purpose::OneWay).then_some(Urgency::Now);
+        connection.urgency =
+            matches!(purpose, Purpose::Shared | Purpose::CallBack).then_some(Urgency::Now);
         connection.is_serving = purpose == Purpose::Shared;
+        connection.is_bulk = purpose == Purpose::Bulk;
         Ok(connection)
     }
 
@@ -77,7 +91,7 @@ impl Connection {
     }
 
     pub(super) fn take_greeting(&mut self) -> Option<Purpose> {
-        self.responder.greeting.take()
+        (self.responder.greeting.take()).inspect(|&purpose| self.is_bulk = purpose == Purpose::Bulk)
     }
 
     /// Takes one message, and returns whether all of it had come.
@@ -125,7 +139,7 @@ impl Connection {
         };
         let is_sending = self.requester.is_sending || self.responder.is_sending();
         if !is_sending && self.framing.outbox.room() >= REPLY_BYTES {
-            self.framing.outbox.append(&reply(Some(refusal)));
+            self.framing.outbox.append(&refusal.reply());
             let _ = self.framing.flush();
         }
         io::Error::other(format!("a request was refused: {refusal}"))
@@ -193,7 +207,22 @@ impl Channel for Connection {
             self.counters.messages(messages);
             self.has_request = self.urgency.is_some();
         }
-        Ok(self.framing.end_step())
+        let short_steps = self.short_steps.load(Relaxed);
+        let is_short = self.is_bulk && short_steps > 0;
+        let moved = self.framing.end_step(if is_short {
+            SHORT_STEP_BYTES
+        } else {
+            LONG_STEP_BYTES
+        });
+        if moved {
+            let left = if self.is_bulk {
+                short_steps.saturating_sub(1)
+            } else {
+                SHORT_STEPS
+            };
+            self.short_steps.store(left, Relaxed);
+        }
+        Ok(moved)
     }
 
     fn completion(&self) -> Completion {

@@ -14,8 +14,6 @@ use crate::transport::MessageEndpoint;
 const BUFFER_BYTES: usize = 64 << 10;
 /// From here on, consecutive bytes go between the endpoint and their place without a copy.
 const UNBUFFERED_BYTES: usize = 32 << 10;
-/// The most that moves each way in one step, after which other connections get their turn.
-const STEP_BYTES: usize = 256 << 10;
 
 /// A queue of bytes. It restarts whenever it empties, so small traffic touches one page.
 pub(super) struct ByteQueue {
@@ -90,21 +88,22 @@ pub(super) struct Framing {
 }
 
 impl Framing {
-    pub(super) fn new(link: Watched<dyn MessageEndpoint>) -> io::Result<Self> {
+    pub(super) fn new(link: Watched<dyn MessageEndpoint>, step_bytes: usize) -> io::Result<Self> {
         Ok(Self {
             link,
             inbox: ByteQueue::new()?,
             outbox: ByteQueue::new()?,
-            may_send: STEP_BYTES,
-            may_receive: STEP_BYTES,
+            may_send: step_bytes,
+            may_receive: step_bytes,
             moved: false,
             messages: 0,
         })
     }
 
-    /// Starts the next step, and returns whether anything moved in this one.
-    pub(super) fn end_step(&mut self) -> bool {
-        (self.may_send, self.may_receive) = (STEP_BYTES, STEP_BYTES);
+    /// Starts the next step, in which `step_bytes` may move each way, and returns whether anything
+    /// moved in this one.
+    pub(super) fn end_step(&mut self, step_bytes: usize) -> bool {
+        (self.may_send, self.may_receive) = (step_bytes, step_bytes);
         std::mem::take(&mut self.moved)
     }
 

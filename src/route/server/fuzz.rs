@@ -200,10 +200,11 @@ fn case(engine: &Arc<Engine>, arena: &Arc<Arena>, key: Key, mut rng: Rng) -> io:
         replied: 0,
         rng,
     });
-    let mut framing = Framing::new(Watched::new(script, Source::new(engine))).expect("buffers");
+    let mut framing =
+        Framing::new(Watched::new(script, Source::new(engine)), LEN).expect("buffers");
     let mut responder = Responder::new(arena.clone(), None);
     let mut step = || {
-        framing.end_step();
+        framing.end_step(LEN);
         responder.take_request(&mut framing)?;
         responder.send_replies(&mut framing)?;
         framing.flush()

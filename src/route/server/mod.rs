@@ -93,7 +93,7 @@ impl Handler for Client {
                 match connection.take_greeting() {
                     Some(Purpose::Shared) => self.network.share_connection(node, slot.take()),
                     Some(Purpose::CallBack) => self.network.share_connection(node, None),
-                    Some(Purpose::OneWay) | None => {}
+                    _ => {}
                 }
                 moved
             }

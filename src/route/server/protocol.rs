@@ -22,6 +22,11 @@ pub(super) const MAX_UNANSWERED_BYTES: usize = 128 << 10;
 /// The first byte of a reply. That of a request is its task.
 pub(super) const REPLY: u8 = 0xff;
 pub(super) const REPLY_BYTES: usize = 8;
+/// What comes before a payload of `PADDED_FROM` bytes or more is padded to a multiple of this. A
+/// kernel copies the payload to just behind it, at the start of a page. On AMD processors that is
+/// ten times slower if the destination is 1 to 31 bytes further into its page than the source.
+pub(super) const PADDING: usize = 64;
+const PADDED_FROM: usize = 16 << 10;
 
 /// Why a server closes a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -40,33 +45,44 @@ impl From<Refusal> for io::Error {
     }
 }
 
-pub(super) fn reply(refusal: Option<Refusal>) -> [u8; REPLY_BYTES] {
-    [
-        REPLY,
-        refusal.map_or(0, |refusal| refusal as u8),
-        0,
-        0,
-        0,
-        0,
-        0,
-        0,
-    ]
+/// The start of a reply that has `payload_bytes`.
+pub(super) fn reply(payload_bytes: usize) -> &'static [u8] {
+    const START: [u8; PADDING] = {
+        let mut bytes = [0; PADDING];
+        bytes[0] = REPLY;
+        bytes
+    };
+    &START[..if payload_bytes < PADDED_FROM {
+        REPLY_BYTES
+    } else {
+        PADDING
+    }]
 }
 
 impl Refusal {
+    pub(super) fn reply(self) -> [u8; REPLY_BYTES] {
+        [REPLY, self as u8, 0, 0, 0, 0, 0, 0]
+    }
+
+    /// The refusal in the part of a reply that has come, if any.
     pub(super) fn in_reply(reply: &[u8]) -> Option<Self> {
-        let known = [Self::NoAllocation, Self::OutOfBounds]
-            .into_iter()
-            .find(|&known| known as u8 == reply[1]);
-        (reply[1] != 0).then(|| known.unwrap_or(Self::Malformed))
+        let code = *reply.get(1).filter(|&&code| code != 0)?;
+        let mut known = [Self::NoAllocation, Self::OutOfBounds].into_iter();
+        Some(
+            known
+                .find(|&known| known as u8 == code)
+                .unwrap_or(Self::Malformed),
+        )
     }
 }
 
 /// What a rank opens a connection for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::route) enum Purpose {
-    /// Its own requests.
-    OneWay,
+    /// Its own bulk requests.
+    Bulk,
+    /// Its own small requests.
+    Small,
     /// Those, and the small requests of the other end.
     Shared,
     /// Asking the other end to open a shared one.
@@ -150,6 +166,8 @@ const HAS_UPDATE: u8 = 2;
 const HAS_WORD: u8 = 4;
 /// The reply is to have a payload.
 const FETCHES: u8 = 8;
+/// Zeros follow the other parts, up to a multiple of `PADDING`.
+const PADDED: u8 = 16;
 
 /// `count` `WireLevel`s follow, innermost first; none if it is contiguous.
 const STRIDED: u8 = 0;
@@ -175,22 +193,26 @@ struct WireWord {
 }
 
 impl Header {
-    /// The length of the header and the parts that follow it.
-    fn encoded_bytes(&self) -> Result<usize, Refusal> {
+    /// The length of the header and the parts that follow it, without and with the padding.
+    #[inline(always)]
+    fn encoded_bytes(&self) -> Result<(usize, usize), Refusal> {
         let optional = |flag, bytes| if self.flags & flag == 0 { 0 } else { bytes };
         let rows = match (self.form, self.count as usize) {
             (STRIDED, levels @ ..=MAX_DIMS) => levels * size_of::<WireLevel>(),
             (LISTED, pieces @ ..=MAX_PIECES) => pieces * size_of::<u64>(),
             _ => return Err(Refusal::Malformed),
         };
-        Ok(size_of::<Self>()
-            + optional(HAS_UPDATE, 16)
-            + optional(HAS_WORD, size_of::<WireWord>())
-            + rows)
+        let word = optional(HAS_WORD, size_of::<WireWord>());
+        let bytes = size_of::<Self>() + optional(HAS_UPDATE, 16) + word + rows;
+        Ok((
+            bytes,
+            bytes + optional(PADDED, bytes.wrapping_neg() % PADDING),
+        ))
     }
 }
 
 impl Task {
+    #[inline(always)]
     fn parts(&self) -> (Header, Option<&Side>, Option<[u8; 16]>, Option<&WordOp>) {
         let mut header = Header::zeroed();
         let (mut scale, mut word, mut remote_side) = (None, None, None);
@@ -222,6 +244,8 @@ impl Task {
             };
             (header.form, header.count, header.row_bytes) = (form, count as u32, row_bytes as u64);
             (header.key, header.offset) = (remote.key, remote.offset as u64);
+            header.flags +=
+                PADDED * u8::from(header.task == WRITE && remote.side.bytes() >= PADDED_FROM);
         }
         (header, remote_side.map(|remote| &remote.side), scale, word)
     }
@@ -232,6 +256,7 @@ impl Task {
             .0
             .encoded_bytes()
             .expect("origins keep to the limits")
+            .1
     }
 
     pub(super) fn encode(&self, wants_reply: bool, fetches: bool, mut write: impl FnMut(&[u8])) {
@@ -264,9 +289,14 @@ impl Task {
             }
             Some((Rows::Listed { offsets, .. }, _)) => write(bytemuck::cast_slice(offsets)),
         }
+        if header.flags & PADDED != 0 {
+            let (unpadded, padded) = header.encoded_bytes().expect("origins keep to the limits");
+            write(&[0; PADDING][..padded - unpadded]);
+        }
     }
 
     /// The request at the start of `bytes`, or `None` if its header is not all there yet.
+    #[inline(always)]
     pub(super) fn decode(bytes: &[u8]) -> Result<Option<Received>, Refusal> {
         let Some(header) = bytes
             .get(..size_of::<Header>())
@@ -274,8 +304,11 @@ impl Task {
         else {
             return Ok(None);
         };
-        let header_bytes = header.encoded_bytes()?;
-        let Some(rest) = bytes.get(size_of::<Header>()..header_bytes) else {
+        let (unpadded, header_bytes) = header.encoded_bytes()?;
+        let Some(rest) = bytes
+            .get(..header_bytes)
+            .map(|all| &all[size_of::<Header>()..unpadded])
+        else {
             return Ok(None);
         };
         Ok(Some(Received {
@@ -287,6 +320,7 @@ impl Task {
     }
 }
 
+#[inline(always)]
 fn decode_task(header: &Header, mut rest: &[u8]) -> Option<Task> {
     let (mut update, mut word) = (None, None);
     if header.flags & HAS_UPDATE != 0 {
@@ -304,7 +338,12 @@ fn decode_task(header: &Header, mut rest: &[u8]) -> Option<Task> {
         let (key, offset) = (header.key, header.offset as usize);
         decode_side(header, rest, is_source).map(|side| RemoteSide { key, offset, side })
     };
-    let purposes = [Purpose::OneWay, Purpose::Shared, Purpose::CallBack];
+    let purposes = [
+        Purpose::Bulk,
+        Purpose::Small,
+        Purpose::Shared,
+        Purpose::CallBack,
+    ];
     Some(match (header.task, word) {
         (NOTHING, None) => Task::Nothing,
         (GREETING, None) => Task::Greeting(*purposes.get(usize::from(header.detail))?),
@@ -334,6 +373,7 @@ fn decode_word(word: WireWord) -> Option<WordOp> {
     })
 }
 
+#[inline(always)]
 fn decode_side(header: &Header, bytes: &[u8], is_source: bool) -> Option<Side> {
     let piece_bytes = header.row_bytes as usize;
     let rows = if header.form == LISTED {

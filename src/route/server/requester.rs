@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 
 use super::framing::Framing;
-use super::protocol::{MAX_UNANSWERED_BYTES, REPLY_BYTES, Refusal, Task};
+use super::protocol::{MAX_UNANSWERED_BYTES, Refusal, Task, reply};
 use crate::route::region::Region;
 use crate::route::request::{Completion, Request};
 
@@ -89,17 +89,19 @@ impl Requester {
     /// Takes as much of the next reply as has come, and returns whether that was all.
     pub(super) fn take_reply(&mut self, framing: &mut Framing) -> io::Result<bool> {
         if self.received.is_none() {
-            while framing.inbox.bytes().len() < REPLY_BYTES {
-                if !framing.receive()? {
+            let into = self.expected.front().and_then(|next| next.into.as_ref());
+            let start_bytes = reply(into.map_or(0, Region::bytes)).len();
+            loop {
+                if let Some(refusal) = Refusal::in_reply(framing.inbox.bytes()) {
+                    return Err(io::Error::other(format!(
+                        "its server refused a request: {refusal}"
+                    )));
+                } else if framing.inbox.bytes().len() >= start_bytes {
+                    break framing.inbox.consume(start_bytes);
+                } else if !framing.receive()? {
                     return Ok(false);
                 }
             }
-            if let Some(refusal) = Refusal::in_reply(framing.inbox.bytes()) {
-                return Err(io::Error::other(format!(
-                    "its server refused a request: {refusal}"
-                )));
-            }
-            framing.inbox.consume(REPLY_BYTES);
         }
         let expected = self.expected.front();
         let expected = expected.ok_or_else(|| io::Error::other("it sent a reply to no request"))?;

@@ -10,7 +10,7 @@ use farspan_accumulate::Update;
 
 use super::framing::Framing;
 use super::protocol::{
-    MAX_UNANSWERED_BYTES, Purpose, REPLY_BYTES, Received, Refusal, RemoteSide, Task, WordOp, reply,
+    MAX_UNANSWERED_BYTES, Purpose, Received, Refusal, RemoteSide, Task, WordOp, reply,
 };
 use crate::memory::{Arena, Key, RankBlock, Segment, Updater};
 use crate::route::region::{Payload, Region};
@@ -107,6 +107,7 @@ impl Responder {
     }
 
     /// Refuses a request before any of it is carried out, or else does all but a write's payload.
+    #[inline(always)]
     fn start(&mut self, received: Received) -> Result<(), Refusal> {
         let Received {
             task,
@@ -212,11 +213,15 @@ impl Responder {
         Ok(true)
     }
 
+    #[inline(always)]
     fn queue(&mut self, reply: Option<PendingReply>) {
-        self.unanswered_bytes += reply.as_ref().map_or(0, |reply| reply.header_bytes);
-        self.replies.extend(reply);
+        if let Some(reply) = reply {
+            self.unanswered_bytes += reply.header_bytes;
+            self.replies.push_back(reply);
+        }
     }
 
+    #[inline(always)]
     fn region(&self, remote: RemoteSide, action: Action) -> Result<Region, Refusal> {
         let segment = find(&self.arena, remote.key)?.0;
         Region::requested(&self.arena, &segment, remote.offset, remote.side, action)
@@ -241,10 +246,11 @@ impl Responder {
             // A read that has waited must not touch an allocation that was freed meanwhile.
             next.key.map(|key| find(&self.arena, key)).transpose()?;
             if self.sent.is_none() {
-                if !framing.make_room(REPLY_BYTES)? {
+                let start = reply(next.payload.bytes());
+                if !framing.make_room(start.len())? {
                     break;
                 }
-                framing.outbox.append(&reply(None));
+                framing.outbox.append(start);
             }
             if !framing.emit(&next.payload, self.sent.get_or_insert(0))? {
                 break;
