@@ -183,10 +183,14 @@ impl Driver<'_> {
     pub(crate) fn poll(&mut self, has_own_connection: bool) -> bool {
         let engine = self.engine;
         self.polls += 1;
-        if !self.polls.is_multiple_of(POLLS_PER_ROUND) {
-            return !has_own_connection
-                && engine.poll_handler(engine.busiest.load(Ordering::Relaxed));
+        if self.polls < POLLS_PER_ROUND {
+            let worked =
+                !has_own_connection && engine.poll_handler(engine.busiest.load(Ordering::Relaxed));
+            // Others may have been waiting meanwhile, so a round comes next.
+            self.polls = if worked { POLLS_PER_ROUND } else { self.polls };
+            return worked;
         }
+        self.polls = 0;
         let Ok(mut tokens) = engine.round.try_lock() else {
             // The thread that is running a round may need this core.
             std::thread::yield_now();

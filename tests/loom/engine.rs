@@ -13,6 +13,7 @@ struct Events {
     /// Whether events leave the engine's thread asleep.
     muted: bool,
     notified: bool,
+    alarm: bool,
     /// The handlers whose descriptors are ready.
     ready: Vec<u64>,
     /// Whether all work is done, so that the engine's thread may end.
@@ -30,13 +31,17 @@ impl Kernel {
         result
     }
 
-    /// Returns false if the engine is to stop.
-    fn sleep(&self) -> bool {
+    /// Returns whether the alarm has expired, which it may do at once, or `None` to stop.
+    fn sleep(&self) -> Option<bool> {
         let mut events = self.0.lock().unwrap();
-        while !events.stopping && (events.muted || (!events.notified && events.ready.is_empty())) {
+        while !events.stopping
+            && !events.alarm
+            && (events.muted || (!events.notified && events.ready.is_empty()))
+        {
             events = self.1.wait(events).unwrap();
         }
-        !events.stopping
+        let alarm = std::mem::take(&mut events.alarm);
+        (!events.stopping).then_some(alarm)
     }
 }
 
@@ -47,6 +52,10 @@ impl Sleeper for Kernel {
 
     fn notify(&self) {
         self.change(|events| events.notified = true);
+    }
+
+    fn set_alarm(&self) {
+        self.change(|events| events.alarm = true);
     }
 }
 
@@ -85,7 +94,10 @@ impl Engine {
     }
 
     fn run_thread(&self, chains: bool) {
-        while self.handover.sleeper.sleep() {
+        while let Some(alarm) = self.handover.sleeper.sleep() {
+            if alarm {
+                self.handover.resume();
+            }
             self.round(chains);
         }
     }
@@ -94,7 +106,7 @@ impl Engine {
     fn drive(&self, chains: bool) {
         self.handover.take_over();
         self.round(chains);
-        self.handover.hand_back();
+        self.handover.hand_back(false);
     }
 
     fn check(&self) {
@@ -134,4 +146,18 @@ fn the_last_of_two_drivers_hands_back() {
         }
     };
     explore(3, body, Engine::check);
+}
+
+#[test]
+fn the_alarm_stands_in_for_a_driver_that_does_not_return() {
+    let body = |engine: &Engine, number| match number {
+        0 => engine.run_thread(true),
+        1 => (0..2).for_each(|_| {
+            engine.handover.take_over();
+            engine.round(true);
+            engine.handover.hand_back(true);
+        }),
+        _ => (engine.handover.sleeper).change(|events| events.ready.push(1)),
+    };
+    explore(3, body, |engine| assert_eq!(engine.polled.load(SeqCst), 3));
 }
