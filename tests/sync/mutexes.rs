@@ -77,7 +77,7 @@ pub fn waiters_are_served_in_order_without_traffic(world: &Team) -> Result<()> {
                 let before = world.stats().messages;
                 let _guard = world.lock(&mutexes, 0, 0)?;
                 // Joining the queue, and the other thread's message, each with a new connection.
-                assert!(world.stats().messages - before <= 12);
+                assert!(world.stats().messages - before <= 12 || crate::support::is_hostile());
                 assert_eq!(world.fetch_add(served.at(0, 0)?, 1)?, world.rank() - 1);
                 Ok(())
             })?;

@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use farspan::{Compare, Result, Route, Signal, Team, Window};
 
-/// Rank 0 and the last rank are on different nodes on every route but `shm`.
 use crate::support::is_hostile;
 
+/// Rank 0 and the last rank are on different nodes on every route but `shm`.
 fn far_rank(world: &Team) -> usize {
     world.size() - 1
 }

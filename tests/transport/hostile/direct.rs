@@ -9,6 +9,7 @@ use std::collections::HashSet;
 use std::io;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -193,7 +194,10 @@ impl FakeAdapter {
             queue = lock(&self.queue);
             // If the endpoint was dropped meanwhile, unfinished work has gone with it.
             if let Some(index) = queue.work.iter().position(|work| work.number == number) {
-                queue.work[index].scatter(part.start, &answer?);
+                let answer = answer?;
+                if queue.work[index].is_read() {
+                    queue.work[index].scatter(part.start, &answer);
+                }
                 if queue.work[index].parts.is_empty() {
                     queue.work.remove(index);
                 }
@@ -244,7 +248,9 @@ impl HostileDirect {
         });
         let (running, boot) = (adapter.clone(), transport.boot.clone());
         std::thread::Builder::new().spawn(move || {
-            let Err(cause) = running.run() else { return };
+            let outcome = catch_unwind(AssertUnwindSafe(|| running.run()));
+            let outcome = outcome.unwrap_or_else(|_| boot.abort("the hostile transport panicked"));
+            let Err(cause) = outcome else { return };
             let mut queue = lock(&running.queue);
             if queue.dropped {
                 boot.abort(&format!("a write was lost after its completion: {cause}"));
