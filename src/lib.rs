@@ -40,9 +40,9 @@ mod testing;
 mod transport;
 
 pub use access::{
-    Aggregate, Atomic, Blocks, Buffer, Compare, Context, Destination, Explanation, MutexGuard,
-    Mutexes, Operation, Part, Pending, Remote, Scope, Selection, Source, Strided, Watch, Window,
-    Word,
+    Aggregate, Atomic, Blocks, Buffer, Compare, Context, Destination, Explanation, Handle,
+    MutexGuard, Mutexes, Operation, Part, Pending, Remote, Scope, Selection, Source, Strided,
+    Watch, Window, Word,
 };
 pub use error::{Error, Result};
 pub use farspan_accumulate::{

@@ -48,14 +48,31 @@ impl Context {
     /// # Ok::<(), farspan::Error>(())
     /// ```
     pub fn scope<'env, R>(&'env self, body: impl FnOnce(&Scope<'env>) -> Result<R>) -> Result<R> {
-        let mut scope = Scope {
-            context: self,
-            tickets: Mutex::default(),
-            borrows: PhantomData,
-        };
+        let mut scope = Scope::new(self);
         let outcome = body(&scope);
         let drained = scope.drain();
         outcome.and_then(|value| drained.map(|()| value))
+    }
+
+    /// Waits until `test` is true of one of `handles`, and returns its index.
+    pub(super) fn first_complete<H>(
+        &self,
+        handles: &[H],
+        test: fn(&H) -> Result<bool>,
+    ) -> Result<usize> {
+        let mut first = 0;
+        let mut poll = |_| {
+            for (index, handle) in handles.iter().enumerate() {
+                if test(handle)? {
+                    first = index;
+                    return Ok(Poll::Ready);
+                }
+            }
+            Ok(Poll::Idle)
+        };
+        let what = || "any of several transfers".to_owned();
+        (self.runtime().waiter).wait(Wakeup::Doorbell, &what, &mut poll)?;
+        Ok(first)
     }
 }
 
@@ -69,12 +86,29 @@ impl Drop for Scope<'_> {
 
 impl<'env> Scope<'env> {
     #[inline(always)]
+    pub(super) fn new(context: &'env Context) -> Self {
+        Self {
+            context,
+            tickets: Mutex::default(),
+            borrows: PhantomData,
+        }
+    }
+
+    /// Relieves the scope of waiting for its operations so far.
+    ///
+    /// # Safety
+    /// What was lent to them stays valid, and is not otherwise used, until the tickets are complete.
+    #[inline(always)]
+    pub(super) unsafe fn take_tickets(&mut self) -> Tickets {
+        std::mem::take((self.tickets.get_mut()).unwrap_or_else(PoisonError::into_inner))
+    }
+
+    #[inline(always)]
     fn drain(&mut self) -> Result<()> {
-        let tickets = self
-            .tickets
-            .get_mut()
-            .unwrap_or_else(PoisonError::into_inner);
-        self.context.router.wait_for(&std::mem::take(tickets))
+        // SAFETY: the tickets are waited for at once, while the buffers are still borrowed.
+        self.context
+            .router
+            .wait_for(&unsafe { self.take_tickets() })
     }
 
     /// Has the end of the scope wait for `ticket`.
@@ -263,19 +297,8 @@ impl<'env> Scope<'env> {
         if handles.is_empty() {
             return Ok(None);
         }
-        let mut winner = 0;
-        let mut poll = |_| {
-            for (index, handle) in handles.iter().enumerate() {
-                if handle.test()? {
-                    winner = index;
-                    return Ok(Poll::Ready);
-                }
-            }
-            Ok(Poll::Idle)
-        };
-        let what = || "any of several transfers".to_owned();
-        (self.context.runtime().waiter).wait(Wakeup::Doorbell, &what, &mut poll)?;
-        Ok(Some((winner, handles.remove(winner).wait()?)))
+        let index = self.context.first_complete(handles, Pending::test)?;
+        Ok(Some((index, handles.remove(index).wait()?)))
     }
 
     /// Waits for the context's operations on `rank`, as if for each of their handles.

@@ -182,3 +182,18 @@ pub fn a_get_never_overtakes_a_put(world: &Team) -> Result<()> {
     assert!(seen.iter().all(|&seen| seen > 0), "{seen:?}");
     Ok(())
 }
+
+/// The window's team numbers the ranks backwards, so `fence(0)` would leave the put under way.
+pub fn fence_on_numbers_ranks_as_the_window_does(world: &Team) -> Result<()> {
+    let backwards = world.split(Some(0), -(world.rank() as i64))?;
+    let window = backwards.expect("it has a colour").allocate::<u64>(1)?;
+    for value in 1..=5 {
+        if world.rank() == 0 {
+            world.put_value(window.at(0, 0)?, value)?;
+            world.fence_on(&window, 0)?;
+            // The other context's get is not ordered after the put by anything else.
+            assert_eq!(world.new_context().get_value(window.at(0, 0)?)?, value);
+        }
+    }
+    Ok(())
+}

@@ -4,9 +4,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use farspan::{Error, Result, Team, Window};
 
-const LEN: usize = 40_000;
+pub const LEN: usize = 40_000;
 
-fn numbered(world: &Team) -> Result<Window<usize>> {
+pub fn numbered(world: &Team) -> Result<Window<usize>> {
     let mut window = world.allocate(LEN)?;
     world.with_local(&mut window, |own| {
         own.copy_from_slice(&numbers(world.rank()))
@@ -14,7 +14,7 @@ fn numbered(world: &Team) -> Result<Window<usize>> {
     Ok(window)
 }
 
-fn numbers(rank: usize) -> Vec<usize> {
+pub fn numbers(rank: usize) -> Vec<usize> {
     (rank * LEN..(rank + 1) * LEN).collect()
 }
 

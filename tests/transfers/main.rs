@@ -4,6 +4,7 @@ mod completion;
 mod float_modes;
 mod handles;
 mod layouts;
+mod owned;
 mod progress;
 mod refusals;
 mod requests;
@@ -32,6 +33,11 @@ fn main() -> std::process::ExitCode {
                 handles::handles_complete_in_every_way,
                 handles::a_scope_drains_however_it_ends,
                 handles::outstanding_operations_have_no_limit,
+                owned::handles_outlive_their_call,
+                owned::one_handle_fills_many_parts,
+                owned::writes_hand_their_buffers_back,
+                owned::a_buffer_is_dropped_only_after_its_transfers,
+                owned::a_handle_is_a_future,
                 refusals::bad_arguments_write_nothing,
                 windows::structs_move_like_numbers,
                 windows::inclusive_ranges_select_as_in_a_slice,
@@ -71,6 +77,7 @@ fn main() -> std::process::ExitCode {
             &[3],
             cases![
                 completion::a_third_rank_sees_fenced_writes,
+                completion::fence_on_numbers_ranks_as_the_window_does,
                 completion::operations_keep_their_order
             ],
         )

@@ -16,17 +16,17 @@ use crate::memory::Span;
 use crate::transport::{Need, Registration};
 
 /// An object that libibverbs has made, and the function that destroys it.
-pub(super) struct Handle<T> {
+pub(super) struct VerbsObject<T> {
     object: NonNull<T>,
     destroy: unsafe fn(*mut T) -> i32,
 }
 
 // SAFETY: libibverbs locks its objects, so any thread may use or destroy one.
-unsafe impl<T> Send for Handle<T> {}
+unsafe impl<T> Send for VerbsObject<T> {}
 // SAFETY: libibverbs locks its objects, and the fields that we read never change.
-unsafe impl<T> Sync for Handle<T> {}
+unsafe impl<T> Sync for VerbsObject<T> {}
 
-impl<T> Handle<T> {
+impl<T> VerbsObject<T> {
     /// # Safety
     /// `object` has just been returned by libibverbs: it is null with `errno` set, or for `destroy`
     /// to destroy. What it was made from outlives the handle.
@@ -43,7 +43,7 @@ impl<T> Handle<T> {
     }
 }
 
-impl<T> Drop for Handle<T> {
+impl<T> Drop for VerbsObject<T> {
     fn drop(&mut self) {
         // SAFETY: the handle is the object's only owner.
         unsafe { (self.destroy)(self.as_ptr()) };
@@ -52,7 +52,7 @@ impl<T> Drop for Handle<T> {
 
 /// An open InfiniBand or RoCE device.
 pub(super) struct Device {
-    pub(super) context: Handle<sys::ibv_context>,
+    pub(super) context: VerbsObject<sys::ibv_context>,
     pub(super) attributes: sys::ibv_device_attr,
 }
 
@@ -89,7 +89,7 @@ impl Device {
             if (*device).transport_type != sys::IBV_TRANSPORT_IB {
                 return Err(io::Error::other("it is neither InfiniBand nor RoCE"));
             }
-            let context = Handle::new(sys::ibv_open_device(device), sys::ibv_close_device);
+            let context = VerbsObject::new(sys::ibv_open_device(device), sys::ibv_close_device);
             let context = context.map_err(failed("opening the device"))?;
             let status = sys::ibv_query_device(context.as_ptr(), &mut attributes);
             check("querying the device", status)?;
@@ -128,7 +128,7 @@ impl Device {
 /// A protection domain. Fields are dropped in order, so here and below an object comes before those
 /// that it was made from.
 pub(super) struct Domain {
-    pub(super) handle: Handle<sys::ibv_pd>,
+    pub(super) handle: VerbsObject<sys::ibv_pd>,
     pub(super) port: Port,
     /// The locked memory that is left for optional registrations.
     spare_bytes: AtomicUsize,
@@ -151,7 +151,7 @@ impl Domain {
             if fork_status.is_none_or(|status| status() == sys::IBV_FORK_DISABLED) {
                 sys::ibv_fork_init();
             }
-            Handle::new(
+            VerbsObject::new(
                 sys::ibv_alloc_pd(port.device.context.as_ptr()),
                 sys::ibv_dealloc_pd,
             )
@@ -186,7 +186,7 @@ impl Domain {
         // the domain alive.
         unsafe {
             let region = sys::ibv_reg_mr(self.handle.as_ptr(), start.cast(), memory.len(), access);
-            let handle = Handle::new(region, sys::ibv_dereg_mr)?;
+            let handle = VerbsObject::new(region, sys::ibv_dereg_mr)?;
             Ok(Region {
                 local_key: (*region).lkey,
                 remote: Remote {
@@ -236,7 +236,7 @@ pub(super) struct Remote {
 pub(super) struct Region {
     local_key: u32,
     pub(super) remote: Remote,
-    _handle: Handle<sys::ibv_mr>,
+    _handle: VerbsObject<sys::ibv_mr>,
     _charge: Charge,
 }
 

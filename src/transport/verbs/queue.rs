@@ -12,7 +12,7 @@ use std::time::Duration;
 use bytemuck::{Pod, Zeroable};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::device::{Access, Domain, Handle, Pinned, Remote};
+use super::device::{Access, Domain, Pinned, Remote, VerbsObject};
 use super::error::{check, failed};
 use super::sys;
 use crate::memory::Span;
@@ -27,8 +27,8 @@ const RETRIES: u8 = 6;
 
 /// A completion queue, and the channel that announces its entries.
 pub(super) struct Completions {
-    queue: Handle<sys::ibv_cq>,
-    channel: Handle<sys::ibv_comp_channel>,
+    queue: VerbsObject<sys::ibv_cq>,
+    channel: VerbsObject<sys::ibv_comp_channel>,
     domain: Arc<Domain>,
 }
 
@@ -39,12 +39,12 @@ impl Completions {
         // SAFETY: `domain` keeps the context open, and the queue is dropped before its channel.
         let completions = unsafe {
             let channel = sys::ibv_create_comp_channel(context);
-            let channel = Handle::new(channel, sys::ibv_destroy_comp_channel)
+            let channel = VerbsObject::new(channel, sys::ibv_destroy_comp_channel)
                 .map_err(failed("making a completion channel"))?;
             let queue =
                 sys::ibv_create_cq(context, entries as i32, null_mut(), channel.as_ptr(), 0);
             Self {
-                queue: Handle::new(queue, sys::ibv_destroy_cq)
+                queue: VerbsObject::new(queue, sys::ibv_destroy_cq)
                     .map_err(failed("making a completion queue"))?,
                 channel,
                 domain: domain.clone(),
@@ -111,7 +111,7 @@ impl Capacity {
 
 /// The device's resources for one end of a connection.
 pub(super) struct Resources {
-    pair: Handle<sys::ibv_qp>,
+    pair: VerbsObject<sys::ibv_qp>,
     buffer: Option<Pinned>,
     pub(super) completions: Arc<Completions>,
 }
@@ -186,7 +186,7 @@ impl QueuePair {
             // SAFETY: `Resources` drops the pair before the completion queue and its domain.
             let pair = unsafe {
                 let pair = sys::ibv_create_qp(domain.handle.as_ptr(), &mut wanted);
-                Handle::new(pair, sys::ibv_destroy_qp)
+                VerbsObject::new(pair, sys::ibv_destroy_qp)
             };
             if pair.is_ok() || inline_bytes == 0 {
                 break pair.map_err(failed("making a queue pair"))?;
