@@ -1,4 +1,4 @@
-//! Contexts: streams of operations, and completing them.
+//! Contexts, which order and complete operations.
 
 use std::sync::Arc;
 

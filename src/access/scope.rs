@@ -337,7 +337,7 @@ impl<'scope, B> Pending<'scope, B> {
         }
     }
 
-    /// Whether [`wait`](Self::wait) would return at once. It also moves the operation along.
+    /// Whether [`wait`](Self::wait) would return at once.
     #[inline]
     pub fn test(&self) -> Result<bool> {
         self.context.router.test(self.ticket)

@@ -7,7 +7,7 @@ use faer::{MatMut, MatRef};
 use ndarray::{ArrayViewMut2, Ix2};
 
 use super::grid::Indices;
-use super::transfer::{PendingPatch, Selected};
+use super::transfer::Selected;
 use super::{GlobalArray, Share, Storage, invalid};
 use crate::{Complex32, Complex64, Element, Result, Scope};
 
@@ -15,8 +15,6 @@ use crate::{Complex32, Complex64, Element, Result, Scope};
 /// element. They bound the scratch, and leave hundreds of operations for each element fetched.
 const SIDE: usize = 4096;
 const DEPTH: usize = 512;
-/// While panels are under way, they are moved along after every so many rows.
-const ROWS_BETWEEN_TESTS: usize = 192;
 
 mod sealed {
     pub trait Gemm: Sized + std::ops::MulAssign {
@@ -50,8 +48,6 @@ macro_rules! floats {
 
 floats!(f32, f64, Complex32, Complex64);
 
-type PendingPanel<'scope, 'env, T> = PendingPatch<'scope, ArrayViewMut2<'env, T>>;
-
 /// `c[rows, columns] += a[rows, terms] * b[terms, columns]`, in local rows and columns.
 struct PanelProduct {
     rows: Range<usize>,
@@ -81,54 +77,30 @@ impl PanelProduct {
         steps
     }
 
-    /// Starts to get the two panels.
-    fn fetch<'scope, 'env, T: Element>(
+    /// Starts to get the two panels, which are there when the scope ends.
+    fn fetch<'env, T: Element>(
         &self,
-        scope: &'scope Scope<'env>,
+        scope: &Scope<'env>,
         own: &Share,
-        [a, b]: [&Storage<T>; 2],
-        [a_panel, b_panel]: &'env mut [Vec<T>; 2],
-    ) -> Result<Vec<PendingPanel<'scope, 'env, T>>> {
-        let terms = Indices::range(0..a.grid.shape[1]);
-        let start =
-            |factor: &Storage<T>, axes, tile: [&Range<usize>; 2], panel: &'env mut Vec<T>| {
-                let shape = tile.map(Range::len);
-                panel.resize(shape[0] * shape[1], T::default());
-                let view =
-                    ArrayViewMut2::from_shape(shape, panel).expect("the panel holds the tile");
-                factor.read(
-                    Some(scope),
-                    Selected::Tile(axes, &tile.map(Range::clone)),
-                    view,
-                )
-            };
-        let (a_axes, b_axes) = ([own.axes[0], terms], [terms, own.axes[1]]);
-        Ok(vec![
-            start(a, &a_axes, [&self.rows, &self.terms], a_panel)?,
-            start(b, &b_axes, [&self.terms, &self.columns], b_panel)?,
-        ])
+        factors: [&Storage<T>; 2],
+        panels: &'env mut [Vec<T>; 2],
+    ) -> Result<()> {
+        let terms = Indices::range(0..factors[0].grid.shape[1]);
+        let axes = [[own.axes[0], terms], [terms, own.axes[1]]];
+        let tiles = [[&self.rows, &self.terms], [&self.terms, &self.columns]];
+        for (side, panel) in panels.iter_mut().enumerate() {
+            let (shape, tile) = (tiles[side].map(Range::len), tiles[side].map(Range::clone));
+            panel.resize(shape[0] * shape[1], T::default());
+            let view = ArrayViewMut2::from_shape(shape, panel).expect("the panel holds the tile");
+            factors[side].read(Some(scope), Selected::Tile(&axes[side], &tile), view)?;
+        }
+        Ok(())
     }
 
     /// `c` is the storage of `own`, ghost cells included.
-    fn multiply<T: Float>(
-        &self,
-        (c, own): (&mut [T], &Share),
-        alpha: T,
-        [a, b]: &[Vec<T>; 2],
-        next: &[PendingPanel<T>],
-    ) -> Result<()> {
-        let (mut rows, mut a, terms) = (self.rows.clone(), &a[..], self.terms.len());
-        while !rows.is_empty() {
-            let mut tests = next.iter().map(PendingPatch::test);
-            let arrived = tests.try_fold(true, |all, this| this.map(|this| this && all))?;
-            let count = rows
-                .len()
-                .min(if arrived { SIDE } else { ROWS_BETWEEN_TESTS });
-            let c = &mut c[own.position(&[rows.clone(), self.columns.clone()])..];
-            T::gemm(c, own.padded()[1], alpha, [&a[..count * terms], b], terms);
-            (rows.start, a) = (rows.start + count, &a[count * terms..]);
-        }
-        Ok(())
+    fn multiply<T: Float>(&self, c: &mut [T], own: &Share, alpha: T, [a, b]: &[Vec<T>; 2]) {
+        let c = &mut c[own.position(&[self.rows.clone(), self.columns.clone()])..];
+        T::gemm(c, own.padded()[1], alpha, [a, b], self.terms.len());
     }
 }
 
@@ -178,12 +150,11 @@ impl<T: Float> GlobalArray<T, Ix2> {
             // Turn `n` fetches for step `n`, and multiplies for the step before it.
             for turn in 0..=steps.len() {
                 team.scope(|scope| {
-                    let pending = match steps.get(turn) {
-                        Some(step) => step.fetch(scope, &own, factors, &mut next)?,
-                        None => Default::default(),
-                    };
+                    if let Some(step) = steps.get(turn) {
+                        step.fetch(scope, &own, factors, &mut next)?;
+                    }
                     if turn > 0 {
-                        steps[turn - 1].multiply((c, &own), alpha, &present, &pending)?;
+                        steps[turn - 1].multiply(c, &own, alpha, &present);
                         progress(turn as f64 / steps.len() as f64);
                     }
                     Ok(())

@@ -28,9 +28,9 @@ pub struct PendingPatch<'scope, V> {
 }
 
 impl<V> PendingPatch<'_, V> {
-    /// Whether [`wait`](Self::wait) would return at once. It also moves the operation along.
+    /// Whether [`wait`](Self::wait) would return at once.
     pub fn test(&self) -> Result<bool> {
-        // Testing all of them moves all of them along.
+        // Each is tested, since that also sends one that is waiting to join a burst.
         let test = |all: bool, piece: &Pending<()>| Ok(piece.test()? && all);
         self.pending.iter().try_fold(true, test)
     }
