@@ -48,10 +48,12 @@ pub trait LendMut<T> {}
 
 /// What a put or accumulate reads: a reference to a slice, array or vector, a [`Part`] of one, or
 /// [`Strided`] elements.
+#[diagnostic::on_unimplemented(note = "pass `&` a slice, array or vector of `{T}`")]
 pub trait Source<T>: Lend<T> {}
 
 /// What a get fills: a mutable reference to a slice, array or vector, a [`Part`] of one, or
 /// [`Strided`] elements.
+#[diagnostic::on_unimplemented(note = "pass `&mut` a slice, array or vector of `{T}`")]
 pub trait Destination<T>: Source<T> + LendMut<T> {}
 
 /// Implements the traits for a kind of buffer, and for a [`Part`] of it.
@@ -74,6 +76,7 @@ macro_rules! buffer {
         $(buffer!(@impl $generics $marker, $buffer {});)*
     };
     (@impl [$($generics:tt)*] $name:ident, $buffer:ty { $($body:tt)* }) => {
+        #[diagnostic::do_not_recommend]
         impl<$($generics)*> $name<T> for $buffer { $($body)* }
     };
 }
