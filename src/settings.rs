@@ -86,7 +86,7 @@ pub struct Options {
     /// The program's standard, unlike this library, does not order blocking writes to one target.
     pub(crate) weak_order: bool,
     /// Ranges of the program's that move into the arena at the start.
-    pub(crate) adopted: Vec<std::ops::Range<usize>>,
+    pub(crate) globals: Vec<std::ops::Range<usize>>,
     /// Without a launcher or `ranks`, the job has one rank rather than one for each core.
     pub(crate) alone_by_default: bool,
     /// The `FARSPAN_` variables in the environment that mean nothing.
@@ -137,7 +137,7 @@ impl Options {
             trace: variable("FARSPAN_TRACE").map(PathBuf::from),
             trace_limit: count("FARSPAN_TRACE_LIMIT")?,
             weak_order: false,
-            adopted: Vec::new(),
+            globals: Vec::new(),
             alone_by_default: false,
             // This comes last, when all known variables have been looked for.
             unknown_variables: unknown_variables(),
@@ -242,7 +242,7 @@ impl Options {
     }
 
     /// The value of `peer_timeout`.
-    pub(crate) fn patience(&self) -> Duration {
+    pub(crate) fn silence_limit(&self) -> Duration {
         Duration::from_secs(self.peer_timeout.unwrap_or(60) as u64)
     }
 
@@ -295,7 +295,7 @@ impl Options {
             let value = format!("{}-{}", ports.start(), ports.end());
             return Err(bad("FARSPAN_PORTS", value, PORT_RANGE));
         }
-        let seconds = self.patience().as_secs();
+        let seconds = self.silence_limit().as_secs();
         if !(2..=86_400).contains(&seconds) {
             let expected = "a whole number of seconds from 2 to 86400";
             return Err(bad("FARSPAN_PEER_TIMEOUT", seconds.to_string(), expected));

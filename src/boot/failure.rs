@@ -94,7 +94,7 @@ impl WatchedNode {
         let stream = connected.recv_timeout(CONNECT_TIME).map_err(too_slow);
         let watched = stream.flatten().and_then(|stream| {
             Ok(Self {
-                timer: SilenceTimer::start(&stream, options.patience())?,
+                timer: SilenceTimer::start(&stream, options.silence_limit())?,
                 stream,
                 name: topology.name_node(node),
             })

@@ -52,7 +52,7 @@ impl AtomicOp {
     pub(crate) unsafe fn apply(&self, word: *mut u8) -> u64 {
         macro_rules! on {
             ($atomic:ty) => {{
-                // SAFETY: the caller vouches for the address.
+                // SAFETY: the word is aligned and mapped, and other ranks update it atomically too.
                 let word = unsafe { <$atomic>::from_ptr(word.cast()) };
                 let (operand, expected) = (self.operand as _, self.expected as _);
                 u64::from(match self.kind {
@@ -82,7 +82,7 @@ impl AtomicOp {
 /// `into` is writable for `bytes`.
 #[inline(always)]
 pub(crate) unsafe fn deliver(value: u64, into: *mut u8, bytes: usize) {
-    // SAFETY: the caller vouches for the address.
+    // SAFETY: `into` is writable for `bytes`, which is the width of the store.
     unsafe {
         if bytes == 8 {
             into.cast::<u64>().write_unaligned(value);

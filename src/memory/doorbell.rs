@@ -7,7 +7,7 @@ use super::primitives::{AtomicU32, fence, futex_wait, futex_wake_all};
 
 /// One for each rank. Zeroed memory is a valid doorbell.
 ///
-/// The word is odd while somebody may be asleep, and a ring moves it on, so only the first of many
+/// The word is odd while somebody may be asleep, and a ring makes it even, so only the first of many
 /// rings pays for a system call. A waker writes, fences and reads the word; a sleeper writes the
 /// word, fences and reads. So at least one sees the other's write.
 #[derive(Default)]

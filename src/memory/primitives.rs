@@ -1,4 +1,4 @@
-//! What the lock and wake-up protocols are made of. The loom tests substitute their own.
+//! The atomics and system calls under the lock and wake-up protocols. The loom tests substitute their own.
 
 pub(crate) use std::sync::Mutex;
 pub(crate) use std::sync::atomic::{AtomicU32, fence};

@@ -92,7 +92,7 @@ impl<'a> Updater<'a> {
     #[inline(always)]
     pub(crate) unsafe fn row(&mut self, src: *const u8, dst: *mut u8, bytes: usize) {
         let stripes = self.stripes(dst, bytes);
-        // SAFETY: the caller vouches for both ranges.
+        // SAFETY: both ranges are valid, and the lock excludes other accumulates on the stripe.
         unsafe {
             if stripes.len() == 1 && self.held.is_empty() {
                 let lock = &self.locks.0[stripes.start % STRIPES];
@@ -121,10 +121,10 @@ impl<'a> Updater<'a> {
     }
 
     /// # Safety
-    /// As for `row`, for each row of `plan`.
+    /// Each row of `plan` is whole elements, readable from `src` and in the arena from `dst`.
     pub(crate) unsafe fn plan(&mut self, plan: &Plan, src: *const u8, dst: *mut u8) {
         let [inner, outer, ..] = plan.levels() else {
-            // SAFETY: the caller vouches for every row.
+            // SAFETY: a block is made of the plan's rows, which are valid.
             return plan.for_each_block(|block| unsafe { self.block(&block, src, dst) });
         };
         let together = pieces_in_a_hold(plan.row_bytes() * inner.count, outer.dst_stride);
@@ -140,7 +140,7 @@ impl<'a> Updater<'a> {
                 }
             }
             in_hold -= 1;
-            // SAFETY: the caller vouches for every row.
+            // SAFETY: a block is made of the plan's rows, which are valid.
             unsafe { self.block(&block, src, dst) }
         });
     }
@@ -151,10 +151,10 @@ impl<'a> Updater<'a> {
     }
 
     /// # Safety
-    /// As for `row`, for each row of `block`.
+    /// Each row of `block` is whole elements, readable from `src` and in the arena from `dst`.
     #[inline(always)]
     pub(crate) unsafe fn block(&mut self, block: &Block, src: *const u8, dst: *mut u8) {
-        // SAFETY: the caller vouches for every row.
+        // SAFETY: the rows are valid, and the locks of their span are held while they change.
         unsafe {
             if span(block).len() > 2 * STRIPE_BYTES {
                 return self.wide_block(block, src, dst);
@@ -191,13 +191,14 @@ impl<'a> Updater<'a> {
     }
 
     /// # Safety
-    /// As for `row`, for each piece of `vector`, which is not empty.
+    /// Each piece of `vector` is whole elements, readable from `src` and in the arena from `dst`.
+    /// There is at least one.
     pub(crate) unsafe fn vector(&mut self, vector: &Vector, src: *const u8, dst: *mut u8) {
         let span = vector
             .check_dst(isize::MAX as usize)
             .expect("the list was validated");
         let stripes = self.stripes(dst.wrapping_add(span.start), span.len());
-        // SAFETY: the caller vouches for every piece.
+        // SAFETY: the pieces are valid, and each is changed under the locks of its stripes.
         unsafe {
             if stripes.len() <= LIST_STRIPES.min(vector.count()) {
                 self.hold(stripes);

@@ -16,16 +16,16 @@ use crate::{Context, Options, Result, Team};
 /// # Safety
 /// The ranges are whole pages that stay readable and writable, all ranks give equally many, and no
 /// other thread writes them during the call.
-pub unsafe fn start_adopting(
+pub unsafe fn start_sharing_globals(
     mut options: Options,
     ranges: &[Range<usize>],
 ) -> Result<(Job, Vec<Allocation>)> {
-    options.adopted = ranges.to_vec();
+    options.globals = ranges.to_vec();
     options.alone_by_default = true;
     options.weak_order = true;
     let job = Job::start(options)?;
-    let adopted = job.world().adopted()?;
-    Ok((job, adopted))
+    let globals = job.world().globals()?;
+    Ok((job, globals))
 }
 
 /// Collective over `world_ranks` alone, which are distinct and include the caller. Their team.

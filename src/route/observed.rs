@@ -319,8 +319,8 @@ impl Runtime {
 
     #[cold]
     fn acquire(&self, observer: &Observer, address: usize, bytes: usize) {
-        let mut adopted = self.options.adopted.iter().zip(&self.adopted);
-        let start = match adopted.find(|(range, _)| range.contains(&address)) {
+        let mut globals = self.options.globals.iter().zip(&self.globals);
+        let start = match globals.find(|(range, _)| range.contains(&address)) {
             Some((range, segment)) => segment.offset + (address - range.start),
             None => address - self.arena.base().addr(),
         };

@@ -25,8 +25,8 @@ pub(crate) struct Runtime {
     pub(crate) topology: Arc<Topology>,
     pub(crate) arena: Arc<Arena>,
     pub(crate) heap: Mutex<Heap>,
-    /// Where the ranges of `options.adopted` lie.
-    pub(crate) adopted: Vec<Segment>,
+    /// Where the ranges of `options.globals` lie.
+    pub(crate) globals: Vec<Segment>,
     pub(crate) waiter: Waiter,
     pub(crate) counters: Arc<Counters>,
     pub(crate) observer: Option<Arc<Observer>>,
@@ -46,8 +46,9 @@ impl Runtime {
         let arena = Arc::new(Arena::share(&*boot, &topology)?);
         let local_index = topology.local_index(topology.rank);
         let mut heap = Heap::new(arena.clone(), local_index, topology.machine_ranks);
-        // SAFETY: `raw::start_adopting`'s caller vouches for its threads, and ours start later.
-        let adopted = boot.agree(unsafe { share_globals(&arena, &mut heap, &options.adopted) })?;
+        // SAFETY: only `raw::start_sharing_globals` sets the ranges. It requires that the program's
+        // other threads leave them alone, and ours start later.
+        let globals = boot.agree(unsafe { share_globals(&arena, &mut heap, &options.globals) })?;
         let control = Control::start(&boot, &topology, &options)?;
         let observer = Observer::start(&boot, &control, &topology, &options)?;
         let environment = Environment {
@@ -64,7 +65,7 @@ impl Runtime {
         let network = (topology.nodes.len() > 1).then(start).transpose();
         let network =
             boot.agree(network.map_err(Error::starting("starting the progress engine")))?;
-        for (range, segment) in options.adopted.iter().zip(&adopted) {
+        for (range, segment) in options.globals.iter().zip(&globals) {
             let name = Some("the global variables");
             (observer.iter()).for_each(|observer| observer.allocated(segment, name, range.start));
         }
@@ -75,7 +76,7 @@ impl Runtime {
             detour: AtomicBool::new(options.stats || observed),
             ended: AtomicBool::new(false),
             heap: Mutex::new(heap),
-            adopted: Vec::new(),
+            globals: Vec::new(),
             waiter: Waiter {
                 boot: boot.clone(),
                 arena: arena.clone(),
@@ -97,11 +98,11 @@ impl Runtime {
             options,
             local_index,
         };
-        for mut segment in adopted {
+        for mut segment in globals {
             // If that fails, they are reached through the server.
             let _ =
                 (segment.bytes <= REGISTERED_GLOBALS_BYTES).then(|| runtime.expose(&mut segment));
-            runtime.adopted.push(segment);
+            runtime.globals.push(segment);
         }
         Ok(Arc::new(runtime))
     }

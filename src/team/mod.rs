@@ -93,11 +93,11 @@ impl Team {
         self.shared.failure.get().is_some()
     }
 
-    /// Collective over the job, whose world this is. The ranges that were adopted at its start.
-    pub(crate) fn adopted(&self) -> Result<Vec<Allocation>> {
-        let mut collective = self.begin(Call::named("adopt"))?;
+    /// Collective over the job, whose world this is. The ranges that were shared at its start.
+    pub(crate) fn globals(&self) -> Result<Vec<Allocation>> {
+        let mut collective = self.begin(Call::named("sharing the globals"))?;
         let join = |&mine| Ok(Allocation::new(self, collective.all_gather(mine)?.into()));
-        self.runtime().adopted.iter().map(join).collect()
+        self.runtime().globals.iter().map(join).collect()
     }
 
     /// Collective. Completes the default context's operations, and waits for all members: then

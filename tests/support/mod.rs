@@ -277,7 +277,7 @@ fn run_all(arguments: &Arguments, trials: Vec<Trial>) -> ExitCode {
     );
     assert!(
         !trials.is_empty(),
-        "no case has {:?} (FARSPAN_TEST_CASE) in its name",
+        "no case on these routes has {:?} (FARSPAN_TEST_CASE) in its name",
         std::env::var("FARSPAN_TEST_CASE").unwrap_or_default()
     );
     libtest_mimic::run(arguments, trials).exit_code()

@@ -65,13 +65,13 @@ impl Library {
         environment::check_symmetric_size()?;
         let executable = Executable::find();
         // SAFETY: the executable stays loaded, and its threads leave its globals alone meanwhile.
-        let (job, adopted) =
-            unsafe { raw::start_adopting(Options::from_env()?, &executable.writable) }?;
+        let (job, allocations) =
+            unsafe { raw::start_sharing_globals(Options::from_env()?, &executable.writable) }?;
         // SAFETY: a reference lasts for one call, and OpenSHMEM forbids freeing an object, or
         // destroying a team or a context, that another thread is using.
         let (regions, teams, contexts) =
             unsafe { (AddressMap::new(), AddressMap::new(), AddressMap::new()) };
-        let (world, globals) = (job.world(), adopted.len());
+        let (world, globals) = (job.world(), allocations.len());
         let mut programs = vec![0; world.size()];
         world.fcollect(&[executable.identity()], &mut programs)?;
         let is_same = |pe: usize| programs[pe] == programs[world.rank()];
@@ -80,7 +80,7 @@ impl Library {
             constants: executable.constant,
             other_programs: (0..world.size()).filter(|&pe| !is_same(pe)).collect(),
         };
-        for (number, (pages, allocation)) in (1..).zip(zip(executable.writable, adopted)) {
+        for (number, (pages, allocation)) in (1..).zip(zip(executable.writable, allocations)) {
             let pes = (0..world.size()).filter(|_| !memory.other_programs.is_empty());
             let region = Region {
                 allocation,

@@ -96,7 +96,7 @@ impl EventLoop {
             dialer: Dialer {
                 rank: topology.rank,
                 secret: topology.secret,
-                peer_timeout: options.patience(),
+                peer_timeout: options.silence_limit(),
                 book,
                 paths: HashMap::new(),
                 silent_subnets: HashSet::new(),

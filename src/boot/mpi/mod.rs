@@ -6,7 +6,6 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 use std::time::Duration;
 
-#[allow(unused_imports, reason = "for the MPI transport")]
 pub(crate) use calls::check;
 pub(super) use calls::is_initialized;
 pub use calls::{Comm, before_finalize, end_job, finalize, is_undefined};

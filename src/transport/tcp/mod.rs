@@ -27,7 +27,7 @@ pub(super) fn start(environment: &Environment) -> Result<Option<Arc<dyn Transpor
     let (control, accepted) = (environment.control.clone(), Backlog::new());
     let backlog = accepted.clone();
     control.on_connection(SERVICE, move |rank, stream| backlog.push(rank, stream));
-    let peer_timeout = environment.options.patience();
+    let peer_timeout = environment.options.silence_limit();
     Ok(Some(Arc::new(Tcp {
         control,
         accepted,

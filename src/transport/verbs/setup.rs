@@ -137,7 +137,7 @@ impl ConnectionManager {
             unused_completions: Completions::new(&domain, 1)?,
             trial_byte: domain.allocate(1, Access::Remote)?,
             domain,
-            patience: environment.options.patience(),
+            patience: environment.options.silence_limit(),
             control: environment.control.clone(),
             arena: environment.arena.clone(),
         });
