@@ -145,10 +145,10 @@ fn cycles() {
     };
     let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
     let maps = || std::fs::read_to_string("/proc/self/maps").unwrap();
-    let (threads_before, descriptors) = (threads(), check::descriptors());
-    // The C library keeps a thread's stack and heap for the next.
+    let threads_before = threads();
+    // The C library keeps a thread's stack and heap for the next, and a rank its launcher's sockets.
     (0..3).for_each(cycle);
-    let mappings = maps().lines().count();
+    let (mappings, descriptors) = (maps().lines().count(), check::descriptors());
     (0..100).for_each(cycle);
     assert!(within(DEADLINE, || threads() == threads_before));
     assert_eq!(check::descriptors(), descriptors);
