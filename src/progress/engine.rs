@@ -19,6 +19,9 @@ const LONGEST_POLL_GAP: Duration = Duration::from_millis(4);
 /// A driver runs a round at every so many polls. A round costs a system call more than a direct
 /// poll of the one connection that it is waiting on.
 const POLLS_PER_ROUND: u32 = 4;
+/// A driver that leaves runs a round first if there has been none for this long. Otherwise a series
+/// of short waits could keep the engine to itself without ever running one.
+const ROUND_INTERVAL: Duration = Duration::from_micros(10);
 
 thread_local! {
     /// Whether this thread has taken over an engine. It waits for one job at a time.
@@ -38,6 +41,7 @@ struct Deferred {
     /// When the timer expires, if it is set.
     expiry: Option<Instant>,
     last_work: Instant,
+    last_round: Instant,
 }
 
 pub(crate) struct Engine {
@@ -68,6 +72,7 @@ impl Engine {
                 tokens: Vec::new(),
                 expiry: None,
                 last_work: Instant::now(),
+                last_round: Instant::now(),
             }),
             predictor: Mutex::new(ReturnPredictor::new()),
             busiest: AtomicU64::new(TIMER),
@@ -106,6 +111,7 @@ impl Engine {
         let mut deferred = lock(&self.deferred);
         deferred.expiry.take_if(|_| tokens.contains(&TIMER));
         tokens.append(&mut deferred.tokens);
+        deferred.last_round = Instant::now();
         drop(deferred);
         tokens.sort_unstable();
         tokens.dedup();
@@ -202,6 +208,10 @@ impl Driver<'_> {
 
 impl Drop for Driver<'_> {
     fn drop(&mut self) {
+        if IS_DRIVING.get() && lock(&self.engine.deferred).last_round.elapsed() > ROUND_INTERVAL {
+            self.polls = POLLS_PER_ROUND;
+            self.poll(true);
+        }
         self.engine.hand_back(true);
     }
 }

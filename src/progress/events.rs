@@ -18,7 +18,7 @@ use crate::boot::prepare_descriptors;
 use crate::memory::lock;
 
 /// The longest time for which events wait for a driver that does not return.
-const ALARM_TIME: Duration = Duration::from_micros(500);
+const ALARM_TIME: Duration = Duration::from_micros(300);
 /// The token of the notifier and of the inner set, which no handler has.
 const NO_HANDLER: u64 = 0;
 /// The token of the timer and of the alarm. Those of handlers are higher.

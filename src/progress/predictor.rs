@@ -1,52 +1,48 @@
 //! Guessing whether a thread that hands the engine back will take it over again in a moment.
+//!
+//! It keeps a score of what expecting that has saved or would have, in hand-overs of about 2 µs.
 
-use std::ops::Range;
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-/// A driver is expected back once it has mostly returned within `SHORT_GAP`, about this often.
-const RETURNS: u32 = 8;
+/// Requests that come in a gap this short wait about as long as a thread takes to wake.
 const SHORT_GAP: Duration = Duration::from_micros(50);
-/// After work has had to wait for a driver, none is expected back for a time. That time doubles
-/// while this keeps happening, until a two-hundredth is lost at most.
-const CAUTION_TIME: Range<Duration> = Duration::from_millis(2)..Duration::from_millis(100);
+/// After a longer one the alarm may wake the engine's thread for nothing.
+const LONG_GAP_COST: i32 = 4;
+/// If the alarm finds work, that has had to wait for it.
+const DELAY_COST: i32 = 64;
+/// The bounds let the guess follow a program from phase to phase.
+const SCORES: RangeInclusive<i32> = -128..=256;
 
 pub(super) struct ReturnPredictor {
     handed_back: Instant,
-    short_gaps: u32,
-    cautious_until: Instant,
-    caution: Duration,
+    score: i32,
 }
 
 impl ReturnPredictor {
     pub(super) fn new() -> Self {
         Self {
             handed_back: Instant::now(),
-            short_gaps: 0,
-            cautious_until: Instant::now(),
-            caution: CAUTION_TIME.start,
+            score: -LONG_GAP_COST,
         }
     }
 
+    fn add(&mut self, gain: i32) {
+        self.score = (self.score + gain).clamp(*SCORES.start(), *SCORES.end());
+    }
+
     pub(super) fn note_take_over(&mut self) {
-        self.short_gaps = match self.handed_back.elapsed() < SHORT_GAP {
-            true => (self.short_gaps + 1).min(2 * RETURNS),
-            false => self.short_gaps.saturating_sub(RETURNS / 2),
-        };
+        let is_short = self.handed_back.elapsed() < SHORT_GAP;
+        self.add(if is_short { 1 } else { -LONG_GAP_COST });
     }
 
     /// Returns whether the driver is expected back.
     pub(super) fn note_hand_back(&mut self) -> bool {
         self.handed_back = Instant::now();
-        self.short_gaps >= RETURNS && self.handed_back > self.cautious_until
+        self.score > 0
     }
 
     pub(super) fn note_delayed_work(&mut self) {
-        let is_repeated = self.cautious_until.elapsed() < 2 * self.caution;
-        self.caution = if is_repeated {
-            CAUTION_TIME.end.min(2 * self.caution)
-        } else {
-            CAUTION_TIME.start
-        };
-        self.cautious_until = Instant::now() + self.caution;
+        self.add(-DELAY_COST);
     }
 }

@@ -129,7 +129,9 @@ impl Outstanding {
         requests.last_mut().expect("it has one").acknowledged = acknowledged;
 
         let needs_reply = is_confirmed || lane.is_direct() && bytes >= IN_PLACE_BYTES;
-        let _driver = (mode.blocks() && needs_reply).then(|| runtime.waiter.drive());
+        // A reply, or a request from elsewhere, that comes during the send would wake the engine's thread.
+        let awaits_reply = mode.blocks() && needs_reply || fetches && urgency != Urgency::Gathered;
+        let _driver = awaits_reply.then(|| runtime.waiter.drive());
         let (mut goal, mut applied) = (
             Goal {
                 answered: needs_reply,
