@@ -128,8 +128,7 @@ impl Waiter {
         let (mut last_work, mut last_mpi) = (last_progress, last_progress);
         let (mut noted, mut last_note) = (None, last_progress);
         let mut last_check = last_progress;
-        // Taken at once, because the first sleep has to hand back for a caller that drives too.
-        let mut driver = self.drive();
+        let mut driver = None;
         loop {
             let poll = awaited(false)?;
             if poll == Poll::Ready {
@@ -161,9 +160,14 @@ impl Waiter {
                 && now - last_check > INTERRUPT_INTERVAL
             {
                 // The check may take long, so the engine's thread drives meanwhile.
+                if awaited(true)? == Poll::Ready {
+                    return Ok(());
+                }
                 self.hand_back();
                 (driver, last_check) = (None, now);
-                if check() {
+                // Unwinding would free buffers that the awaited requests still use.
+                let checked = std::panic::catch_unwind(check);
+                if checked.unwrap_or_else(|_| self.boot.abort("panicked in an interrupt check")) {
                     return Err(self.interrupt(wakeup, what()));
                 }
             }

@@ -93,8 +93,9 @@ impl Outstanding {
                     ..
                 }
             );
-        // Such a write is complete only once it has taken effect, so nothing has to follow it.
-        let is_confirmed = fetches || lane.is_bulk() && !mode.blocks();
+        // A bulk write is complete only once it has taken effect. Otherwise a small operation would
+        // have to follow it, and hold up its lane for as long as the bulk lane is busy.
+        let is_confirmed = fetches || lane.is_bulk();
         let urgency = match mode {
             Mode::Aggregate if !lane.is_bulk() => Urgency::Gathered,
             Mode::NonBlocking if bytes <= BATCHED_BYTES && !is_signalled && !lane.is_bulk() => {
@@ -129,9 +130,10 @@ impl Outstanding {
         requests.last_mut().expect("it has one").acknowledged = acknowledged;
 
         let needs_reply = is_confirmed || lane.is_direct() && bytes >= IN_PLACE_BYTES;
-        // A reply, or a request from elsewhere, that comes during the send would wake the engine's thread.
-        let awaits_reply = mode.blocks() && needs_reply || fetches && urgency != Urgency::Gathered;
-        let _driver = awaits_reply.then(|| runtime.waiter.drive());
+        // A reply, or a request from elsewhere, that comes during the send would wake the engine's
+        // thread. Posting direct work is too quick for that.
+        let sends = urgency == Urgency::Now || fetches && urgency == Urgency::Soon;
+        let _driver = (sends && !lane.is_direct()).then(|| runtime.waiter.drive());
         let (mut goal, mut applied) = (
             Goal {
                 answered: needs_reply,
@@ -166,7 +168,7 @@ impl Outstanding {
 
         let number = goal.posted[lane as usize];
         // After an error the node is listed too, so that every later fence reports it.
-        if outcome.is_err() || mode != Mode::Internal && !(mode.blocks() && fetches) {
+        if outcome.is_err() || mode != Mode::Internal && !(mode.blocks() && is_confirmed) {
             let mut state = lock(&self.state);
             let NodeState {
                 last_request,

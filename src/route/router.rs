@@ -128,10 +128,11 @@ impl Router {
         };
         let mut request = Request::new(Task::Atomic(word), Payload::NONE);
         request.after[lane as usize] = number;
-        let lane = if lane.is_bulk() {
-            Lane::Bulk
-        } else {
+        // While the request waits for the put, it must not hold up small operations.
+        let lane = if mode.blocks() {
             Lane::Small
+        } else {
+            Lane::Bulk
         };
         Ok(ticket.and(issue(lane, &mut [request])?.0))
     }

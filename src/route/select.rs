@@ -11,8 +11,8 @@ const FEW_ROWS: usize = 8;
 const SIGNALLED_BYTES: usize = 32 << 10;
 /// A longer non-blocking transfer is bulk.
 const SMALL_BYTES: usize = 32 << 10;
-/// Changing lanes after a write costs a round trip, so a blocking transfer is bulk only where that
-/// is slight. It holds others up less, too: a thread has just one under way.
+/// A bulk write waits for a round trip, so a blocking transfer is bulk only where that cost is
+/// slight. It holds others up less, too: a thread has just one under way.
 const SMALL_BLOCKING_BYTES: usize = 256 << 10;
 
 pub(super) const LANES: usize = 4;

@@ -2,8 +2,8 @@
 
 use farspan::{Compare, Result, Team};
 
-/// Far more than an adapter sends before a put returns.
-const LEN: usize = 1 << 17;
+/// The longest blocking put that returns before it has arrived.
+const LEN: usize = 1 << 15;
 
 pub fn direct_operations_wait_for_the_server(world: &Team) -> Result<()> {
     let (window, last) = (world.allocate::<u64>(1)?, world.size() - 1);

@@ -54,6 +54,7 @@ fn main() -> std::process::ExitCode {
                 progress::gets_finish_while_the_program_sleeps,
                 progress::writes_leave_without_a_wait,
                 progress::small_operations_pass_bulk_transfers,
+                progress::a_finished_bulk_put_holds_up_nothing,
                 progress::contexts_leave_no_descriptors,
                 progress::an_idle_job_sleeps,
                 requests::requests_own_their_buffers,

@@ -161,6 +161,25 @@ pub fn small_operations_pass_bulk_transfers(world: &Team) -> Result<()> {
     world.barrier()
 }
 
+/// A small operation after a long blocking put must not come to wait for the bulk lane.
+pub fn a_finished_bulk_put_holds_up_nothing(world: &Team) -> Result<()> {
+    let (window, (last, is_far)) = (world.allocate::<u64>(BULK + 1)?, last_rank(world)?);
+    let (mut buffer, ones) = (vec![0; BULK], vec![1; 40_000]);
+    let mut passes = || {
+        world.put(window.at(last, ..ones.len())?, &ones)?;
+        world.new_context().scope(|scope| {
+            let bulk = scope.get(window.at(last, ..BULK)?, &mut buffer)?;
+            assert_eq!(world.fetch_add(window.at(last, ones.len() - 1)?, 0)?, 1);
+            world.fence(last)?;
+            bulk.test().map(|is_complete| !is_complete)
+        })
+    };
+    if world.rank() == 0 && is_far {
+        assert!((0..100).any(|_| passes().unwrap()));
+    }
+    world.barrier()
+}
+
 pub fn contexts_leave_no_descriptors(world: &Team) -> Result<()> {
     let (window, next) = (world.allocate::<u64>(1)?, (world.rank() + 1) % world.size());
     let count_after = |contexts: u64| {
