@@ -24,6 +24,7 @@ fn check(world: &Team) -> Result<()> {
     let checks = [
         direct::the_shape_picks_the_route,
         direct::rows_arrive_from_any_memory,
+        direct::a_returned_put_is_done_with_its_buffer,
         direct::one_route_adds_no_message,
         direct::a_signal_follows_a_long_put,
         switching::direct_operations_wait_for_the_server,

@@ -129,7 +129,9 @@ impl Outstanding {
             .for_each(|request| request.urgency = urgency);
         requests.last_mut().expect("it has one").acknowledged = acknowledged;
 
-        let needs_reply = is_confirmed || lane.is_direct() && bytes >= IN_PLACE_BYTES;
+        // Of a long address list, the first request is the longest and the likeliest to be in place.
+        let may_be_in_place = lane.is_direct() && requests[0].local.bytes() >= IN_PLACE_BYTES;
+        let needs_reply = is_confirmed || may_be_in_place;
         // A reply, or a request from elsewhere, that comes during the send would wake the engine's
         // thread. Posting direct work is too quick for that.
         let sends = urgency == Urgency::Now || fetches && urgency == Urgency::Soon;

@@ -247,11 +247,14 @@ impl Peer {
     /// Leaves `lane` to the engine. After an event, the channel has to be armed even if it is idle.
     pub(super) fn arm(&mut self, lane: Lane, after_event: bool) -> io::Result<()> {
         let queue = &mut self.queues[lane as usize];
-        let is_needed = after_event
-            || !queue.requests.is_empty()
+        let is_needed = !queue.requests.is_empty()
             || queue.completion.unanswered.is_some()
             || queue.wanted > queue.completion.applied;
-        (queue.channel.as_mut()).map_or(Ok(()), |channel| channel.arm(is_needed))
+        match &mut queue.channel {
+            Some(channel) if after_event && !is_needed => channel.arm_after_event(),
+            Some(channel) => channel.arm(is_needed),
+            None => Ok(()),
+        }
     }
 
     /// Takes one step towards `goal`, and returns whether it is reached. Unless the caller

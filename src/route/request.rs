@@ -137,4 +137,9 @@ pub(super) trait Channel: Send {
     /// Leaves the channel to the engine. Unless `is_needed`, a channel that has nothing to do of its
     /// own accord may spare itself the events.
     fn arm(&mut self, is_needed: bool) -> io::Result<()>;
+
+    /// As `arm` where the channel is not needed, but has had an event that may still be pending.
+    fn arm_after_event(&mut self) -> io::Result<()> {
+        self.arm(true)
+    }
 }

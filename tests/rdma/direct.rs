@@ -118,6 +118,28 @@ pub fn rows_arrive_from_any_memory(world: &Team) -> Result<()> {
     world.barrier()
 }
 
+/// The list becomes two requests, of which only the first is long enough to be sent in place.
+pub fn a_returned_put_is_done_with_its_buffer(world: &Team) -> Result<()> {
+    const COUNT: usize = 4097;
+    const LEN: usize = 128;
+    let last = world.size() - 1;
+    let len = if world.rank() == last { COUNT * LEN } else { 0 };
+    let (mut window, values) = (world.allocate::<u64>(len)?, pattern(1, COUNT * LEN));
+    if world.rank() == 0 {
+        let starts: Vec<usize> = (0..COUNT)
+            .map(|at| (at ^ usize::from(at < COUNT - 1)) * LEN)
+            .collect();
+        let mut buffer = world.buffer(COUNT * LEN)?;
+        buffer.copy_from_slice(&values);
+        let blocks = Blocks::new(&starts, LEN);
+        world.put(window.at(last, blocks)?, Part::new(&buffer[..], blocks))?;
+        buffer.chunks_mut(LEN).rev().for_each(|block| block.fill(0));
+    }
+    world.with_local(&mut window, |own| {
+        assert!(world.rank() != last || *own == values)
+    })
+}
+
 pub fn one_route_adds_no_message(world: &Team) -> Result<()> {
     let (window, last) = (world.allocate::<u64>(500)?, world.size() - 1);
     if world.rank() == 0 {

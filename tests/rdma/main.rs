@@ -21,6 +21,7 @@ fn main() -> std::process::ExitCode {
             cases![
                 direct::the_shape_picks_the_route,
                 direct::rows_arrive_from_any_memory,
+                direct::a_returned_put_is_done_with_its_buffer,
                 direct::one_route_adds_no_message,
                 direct::a_signal_follows_a_long_put,
                 memory::registrations_end_with_their_memory,

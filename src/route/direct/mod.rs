@@ -358,6 +358,12 @@ impl Channel for DirectChannel {
         }
     }
 
+    fn arm_after_event(&mut self) -> io::Result<()> {
+        // Arming would clear the event, but ask for the next, and so on after every completion.
+        self.link.disarm();
+        self.arm(false)
+    }
+
     fn arm(&mut self, is_needed: bool) -> io::Result<()> {
         let in_flight = self.completed < self.posted;
         if is_needed || in_flight && !self.registry.transport.capabilities().can_sleep {
