@@ -1,5 +1,5 @@
 //! The [conformance suite](conformance/mod.rs) on each route's transport and on the
-//! [hostile one](hostile/mod.rs), and jobs whose hostile transport is cut.
+//! [hostile one](hostile/mod.rs), jobs whose hostile transport is cut, and a job without TCP.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -43,6 +43,30 @@ fn ends_with_a_message(job: Job) {
     job.run().assert_failed(&[phrase]);
 }
 
+/// The hosts share no interface that the settings allow, which the MPI link does not need.
+fn without_tcp() -> Suite {
+    let ring: support::Case = |world| {
+        let (word, next) = (world.allocate::<u64>(1)?, (world.rank() + 1) % RANKS);
+        world.put_value(word.at(next, 0)?, 7)?;
+        world.wait_until(&word, 0, Compare::Eq, 7).map(drop)
+    };
+    Suite::cases("without_tcp", &[RANKS], vec![("ring", ring)].leak())
+        .with("FARSPAN_LINK", "mpi")
+        .with("FARSPAN_RDMA", "off")
+        .with("FARSPAN_INTERFACE", "none0")
+        .only_on(if is_under_mpi() { &["hosts"] } else { &[] })
+        .judged_by(|job| {
+            let outcome = job.run();
+            outcome.assert_passed();
+            let warnings = outcome.stderr.matches("may go unnoticed").count();
+            assert_eq!(warnings, 2, "one for each host: {outcome}");
+        })
+}
+
+fn is_under_mpi() -> bool {
+    std::env::var_os("FARSPAN_TEST_LAUNCHER").is_some()
+}
+
 fn main() -> std::process::ExitCode {
     let suite =
         |name, program| Suite::program(name, &[RANKS], program).with("FARSPAN_RANKS_PER_NODE", "1");
@@ -55,6 +79,7 @@ fn main() -> std::process::ExitCode {
     let strict = "seed=2,in-order,read-after-write,visible,register,sleep,duplex";
     support::main([
         suite("conformance", conforms),
+        without_tcp(),
         hostile("conformance_unordered", conforms, "seed=1"),
         hostile("conformance_ordered", conforms, strict),
         hostile("cut_messages", accumulate, "seed=3,cut-messages=200")

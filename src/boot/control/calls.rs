@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable, bytes_of};
 
-use super::connection::Connection;
+use super::socket::ControlSocket;
 use super::{Callback, Service};
 use crate::boot::SilenceTimer;
 
@@ -24,13 +24,13 @@ struct CallHeader {
 
 /// A connection that carries whole messages.
 struct Framed {
-    connection: Connection,
+    connection: ControlSocket,
     /// Of the message that is arriving.
     header: Option<CallHeader>,
 }
 
 impl Framed {
-    fn new(connection: Connection) -> Self {
+    fn new(connection: ControlSocket) -> Self {
         let header = None;
         Self { connection, header }
     }
@@ -73,7 +73,7 @@ impl Caller {
         self.unanswered.push_back(done);
     }
 
-    pub(super) fn attach(&mut self, connection: Connection, limit: Duration) -> io::Result<()> {
+    pub(super) fn attach(&mut self, connection: ControlSocket, limit: Duration) -> io::Result<()> {
         let timer = SilenceTimer::start(connection.stream(), limit)?;
         self.connection = Some((Framed::new(connection), timer));
         Ok(())
@@ -112,7 +112,7 @@ pub(super) struct Callee {
 }
 
 impl Callee {
-    pub(super) fn new(origin: usize, connection: Connection) -> Self {
+    pub(super) fn new(origin: usize, connection: ControlSocket) -> Self {
         let framed = Framed::new(connection);
         Self { origin, framed }
     }

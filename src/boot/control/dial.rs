@@ -14,8 +14,8 @@ use rustix::io::Errno;
 
 use super::Service;
 use super::addresses::{AddressBook, NodeAddress};
-use super::connection::Connection;
 use super::handshake::{self, Hello, Transcript};
+use super::socket::ControlSocket;
 use crate::boot::{Secret, SilenceTimer, prepare_descriptors, say};
 
 /// The time between the starts of two attempts.
@@ -93,13 +93,13 @@ struct Attempt {
 
 enum AttemptState {
     Untried,
-    Connecting(Connection),
-    Greeted(Connection, SilenceTimer, Transcript),
+    Connecting(ControlSocket),
+    Greeted(ControlSocket, SilenceTimer, Transcript),
     /// The listener has proved itself.
-    Proven(Connection, SilenceTimer, Transcript),
+    Proven(ControlSocket, SilenceTimer, Transcript),
     /// This end has sent its own proof. Only one attempt does, so the listener keeps only one.
-    Chosen(Connection, SilenceTimer),
-    Accepted(Connection),
+    Chosen(ControlSocket, SilenceTimer),
+    Accepted(ControlSocket),
     Failed(io::Error),
 }
 
@@ -112,7 +112,7 @@ impl Dial {
         dialer: &mut Dialer,
         registry: &Registry,
         token: Token,
-    ) -> io::Result<Option<Connection>> {
+    ) -> io::Result<Option<ControlSocket>> {
         let mut may_start = true;
         for attempt in &mut self.attempts {
             if may_start || !matches!(attempt.state, Untried) {
@@ -227,7 +227,7 @@ impl Attempt {
         let connect = || {
             prepare_descriptors();
             let stream = mio::net::TcpStream::connect(destination)?;
-            Connection::new(stream.into(), registry, token)
+            ControlSocket::new(stream.into(), registry, token)
         };
         Ok(match std::mem::replace(&mut self.state, Untried) {
             Untried => {

@@ -14,9 +14,9 @@ use socket2::SockRef;
 
 use super::addresses::AddressBook;
 use super::calls::{CALLS, CallHandler, Callee, Caller};
-use super::connection::Connection;
 use super::dial::{Dial, Dialer};
 use super::handshake::{Hello, Unproven};
+use super::socket::ControlSocket;
 use super::{Callback, Service};
 use crate::Options;
 use crate::boot::{SilenceTimer, Topology, prepare_descriptors, say};
@@ -47,13 +47,13 @@ pub(super) enum Command {
 }
 
 /// What the sockets of one token are for.
-enum Task {
+enum ControlTask {
     Connect(Dial, Callback<TcpStream>),
     /// The calls to a rank, and the dial until it has succeeded.
     Call(usize, Option<Dial>, Caller),
     Accept(Unproven),
     /// An authenticated connection that has not yet gone to its handler.
-    Dispatch(Hello, Connection),
+    Dispatch(Hello, ControlSocket),
     Answer(Callee),
 }
 
@@ -62,12 +62,12 @@ pub(super) struct EventLoop {
     listener: Option<TcpListener>,
     dialer: Dialer,
     /// Tokens are never used again, so the order is that of age.
-    tasks: BTreeMap<Token, Task>,
+    tasks: BTreeMap<Token, ControlTask>,
     last_token: Token,
-    /// The tokens of [`Task::Accept`].
+    /// The tokens of [`ControlTask::Accept`].
     unproven: HashSet<Token>,
     most_unproven: usize,
-    /// By rank, the token of its [`Task::Call`].
+    /// By rank, the token of its [`ControlTask::Call`].
     callers: HashMap<usize, Token>,
     connection_handlers: HashMap<Service, ConnectionHandler>,
     call_handlers: HashMap<Service, CallHandler>,
@@ -148,18 +148,18 @@ impl EventLoop {
             Command::Connect(rank, service, done) => match self.dialer.dial(rank, service) {
                 Ok(dial) => {
                     let token = self.new_token();
-                    self.drive(token, Task::Connect(dial, done));
+                    self.drive(token, ControlTask::Connect(dial, done));
                 }
                 Err(cause) => done.finish(Err(cause)),
             },
             Command::Call(rank, service, message, done) => self.call(rank, service, message, done),
             Command::OnConnection(service, handler) => {
                 self.connection_handlers.insert(service, handler);
-                self.advance_all(|task| matches!(task, Task::Dispatch(..)));
+                self.advance_all(|task| matches!(task, ControlTask::Dispatch(..)));
             }
             Command::OnCall(service, handler) => {
                 self.call_handlers.insert(service, handler);
-                self.advance_all(|task| matches!(task, Task::Answer(_)));
+                self.advance_all(|task| matches!(task, ControlTask::Answer(_)));
             }
             Command::Repeat(check) => {
                 self.checks.push(check);
@@ -180,7 +180,7 @@ impl EventLoop {
         }
         let kept = self.callers.get(&rank);
         let (token, dial, mut caller) = match kept.and_then(|it| self.tasks.remove_entry(it)) {
-            Some((token, Task::Call(_, dial, caller))) => (token, dial, caller),
+            Some((token, ControlTask::Call(_, dial, caller))) => (token, dial, caller),
             _ => match self.dialer.dial(rank, CALLS) {
                 Ok(dial) => (self.new_token(), Some(dial), Caller::default()),
                 Err(cause) => return done.finish(Err(cause)),
@@ -188,7 +188,7 @@ impl EventLoop {
         };
         caller.push(service, message, done);
         self.callers.insert(rank, token);
-        self.drive(token, Task::Call(rank, dial, caller));
+        self.drive(token, ControlTask::Call(rank, dial, caller));
     }
 
     /// Takes one connection from the listener. Returns whether there may be more.
@@ -209,7 +209,7 @@ impl EventLoop {
         let (rank, token) = (self.dialer.rank, self.new_token());
         // The listener may be bound to all addresses while `FARSPAN_INTERFACE` allows only some.
         if (stream.local_addr()).is_ok_and(|local| self.dialer.book.offers(rank, local.ip()))
-            && let Ok(connection) = Connection::new(stream, self.poll.registry(), token)
+            && let Ok(connection) = ControlSocket::new(stream, self.poll.registry(), token)
         {
             if self.unproven.len() >= self.most_unproven {
                 self.evict();
@@ -219,7 +219,7 @@ impl EventLoop {
                 since: Instant::now(),
                 transcript: None,
             };
-            self.drive(token, Task::Accept(unproven));
+            self.drive(token, ControlTask::Accept(unproven));
         }
         true
     }
@@ -245,7 +245,8 @@ impl EventLoop {
 
     /// Drops the oldest unproven connection, sparing those that have begun to prove themselves.
     fn evict(&mut self) -> bool {
-        let has_begun = |it| matches!(&self.tasks[it], Task::Accept(it) if it.transcript.is_some());
+        let has_begun =
+            |it| matches!(&self.tasks[it], ControlTask::Accept(it) if it.transcript.is_some());
         let oldest = self.unproven.iter().min_by_key(|&it| (has_begun(it), it));
         oldest.copied().is_some_and(|token| {
             self.tasks.remove(&token);
@@ -271,14 +272,14 @@ impl EventLoop {
         }
     }
 
-    fn advance_all(&mut self, wanted: impl Fn(&Task) -> bool) {
+    fn advance_all(&mut self, wanted: impl Fn(&ControlTask) -> bool) {
         let tasks = self.tasks.iter().filter(|(_, task)| wanted(task));
         let tokens: Vec<Token> = tasks.map(|(&token, _)| token).collect();
         tokens.into_iter().for_each(|token| self.advance(token));
     }
 
     /// Takes `task` as far as it can go, and keeps it if it is unfinished.
-    fn drive(&mut self, token: Token, task: Task) {
+    fn drive(&mut self, token: Token, task: ControlTask) {
         if let Some(task) = self.step(token, task) {
             if let Some(interval) = task.tick_interval() {
                 self.tick_within(interval);
@@ -287,17 +288,17 @@ impl EventLoop {
         }
     }
 
-    fn step(&mut self, token: Token, task: Task) -> Option<Task> {
+    fn step(&mut self, token: Token, task: ControlTask) -> Option<ControlTask> {
         let (dialer, registry) = (&mut self.dialer, self.poll.registry());
         match task {
-            Task::Connect(mut dial, done) => {
+            ControlTask::Connect(mut dial, done) => {
                 let Some(outcome) = dial.advance(dialer, registry, token).transpose() else {
-                    return Some(Task::Connect(dial, done));
+                    return Some(ControlTask::Connect(dial, done));
                 };
                 done.finish(outcome.map(|connection| connection.hand_over(registry)));
                 None
             }
-            Task::Call(rank, mut dial, mut caller) => {
+            ControlTask::Call(rank, mut dial, mut caller) => {
                 let mut advance = || {
                     if let Some(dialing) = &mut dial
                         && let Some(connection) = dialing.advance(dialer, registry, token)?
@@ -310,38 +311,40 @@ impl EventLoop {
                 match advance() {
                     Err(cause) => caller.fail(&cause),
                     Ok(()) if caller.is_idle() && self.callers.len() > MOST_KEPT => {}
-                    Ok(()) => return Some(Task::Call(rank, dial, caller)),
+                    Ok(()) => return Some(ControlTask::Call(rank, dial, caller)),
                 }
                 self.callers.remove(&rank);
                 None
             }
-            Task::Accept(mut unproven) => {
+            ControlTask::Accept(mut unproven) => {
                 let is_overdue = unproven.since.elapsed() > HANDSHAKE_TIME;
                 self.unproven.remove(&token);
                 match unproven.advance(dialer.rank, &dialer.secret).ok()? {
-                    Some(hello) => self.step(token, Task::Dispatch(hello, unproven.connection)),
+                    Some(hello) => {
+                        self.step(token, ControlTask::Dispatch(hello, unproven.connection))
+                    }
                     None if is_overdue => None,
                     None => {
                         self.unproven.insert(token);
-                        Some(Task::Accept(unproven))
+                        Some(ControlTask::Accept(unproven))
                     }
                 }
             }
-            Task::Dispatch(hello, connection) if hello.service == CALLS => {
+            ControlTask::Dispatch(hello, connection) if hello.service == CALLS => {
                 let callee = Callee::new(hello.origin as usize, connection);
-                self.step(token, Task::Answer(callee))
+                self.step(token, ControlTask::Answer(callee))
             }
-            Task::Dispatch(hello, connection) => {
+            ControlTask::Dispatch(hello, connection) => {
                 let Some(handler) = self.connection_handlers.get(&hello.service) else {
-                    return Some(Task::Dispatch(hello, connection));
+                    return Some(ControlTask::Dispatch(hello, connection));
                 };
                 handler(hello.origin as usize, connection.hand_over(registry));
                 None
             }
-            Task::Answer(mut callee) => {
+            ControlTask::Answer(mut callee) => {
                 // The caller learns of a failure too, and reports it.
                 callee.advance(&self.call_handlers).ok()?;
-                Some(Task::Answer(callee))
+                Some(ControlTask::Answer(callee))
             }
         }
     }
@@ -361,7 +364,7 @@ impl EventLoop {
     }
 }
 
-impl Task {
+impl ControlTask {
     /// How often it must be advanced without an event, if it has a timer running.
     fn tick_interval(&self) -> Option<Duration> {
         match self {

@@ -14,7 +14,7 @@ use bytemuck::{Pod, Zeroable, bytes_of};
 use hmac_sha256::HMAC;
 
 use super::Service;
-use super::connection::Connection;
+use super::socket::ControlSocket;
 use crate::boot::{Secret, random};
 
 type Nonce = [u8; 16];
@@ -53,7 +53,7 @@ impl Transcript {
         mac
     }
 
-    fn send(&self, step: u8, secret: &Secret, to: &mut Connection) -> io::Result<()> {
+    fn send(&self, step: u8, secret: &Secret, to: &mut ControlSocket) -> io::Result<()> {
         to.send(&[bytes_of(self), &self.mac(step, secret).finalize()])
     }
 
@@ -69,7 +69,11 @@ fn not_of_the_job() -> io::Error {
 }
 
 /// The caller's side of step 1.
-pub(super) fn greet(to: &mut Connection, hello: Hello, secret: &Secret) -> io::Result<Transcript> {
+pub(super) fn greet(
+    to: &mut ControlSocket,
+    hello: Hello,
+    secret: &Secret,
+) -> io::Result<Transcript> {
     let transcript = Transcript {
         hello,
         callers_nonce: random()?,
@@ -81,7 +85,7 @@ pub(super) fn greet(to: &mut Connection, hello: Hello, secret: &Secret) -> io::R
 
 /// The caller's side of step 2. True once the listener has proved itself.
 pub(super) fn check_listener(
-    from: &mut Connection,
+    from: &mut ControlSocket,
     transcript: &mut Transcript,
     secret: &Secret,
 ) -> io::Result<bool> {
@@ -93,18 +97,18 @@ pub(super) fn check_listener(
 }
 
 /// The caller's side of step 3.
-pub(super) fn prove(to: &mut Connection, said: &Transcript, secret: &Secret) -> io::Result<()> {
+pub(super) fn prove(to: &mut ControlSocket, said: &Transcript, secret: &Secret) -> io::Result<()> {
     to.send(&[&said.mac(3, secret).finalize()])
 }
 
 /// The caller's side of step 4.
-pub(super) fn is_accepted(from: &mut Connection) -> io::Result<bool> {
+pub(super) fn is_accepted(from: &mut ControlSocket) -> io::Result<bool> {
     Ok(from.receive(1)?.is_some())
 }
 
 /// The listener's side of a connection that has not yet proved itself.
 pub(super) struct Unproven {
-    pub(super) connection: Connection,
+    pub(super) connection: ControlSocket,
     pub(super) since: Instant,
     /// `Some` once step 1 has passed.
     pub(super) transcript: Option<Transcript>,
@@ -149,14 +153,14 @@ mod tests {
     };
 
     /// Both ends block, so each step below has its whole message.
-    fn connected() -> (Connection, Unproven) {
+    fn connected() -> (ControlSocket, Unproven) {
         let (listener, poll) = (
             TcpListener::bind("127.0.0.1:0").unwrap(),
             mio::Poll::new().unwrap(),
         );
         let caller = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         let [caller, connection] = [caller, listener.accept().unwrap().0].map(|stream| {
-            let connection = Connection::new(stream, poll.registry(), mio::Token(0)).unwrap();
+            let connection = ControlSocket::new(stream, poll.registry(), mio::Token(0)).unwrap();
             connection.stream().set_nonblocking(false).unwrap();
             connection
         });
@@ -172,7 +176,7 @@ mod tests {
     }
 
     /// Whether a listener of `rank` with `secret` accepts what `caller` does.
-    fn accepts(rank: usize, secret: Secret, caller: impl FnOnce(&mut Connection)) -> bool {
+    fn accepts(rank: usize, secret: Secret, caller: impl FnOnce(&mut ControlSocket)) -> bool {
         let (mut connection, mut listener) = connected();
         let listening = std::thread::spawn(move || listener.advance(rank, &secret).is_ok());
         caller(&mut connection);

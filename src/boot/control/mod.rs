@@ -9,10 +9,10 @@
 
 mod addresses;
 mod calls;
-mod connection;
 mod dial;
 mod event_loop;
 mod handshake;
+mod socket;
 
 use std::io;
 use std::net::TcpStream;

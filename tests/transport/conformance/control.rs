@@ -45,7 +45,9 @@ pub(super) fn run(ring: Ring, control: &Control) -> io::Result<()> {
     assert_eq!(answer()?, [9, ring.rank as u8, 4]);
 
     let (accepting, accepted) = mpsc::channel();
-    control.on_connection(ECHO, move |origin, it| accepting.send((origin, it)).unwrap());
+    control.on_connection(ECHO, move |origin, it| {
+        accepting.send((origin, it)).unwrap()
+    });
     let (origin, mut incoming) = accepted.recv_timeout(LIMIT).expect("a connection");
     let mut first = [0; 5];
     incoming.set_nonblocking(false)?;

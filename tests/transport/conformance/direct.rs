@@ -14,7 +14,12 @@ const ROUNDS: usize = 200;
 
 pub(super) fn run(ring: Ring, transport: &dyn Transport, arena: &Arc<Arena>) -> io::Result<()> {
     let mut heap = Heap::new(arena.clone(), 0, ring.boot.size());
-    let mut allocate = || heap.allocate(LEN, Contents::Zero, 1).ok().expect("memory").key;
+    let mut allocate = || {
+        heap.allocate(LEN, Contents::Zero, 1)
+            .ok()
+            .expect("memory")
+            .key
+    };
     let [exposed, local] = [allocate(), allocate()];
     let [own, local] = [exposed, local].map(|key| arena.span(key).expect("a live allocation"));
     let expose = |open| transport.expose(exposed, open)?.recv().expect("an outcome");
@@ -50,8 +55,17 @@ pub(super) fn run(ring: Ring, transport: &dyn Transport, arena: &Arc<Arena>) -> 
     ];
     // The hostile transport is of use only if it takes every liberty that it declares.
     let is_hostile = std::env::var_os("FARSPAN_TEST_HOSTILE").is_some();
-    let kept = |(&count, promised)| if promised { count == 0 } else { count > 0 || !is_hostile };
-    assert!(strays.iter().zip(promised).all(kept), "{strays:?}, {promised:?}");
+    let kept = |(&count, promised)| {
+        if promised {
+            count == 0
+        } else {
+            count > 0 || !is_hostile
+        }
+    };
+    assert!(
+        strays.iter().zip(promised).all(kept),
+        "{strays:?}, {promised:?}"
+    );
 
     ring.barrier();
     expose(false)?;
@@ -85,7 +99,11 @@ impl DirectOrigin<'_> {
     fn post(&mut self, verb: Verb, pieces: &[(usize, usize)], offset: usize) -> io::Result<()> {
         let piece = |&(start, len)| Piece {
             memory: self.local.slice(start..start + len),
-            key: if verb == Verb::InlineWrite { 0 } else { self.key },
+            key: if verb == Verb::InlineWrite {
+                0
+            } else {
+                self.key
+            },
         };
         let work = Work {
             verb,
@@ -149,7 +167,9 @@ impl DirectOrigin<'_> {
             self.post(Verb::Write, &pieces, 5)?;
             let shapes = self.ring.boot.gather([pieces.len(), pieces[0].1]);
             let [count, theirs] = shapes.expect("a gather")[self.ring.previous];
-            let theirs: Vec<_> = (0..count).map(|at| (1 + at * (theirs + 3), theirs)).collect();
+            let theirs: Vec<_> = (0..count)
+                .map(|at| (1 + at * (theirs + 3), theirs))
+                .collect();
             let arriving = gather(&source, &theirs);
             expected[5..][..arriving.len()].copy_from_slice(&arriving);
             assert!(self.written()? == expected);
@@ -196,7 +216,8 @@ impl DirectOrigin<'_> {
         self.local.copy_from([0; 256][..].into());
         self.post(Verb::Write, &[(0, 256)], 0)?;
         self.fence()?;
-        self.local.copy_from((0..=255).collect::<Vec<u8>>()[..].into());
+        self.local
+            .copy_from((0..=255).collect::<Vec<u8>>()[..].into());
         Ok(())
     }
 
@@ -206,7 +227,10 @@ impl DirectOrigin<'_> {
             self.post(Verb::Write, &[(1, 1)], at)?;
             self.post(Verb::Write, &[(2, 1)], at)?;
         }
-        Ok(self.written()?[..ROUNDS].iter().filter(|&&it| it != 2).count())
+        Ok(self.written()?[..ROUNDS]
+            .iter()
+            .filter(|&&it| it != 2)
+            .count())
     }
 
     fn reads_that_miss_writes(&mut self) -> io::Result<usize> {

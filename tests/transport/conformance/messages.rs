@@ -38,7 +38,10 @@ impl End {
     }
 
     fn accept(ring: Ring, transport: &dyn Transport) -> io::Result<Self> {
-        let (sleep, started) = (Sleep::new(transport.capabilities().can_sleep), Instant::now());
+        let (sleep, started) = (
+            Sleep::new(transport.capabilities().can_sleep),
+            Instant::now(),
+        );
         loop {
             match transport.accept(&sleep.waker())? {
                 Some((origin, endpoint)) => {
@@ -78,9 +81,11 @@ impl End {
         while filled < len {
             let most = (len - filled).min(1 << rng.u8(..19));
             let into = &mut bytes[filled..][..rng.usize(1..=most)];
-            let count = self.sleep.until(&mut *self.endpoint, Interest::Read, |it| {
-                Ok(Some(it.receive((&mut *into).into())?).filter(|&count| count > 0))
-            })?;
+            let count = self
+                .sleep
+                .until(&mut *self.endpoint, Interest::Read, |it| {
+                    Ok(Some(it.receive((&mut *into).into())?).filter(|&count| count > 0))
+                })?;
             assert!(count <= into.len());
             filled += count;
         }

@@ -54,9 +54,17 @@ impl Endpoint for HostileMessages {
     fn arm(&mut self, interest: Interest) -> io::Result<Readiness> {
         // The descriptor is level-triggered, so it also shows what was refused for no reason, and
         // that held bytes can go on.
-        let interest = if self.held.is_empty() { interest } else { Interest::ReadWrite };
+        let interest = if self.held.is_empty() {
+            interest
+        } else {
+            Interest::ReadWrite
+        };
         let readiness = self.inner.arm(interest)?;
-        Ok(if self.can_sleep { readiness } else { Readiness::Poll })
+        Ok(if self.can_sleep {
+            readiness
+        } else {
+            Readiness::Poll
+        })
     }
 }
 

@@ -48,7 +48,9 @@ pub(super) fn serve(control: &Control, arena: Arc<Arena>) {
         answer.push(1);
         Some(answer)
     };
-    control.on_call(SERVICE, move |_, message| apply(message).unwrap_or_default());
+    control.on_call(SERVICE, move |_, message| {
+        apply(message).unwrap_or_default()
+    });
 }
 
 fn ask<T: Send + 'static>(

@@ -9,14 +9,14 @@ use bytemuck::Pod;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 
-pub(super) struct Connection {
+pub(super) struct ControlSocket {
     /// `None` only while it is being handed to a client.
     stream: Option<TcpStream>,
     incoming: Vec<u8>,
     outgoing: VecDeque<u8>,
 }
 
-impl Connection {
+impl ControlSocket {
     pub(super) fn new(stream: TcpStream, registry: &Registry, token: Token) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
         stream.set_nodelay(true)?;
@@ -77,7 +77,7 @@ impl Connection {
     }
 }
 
-impl Drop for Connection {
+impl Drop for ControlSocket {
     fn drop(&mut self) {
         // A forked child may hold a copy, and closing ours would then tell the peer nothing.
         if let Some(stream) = &self.stream {
