@@ -156,7 +156,8 @@ FARSPAN_ARMCI(int, ARMCI_AccS, (int type, void *scale, void *src, int src_stride
                                 int dst_strides[], int count[], int levels, int target));
 
 /* Vector: segments may lie in different allocations. Where they overlap, the last put or get wins,
- * and every accumulate counts. */
+ * and every accumulate counts. To keep that order off the node, a non-blocking call may wait between
+ * overlapping segments of different lengths or allocations. */
 FARSPAN_ARMCI(int, ARMCI_PutV, (armci_giov_t *descriptors, int count, int target));
 FARSPAN_ARMCI(int, ARMCI_GetV, (armci_giov_t *descriptors, int count, int target));
 FARSPAN_ARMCI(int, ARMCI_AccV,
