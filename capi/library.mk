@@ -16,19 +16,20 @@ MPI_CFLAGS := $(addprefix -isystem,$(filter-out /usr/include,$(MPI_INCLUDE)))
 FILL_IN = sed -e 's|@PREFIX@|$(abspath $(PREFIX))|; s|@VERSION@|$(VERSION)|; s|@ABI_VERSION@|$(ABI_VERSION)|' \
 	-e 's|@MPICC@|$(MPICC_PATH)|; s|@SYSTEM_LIBS@|$(SYSTEM_LIBS)|'
 
-$(OBJECTS)/mpi_check.o: capi/mpi_check.c all
-	mkdir -p $(@D)
-	$(MPICC) -fPIC -O2 -Wall -Wextra -DWRAPPER='"$(MPICC_PATH)"' -c $< -o $@
+# The names that profilers wrap. Then the symbols that only one kind of MPI has, so that a program
+# of the other kind links, and gets the message of mpi_check.c.
+WEAK := ARMCI* armci_*
+WEAK += ompi_* OMPI_* MPIR_* MPI_*_c2f MPI_*_f2c MPI_UNWEIGHTED
 
 # One object that shows only the API, so that it links beside other Rust libraries and never
-# replaces a function of the program's or of libm. The names that profilers wrap are weak. So are
-# references to what only this MPI has, so that a link with another gets as far as mpi_check.c.
-# Rust's bitcode goes, since the plug-in of an older LLVM would make `ar` fail on it.
-$(OBJECTS)/%.o: $(OBJECTS)/%.exported $(OBJECTS)/mpi_check.o
+# replaces a function of the program's or of libm. Rust's bitcode goes, since the plug-in of an
+# older LLVM would make `ar` fail on it.
+$(OBJECTS)/%.o: $(OBJECTS)/%.exported all
+	$(MPICC) -fPIC -O2 -Wall -Wextra -DWRAPPER='"$(MPICC_PATH)"' -DLIBRARY_$* -c capi/mpi_check.c -o $(@D)/$*-check.o
 	sed 's/^/--require-defined=/' $< >$@.options
-	$(LD) -r --force-group-allocation @$@.options -o $@ $(filter %.o,$^) $(filter %.a,$^)
+	$(LD) -r --force-group-allocation @$@.options -o $@ $(@D)/$*-check.o $(filter %.o,$^) $(filter %.a,$^)
 	objcopy --keep-global-symbols $< -R .llvmbc -R .llvmcmd $@
-	objcopy --wildcard $(foreach name,ARMCI* armci_* ompi_* OMPI_* MPIR_* MPI_*_c2f MPI_*_f2c MPI_UNWEIGHTED,-W '$(name)') $@
+	objcopy --wildcard $(WEAK:%=-W '%') $@
 
 $(OBJECTS)/lib%.a: $(OBJECTS)/%.o
 	$(AR) rcs $@ $<

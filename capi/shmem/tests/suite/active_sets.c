@@ -22,7 +22,7 @@ static int start, size, place;
 
 #define TO_ALL(N, T, verb, formula) { \
     static T source, dest, work[SHMEM_REDUCE_MIN_WRKDATA_SIZE]; \
-    T a = 3, b = 3; \
+    __attribute__((unused)) T a = 3, b = 3; \
     for (int pe = 1; pe < size; pe++) b += 3, a = (formula); \
     source = 3 * (place + 1); \
     shmem_##N##_##verb##_to_all(&dest, &source, 1, SET, work, sync_words); \

@@ -1,0 +1,3 @@
+repo:
+  namespace: farspan
+  api: v2.0
