@@ -6,9 +6,10 @@
 //! modules, which are its parts and do not know of it. An error ends the job with a message.
 
 /// A [`farspan::Error::Invalid`] with a formatted message, which is made off the caller's fast path.
+/// The variant is made inline: otherwise the compiler could not tell the result from an `Ok`.
 macro_rules! invalid {
     ($($format:tt)*) => {
-        farspan::raw::cold(move || farspan::Error::Invalid(format!($($format)*)))
+        farspan::Error::Invalid(farspan::raw::cold(move || format!($($format)*)))
     };
 }
 

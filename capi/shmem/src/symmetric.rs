@@ -61,20 +61,12 @@ impl<'a> Location<'a> {
         (!self.region.starts.contains(&None)).then_some(name)
     }
 
-    /// Fails if the bytes from `below` it to `above` it are not all in one object of a pool.
+    /// Whether it is in a pool, and the bytes from `below` it to `above` it are not in one object.
     #[inline(always)]
-    pub fn check_object(self, below: usize, above: usize) -> Result<()> {
+    pub fn leaves_object(self, below: usize, above: usize) -> bool {
         let (first, end) = (self.offset.wrapping_sub(below), self.offset + above);
-        if first % GRANULE + below + above <= GRANULE {
-            return Ok(());
-        }
         let object = |at: usize| Some(self.region.objects.get(at / GRANULE)?.load(Relaxed));
-        match object(first) == object(end - 1) {
-            true => Ok(()),
-            false => Err(invalid!(
-                "the bytes are not all in one object of the symmetric heap"
-            )),
-        }
+        first % GRANULE + below + above > GRANULE && object(first) != object(end - 1)
     }
 
     /// Records that `bytes` of a pool, from here on, have become an object or ceased to be one.
@@ -86,12 +78,12 @@ impl<'a> Location<'a> {
     }
 }
 
-#[cold]
+#[inline(always)]
 fn different_executables(globals: &Allocation, pe: usize) -> Error {
-    let own = globals.own().world_rank();
     invalid!(
-        "PE {own} and PE {pe} run different executables, so their globals and statics are not \
-         symmetric: use the symmetric heap"
+        "PE {} and PE {pe} run different executables, so their globals and statics are not \
+         symmetric: use the symmetric heap",
+        globals.own().world_rank()
     )
 }
 
@@ -132,13 +124,13 @@ impl SymmetricMemory {
     }
 
     /// Fails unless `bytes` at `address` are symmetric.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, address: usize, bytes: usize) -> Result<()> {
         if bytes == 0 {
             return Ok(());
         }
         let location = self.locate(address)?;
-        if bytes > location.room || location.check_object(0, bytes).is_err() {
+        if bytes > location.room || location.leaves_object(0, bytes) {
             return Err(invalid!(
                 "{bytes} bytes at {address:#x} reach past the end of a symmetric object"
             ));
@@ -153,7 +145,7 @@ impl SymmetricMemory {
     }
 }
 
-#[cold]
+#[inline(always)]
 pub fn not_symmetric(address: usize) -> Error {
     invalid!(
         "the address {address:#x} is not symmetric: it is neither in the symmetric heap nor a \

@@ -65,11 +65,9 @@ impl Teams {
 /// The world's number for `pe` of the team of `context`.
 #[inline(always)]
 pub fn world_pe(context: &Context, pe: c_int) -> Result<usize> {
-    match context.world_rank(pe as usize) {
-        Ok(pe) => Ok(pe),
-        Err(_) => Err(invalid!(
-            "there is no PE {pe} in a team of {}",
-            context.size()
-        )),
+    let pes = context.size();
+    if pe as usize >= pes {
+        return Err(invalid!("there is no PE {pe} in a team of {pes}"));
     }
+    context.world_rank(pe as usize)
 }

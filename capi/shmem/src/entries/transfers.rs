@@ -78,14 +78,18 @@ impl Ends {
             Shape::Strided(plan) => (plan.dst_reach().below, plan.dst_reach().above),
             _ => (0, shape.bytes()),
         };
-        location.check_object(below, above).map_err(refused)?;
-        if let Shape::Contiguous(bytes @ 1..=BATCHED_BYTES) = shape
-            && (mode == Mode::Blocking && !is_get && signal.is_none())
+        if location.leaves_object(below, above) {
+            return Err(refused(invalid!(
+                "the bytes are not all in one object of the symmetric heap"
+            )));
+        }
+        if (mode == Mode::Blocking && !is_get && signal.is_none())
             && entry.is_batching()
+            && let Shape::Contiguous(bytes @ 1..=BATCHED_BYTES) = shape
             && location.pointer_on(pe).is_none()
         {
             // SAFETY: the local side is the source, of `bytes`, and valid during the call.
-            return unsafe { batch(entry, action, place, local, bytes) };
+            return unsafe { batch(entry, action, location.on(pe)?, local, bytes) };
         }
         raw::submit(&entry.context, transfer, mode).map(drop)
     }
@@ -95,7 +99,7 @@ impl Ends {
 ///
 /// # Safety
 /// `source` is valid for `bytes` during the call.
-#[inline(never)]
+#[cold]
 unsafe fn batch(
     entry: &ContextEntry,
     action: Action,
@@ -122,7 +126,7 @@ unsafe fn batch(
     Ok(())
 }
 
-#[cold]
+#[inline(always)]
 fn refused(bytes: usize, address: usize, pe: c_int, error: Error) -> Error {
     invalid!("{bytes} bytes at {address:#x} on PE {pe}: {error}")
 }

@@ -40,6 +40,7 @@ macro_rules! with_type {
 }
 
 /// Returns the world, whose default context the waits move along.
+#[inline(always)]
 fn check_words(call: &Call, words: *const u8, count: usize) -> Result<&'static Team> {
     let (library, bytes) = (Library::get()?, call.bytes());
     library.memory.check(words.addr(), call.size_of(count)?)?;
@@ -49,7 +50,7 @@ fn check_words(call: &Call, words: *const u8, count: usize) -> Result<&'static T
     Ok(library.world())
 }
 
-#[inline]
+#[inline(always)]
 fn condition<T: Integer>(
     call: &Call,
     words: *const u8,
