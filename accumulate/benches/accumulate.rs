@@ -39,9 +39,9 @@ fn time(calls: u32, work: &impl Fn()) -> f64 {
         timer!(avx2, "avx2,f16c");
         timer!(avx512, "avx512f,avx512bw,avx512dq,avx512vl");
         match instruction_set() {
-            // SAFETY: the crate found these features.
+            // SAFETY: the crate found these AVX-512 features.
             "avx512" => return unsafe { avx512(calls, work) },
-            // SAFETY: likewise.
+            // SAFETY: the crate found AVX2 and F16C.
             "avx2" => return unsafe { avx2(calls, work) },
             _ => {}
         }

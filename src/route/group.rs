@@ -16,7 +16,7 @@ pub(crate) struct Member {
 
 // SAFETY: a `RankBlock` is made of atomics.
 unsafe impl Send for Member {}
-// SAFETY: as above.
+// SAFETY: a shared member gives only shared access to those atomics.
 unsafe impl Sync for Member {}
 
 impl Member {

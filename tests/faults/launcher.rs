@@ -126,7 +126,7 @@ fn interrupt(mut job: Job) {
         unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
         Ok(())
     };
-    // SAFETY: as above.
+    // SAFETY: `heed` calls only `signal`, which is async-signal-safe.
     unsafe { std::os::unix::process::CommandExt::pre_exec(&mut job.command, heed) };
     leaves_nothing(job, |launcher| kill_process_group(launcher, Signal::INT));
 }

@@ -16,12 +16,12 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Allocation) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
+        // SAFETY: the trait gives `alloc` a layout that is not empty.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, memory: *mut u8, layout: Allocation) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `alloc` took `memory` from `System`, with this layout.
         unsafe { System.dealloc(memory, layout) }
     }
 }
