@@ -1,5 +1,5 @@
 //! Put, get and accumulate on the shared-memory and TCP routes, beside a plain loop in the same
-//! run; then how the rate grows with threads, and what a huge transfer needs in buffers.
+//! run; permuted axes beside a transposition by hand; then how the rate grows with threads, and what a huge transfer needs in buffers.
 //!
 //! `cargo bench --bench routes [-- FILTER]`. Rank 0 acts on rank 1, and writes include a fence.
 
@@ -127,6 +127,44 @@ fn shapes(world: &Team, filter: &str) -> Result<()> {
     world.barrier()
 }
 
+/// A 30⁴ tile whose axes lie in another order at the target, beside transposing it first by hand.
+fn permuted(world: &Team) -> Result<()> {
+    const N: usize = 30;
+    const LEN: usize = N.pow(4);
+    let window = world.allocate::<f64>(world.rank() * LEN)?;
+    let (tile, mut transposed) = (vec![1.0; LEN], vec![0.0; LEN]);
+    let orders = [[3, 2, 1, 0], [0, 1, 3, 2], [2, 3, 0, 1], [1, 0, 2, 3]];
+    for order in orders.into_iter().filter(|_| world.rank() == 0) {
+        // The target's axis `k` is the tile's axis `order[k]`.
+        let (mut strides, steps) = ([0; 4], order.map(|axis| N.pow(3 - axis as u32)));
+        (0..4).for_each(|k| strides[order[k]] = N.pow(3 - k as u32) as isize);
+        let layout = Layout::new(0, [N; 4], strides)?;
+        let (remote, whole) = (window.at(1, &layout)?, window.at(1, ..)?);
+        for operation in [Operation::Put, Operation::Accumulate] {
+            let write = |remote, values: &[f64]| {
+                match operation {
+                    Operation::Put => world.put(remote, values),
+                    _ => world.accumulate(remote, 2.0, values),
+                }?;
+                world.fence(1)
+            };
+            let ours = time(|| write(remote, &tile))?;
+            let by_hand = time(|| {
+                for (at, row) in transposed.chunks_exact_mut(N).enumerate() {
+                    let first = at / N / N * steps[0] + at / N % N * steps[1] + at % N * steps[2];
+                    let from = tile[first..].iter().step_by(steps[3]);
+                    row.iter_mut().zip(from).for_each(|(to, from)| *to = *from);
+                }
+                write(whole, &transposed)
+            })?;
+            let route = world.explain(operation, remote, &tile)?.route;
+            let (case, ratio) = (format!("{operation:?} {order:?}"), ours / by_hand);
+            println!("{route:8}{case:28}{ours:14.1} ns {ratio:10.2} x transposing by hand");
+        }
+    }
+    world.barrier()
+}
+
 /// Rank 1 sleeps in the barrier, so both cores are free for rank 0's threads.
 fn threads(world: &Team) -> Result<()> {
     const ROUNDS: usize = 5_000_000;
@@ -199,6 +237,10 @@ fn main() -> Result<()> {
     let two_nodes = one_node.clone().ranks_per_node(1).rdma(Rdma::Off);
     one_node.clone().run(|world| shapes(world, &filter))?;
     two_nodes.clone().run(|world| shapes(world, &filter))?;
+    if "permuted".contains(&filter) {
+        one_node.clone().run(permuted)?;
+        two_nodes.clone().run(permuted)?;
+    }
     if "threads".contains(&filter) {
         one_node.run(threads)?;
     }

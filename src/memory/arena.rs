@@ -32,6 +32,8 @@ use crate::{Error, Result};
 
 /// Ranks take the arena in multiples of this, and divide it further on their own.
 pub(super) const CHUNK_BYTES: usize = 2 << 20;
+/// `libc` has this constant only for glibc.
+const MADV_COLLAPSE: libc::c_int = 25;
 /// The most allocations alive on a node, counting each rank's part as one.
 const MAX_SLOTS: usize = 1 << 22;
 
@@ -363,27 +365,30 @@ impl Arena {
 
     /// Backs `range` with pages now, near the calling core, so that touching it cannot fail.
     pub(super) fn commit(&self, range: Range<usize>) -> io::Result<()> {
-        // A signal undoes a whole call, so a profiler's timer could starve one long call.
-        const STEP: usize = 4 << 20;
-        for start in range.clone().step_by(STEP) {
-            let bytes = STEP.min(range.end - start);
-            let allocate = || {
-                fs::fallocate(
-                    &self.file,
-                    FallocateFlags::empty(),
-                    start as u64,
-                    bytes as u64,
-                )
-            };
-            rustix::io::retry_on_intr(allocate)?;
-            // SAFETY: this advice changes no data. It only saves a fault for each page.
-            let _ = unsafe {
-                mm::madvise(
-                    self.base.add(start).cast(),
-                    bytes,
-                    Advice::LinuxPopulateWrite,
-                )
-            };
+        let allocate = |start: usize, bytes: usize| {
+            let flags = FallocateFlags::empty();
+            rustix::io::retry_on_intr(|| {
+                fs::fallocate(&self.file, flags, start as u64, bytes as u64)
+            })
+        };
+        let advise = |start: usize, bytes: usize, advice| {
+            // SAFETY: the range is mapped, and neither advice below changes any data.
+            unsafe { libc::madvise(self.base.add(start).cast(), bytes, advice) == 0 }
+        };
+        let (mut start, mut has_huge_pages) = (range.start, true);
+        // A chunk at a time: a signal undoes a whole call, so a profiler's timer could starve a long one.
+        while start < range.end {
+            let bytes = (CHUNK_BYTES - start % CHUNK_BYTES).min(range.end - start);
+            if bytes == CHUNK_BYTES && has_huge_pages {
+                // Most systems give shared memory no huge pages unasked. This asks for one, which
+                // Linux 6.1 and later grant if the chunk has a page. A refusal is slow, so one is enough.
+                allocate(start, 1)?;
+                has_huge_pages = advise(start, bytes, MADV_COLLAPSE);
+            }
+            allocate(start, bytes)?;
+            // This only saves a fault for each page.
+            advise(start, bytes, libc::MADV_POPULATE_WRITE);
+            start += bytes;
         }
         Ok(())
     }

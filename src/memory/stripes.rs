@@ -1,6 +1,7 @@
 //! Accumulating under striped locks, so that every element's update is atomic while updates of
 //! distant ranges run side by side.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use farspan_accumulate::Update;
@@ -15,6 +16,8 @@ const LIST_STRIPES: usize = 32;
 /// The most address range that strided rows hold at once. Taking a lock waits for all earlier
 /// stores, so a hold should cover a stripe's worth of data, even where rows have gaps.
 const HOLD_BYTES: usize = 8 * STRIPE_BYTES;
+/// The buffer in which a transposed source is put in the destination's order, a tile at a time.
+const TILE_BYTES: usize = 32 << 10;
 
 /// How many pieces of `bytes`, `stride` apart, one hold covers.
 fn pieces_in_a_hold(bytes: usize, stride: isize) -> usize {
@@ -123,6 +126,40 @@ impl<'a> Updater<'a> {
     /// # Safety
     /// Each row of `plan` is whole elements, readable from `src` and in the arena from `dst`.
     pub(crate) unsafe fn plan(&mut self, plan: &Plan, src: *const u8, dst: *mut u8) {
+        let may_reorder = || plan.sides_are_apart(src, dst) && plan.dst_is_disjoint();
+        // In the destination's order, a lock serves many rows and the kernels get long ones.
+        let sorted = plan.sorted_by(|level| level.dst_stride);
+        let plan = sorted.as_ref().filter(|_| may_reorder()).unwrap_or(plan);
+        // SAFETY: these are the same rows, in another order only where that changes nothing.
+        unsafe {
+            match plan.transposed_level() {
+                Some(across) if plan.bytes() > TILE_BYTES / 8 && may_reorder() => {
+                    self.tiles(plan, across, src, dst);
+                }
+                _ => self.rows_in_order(plan, src, dst),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`plan`](Self::plan), and the rows are shorter than `TILE_BYTES`.
+    #[inline(never)]
+    unsafe fn tiles(&mut self, plan: &Plan, across: usize, src: *const u8, dst: *mut u8) {
+        let mut buffer = MaybeUninit::<[u128; TILE_BYTES / 16]>::uninit();
+        let packed = buffer.as_mut_ptr().cast();
+        plan.for_each_tile(across, TILE_BYTES, |tile, from, to| {
+            // SAFETY: a tile is some of the plan's rows, and its packed form fits the buffer.
+            unsafe {
+                farspan_strided::copy(&tile.packing(), src.offset(from), packed);
+                self.rows_in_order(&tile.unpacking(), packed, dst.offset(to));
+            }
+            self.release();
+        });
+    }
+
+    /// # Safety
+    /// As for [`plan`](Self::plan).
+    unsafe fn rows_in_order(&mut self, plan: &Plan, src: *const u8, dst: *mut u8) {
         let [inner, outer, ..] = plan.levels() else {
             // SAFETY: a block is made of the plan's rows, which are valid.
             return plan.for_each_block(|block| unsafe { self.block(&block, src, dst) });

@@ -7,6 +7,7 @@
 //! |---|---|
 //! | `jobs.rs` | Jobs that start and end in separate calls, and a library's one instance |
 //! | `windows.rs`, `address_map.rs` | Windows of bytes, and finding one by an address in it |
+//! | `page_cache.rs` | Short transfers on this node that skip the search for their window |
 //! | `operations.rs` | Starting an operation, and waiting for its ticket or for a word |
 //! | `owning.rs` | Requests that own their buffers, and guards that own their mutexes |
 //! | `host.rs` | What the command asks about this machine |
@@ -18,6 +19,7 @@ mod host;
 mod jobs;
 mod operations;
 mod owning;
+mod page_cache;
 mod windows;
 
 pub use address_map::{AddressMap, HINT_BYTES, Mapping};
@@ -27,6 +29,7 @@ pub use host::*;
 pub use jobs::*;
 pub use operations::*;
 pub use owning::*;
+pub use page_cache::PageCache;
 pub use windows::*;
 
 pub use crate::access::{Allocation, WordLock};

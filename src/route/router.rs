@@ -45,7 +45,7 @@ impl Router {
 
     /// Whether an operation on `target` can skip the counters, the observer and `admit`.
     #[inline(always)]
-    fn is_plain(&self, target: &Target) -> bool {
+    pub(crate) fn is_plain(&self, target: &Target) -> bool {
         target.arena.addr() == self.arena && !self.runtime.takes_detour()
     }
 
@@ -118,6 +118,12 @@ impl Router {
         // A signal is an atomic, which only a CPU does, so it follows a direct put through the server.
         let trailing = signal.take_if(|_| lane.is_direct());
         let (ticket, number) = match transfer.shape {
+            // The target has no time to spare for a transposition, so the origin does it.
+            Shape::Strided(plan) if let Some(sorted) = transfer.in_remote_order(plan) => {
+                let shape = Shape::of(&sorted);
+                let sorted = Transfer { shape, ..*transfer };
+                issue(lane, &mut [Request::transfer(&sorted, 0..1, signal)])
+            }
             Shape::Vector(list) if list.bytes() > 0 => {
                 issue(lane, &mut Request::batches(transfer, list.count(), signal))
             }

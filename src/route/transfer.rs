@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 use farspan_accumulate::Update;
-use farspan_strided::{LayoutError, Reach};
+use farspan_strided::{LayoutError, Plan, Reach};
 
 use super::Shape;
 use super::group::Member;
@@ -237,6 +237,14 @@ impl<'a, 'local> Transfer<'a, 'local> {
             shape: self.shape,
             signal: self.signal,
             borrow: PhantomData,
+        }
+    }
+
+    /// The rows of `plan`, its shape, in the order of the remote side, if that is another and better.
+    pub(super) fn in_remote_order(&self, plan: &Plan) -> Option<Plan> {
+        match self.action {
+            Action::Get => plan.sorted_by(|level| level.src_stride),
+            _ => plan.sorted_by(|level| level.dst_stride),
         }
     }
 

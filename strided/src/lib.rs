@@ -29,6 +29,7 @@ mod kernels;
 mod layout;
 mod levels;
 mod normalize;
+mod permuted;
 mod plan;
 mod reach;
 mod vector;

@@ -42,6 +42,19 @@ fn random_layout(rng: &mut Rng, shape: &[usize]) -> Layout {
     }
 }
 
+/// Axes that are nested in any order, some of them reversed or repeated.
+fn permuted_layout(rng: &mut Rng, shape: &[usize]) -> Layout {
+    let (mut order, mut strides) = (Vec::from_iter(0..shape.len()), vec![0; shape.len()]);
+    rng.shuffle(&mut order);
+    let (mut packed, mut offset) = (1, 0);
+    for axis in order {
+        strides[axis] = rng.choice([0, -1, -1, 1, 1, 1, 1, 1, 1, 1]).unwrap() * packed as isize;
+        offset += (shape[axis] - 1) * (-strides[axis]).max(0) as usize;
+        packed *= shape[axis];
+    }
+    Layout::new(offset, shape, strides).unwrap()
+}
+
 /// One rank's window and what it should hold.
 struct Check<'a, T> {
     world: &'a Team,
@@ -135,6 +148,21 @@ impl<'a, T: Element> Check<'a, T> {
         Ok(())
     }
 
+    fn permutations(mut self) -> Result<()> {
+        for _ in 0..24 {
+            let mut shape = vec![1; self.rng.usize(2..=5)];
+            while shape.iter().product::<usize>() < LEN / 2 {
+                let axis = self.rng.usize(..shape.len());
+                shape[axis] += 1;
+            }
+            shape[0] = LEN / shape[1..].iter().product::<usize>();
+            let [far, near] = [(); 2].map(|()| permuted_layout(&mut self.rng, &shape));
+            let pairs = elements(&far).into_iter().zip(elements(&near));
+            self.operate((&far).into(), (&near).into(), pairs)?;
+        }
+        Ok(())
+    }
+
     fn lists(mut self) -> Result<()> {
         // Past 4096 pieces, or 4096 bytes a piece, a list becomes several requests.
         for (count, len) in [
@@ -196,6 +224,11 @@ fn words(world: &Team) -> Result<Check<'_, i64>> {
 pub fn random_layouts_match_the_model(world: &Team) -> Result<()> {
     bytes(world)?.layouts()?;
     words(world)?.layouts()
+}
+
+pub fn permuted_axes_match_the_model(world: &Team) -> Result<()> {
+    bytes(world)?.permutations()?;
+    words(world)?.permutations()
 }
 
 pub fn random_lists_match_the_model(world: &Team) -> Result<()> {

@@ -22,6 +22,7 @@ fn main() -> std::process::ExitCode {
             &[1, 2, 3, 5],
             cases![
                 layouts::random_layouts_match_the_model,
+                layouts::permuted_axes_match_the_model,
                 layouts::random_lists_match_the_model,
                 layouts::transfers_longer_than_any_buffer_arrive,
                 layouts::explanations_give_route_and_shape,

@@ -12,23 +12,29 @@ use crate::library::Library;
 /// Exports each function under its own name, and under that name after `$prefix` for profilers.
 ///
 /// Its expression gives a `Result`, and may use `?`. An error or a panic ends the job. With
-/// `unsafe` before the prefix, the expressions may follow the arguments' raw pointers.
+/// `unsafe` before the prefix, the expressions may follow the arguments' raw pointers. A condition
+/// after `unless` is tried first, without the set-up that errors need: if it holds, the call is done.
 macro_rules! exports {
     (unsafe $prefix:literal: $(
-        fn $name:ident($($parameters:tt)*) $(-> $answer:ty)? = $body:expr;
+        fn $name:ident($($parameters:tt)*) $(-> $answer:ty)? = $body:expr $(, unless $done:expr)?;
     )*) => {
         exports! { $prefix: $(
             fn $name($($parameters)*) $(-> $answer)? = {
                 // SAFETY: each pointer is null, or has the extent and lifetime that the header asks for.
                 unsafe { $body }
-            };
+            } $(, unless {
+                // SAFETY: each pointer is null, or has the extent that the header asks for.
+                unsafe { $done }
+            })?;
         )* }
     };
     ($prefix:literal: $(
-        fn $name:ident($($argument:ident: $type:ty),* $(,)?) $(-> $answer:ty)? = $body:expr;
+        fn $name:ident($($argument:ident: $type:ty),* $(,)?) $(-> $answer:ty)?
+            = $body:expr $(, unless $done:expr)?;
     )*) => {$(
         #[allow(clippy::too_many_arguments, clippy::redundant_closure_call)]
         const _: () = {
+            $(#[inline(never)] #[doc = stringify!($done)])?
             unsafe extern "C" fn call($($argument: $type),*) $(-> $answer)? {
                 let attempt = move || -> farspan::Result<_> { $body };
                 let error = match std::panic::catch_unwind(std::panic::AssertUnwindSafe(attempt)) {
@@ -46,12 +52,14 @@ macro_rules! exports {
 
             #[unsafe(export_name = stringify!($name))]
             unsafe extern "C" fn public($($argument: $type),*) $(-> $answer)? {
+                $(if $done { return 0; })?
                 // SAFETY: `call` has the contract of this function, which is the header's.
                 unsafe { call($($argument),*) }
             }
 
             #[unsafe(export_name = concat!($prefix, stringify!($name)))]
             unsafe extern "C" fn profiled($($argument: $type),*) $(-> $answer)? {
+                $(if $done { return 0; })?
                 // SAFETY: `call` has the contract of this function, which is the header's.
                 unsafe { call($($argument),*) }
             }

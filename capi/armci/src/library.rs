@@ -8,7 +8,7 @@ use farspan::{Options, Result, Team};
 
 use crate::argument;
 use crate::group::Groups;
-use crate::memory::Memory;
+use crate::memory::{Memory, PAGES};
 use crate::mutex::Locks;
 use crate::notify::Notifications;
 
@@ -77,6 +77,7 @@ impl Library {
     /// Collective. Undoes up to `count` initializations.
     pub fn finalize(count: usize) -> Result<()> {
         LIBRARY.finalize(count, |library| {
+            PAGES.clear();
             // Other ranks may be waiting for a mutex that this one never unlocked.
             library.locks.clear();
             library.job.finish()?;

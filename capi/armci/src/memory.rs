@@ -5,12 +5,16 @@ use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
 
 use farspan::raw::{
-    self, AddressMap, Allocation, Contents, Mapping, PartAddresses, Place, Target, lock,
+    self, AddressMap, Allocation, Contents, Mapping, PageCache, PartAddresses, Place, Target, lock,
 };
 use farspan::{Op, Result, Team};
 
 use crate::argument::{self, Address};
 use crate::group::Group;
+
+// SAFETY: `Memory::free` forgets each part that has been addressed, and finalizing clears all. A
+// program neither frees what it is using, nor makes any call beside `ARMCI_Finalize`.
+pub static PAGES: PageCache = unsafe { PageCache::new() };
 
 /// What one collective call allocated.
 pub struct Block {
@@ -191,6 +195,7 @@ impl Memory {
         for &rank in &blocks.mapped {
             if let Some(mapping) = self.mapping(&block, rank) {
                 self.maps[rank].remove(mapping.start);
+                PAGES.forget(block.part(mapping.member));
             }
         }
         drop(blocks);

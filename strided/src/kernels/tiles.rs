@@ -22,7 +22,7 @@ impl<'a> Tiles<'a> {
         let [inner, outer @ ..] = plan.levels() else {
             return None;
         };
-        if plan.row_bytes() >= CACHE_LINE || inner.count < 4 * TILE_ROWS {
+        if plan.row_bytes() >= CACHE_LINE || inner.count < 2 * TILE_ROWS {
             return None;
         }
         let fills_in = |inner: isize, outer: isize| {
@@ -33,10 +33,7 @@ impl<'a> Tiles<'a> {
                 && (fills_in(inner.src_stride, level.src_stride)
                     || fills_in(inner.dst_stride, level.dst_stride))
         })?;
-        let (read, written) = (plan.src_reach(), plan.dst_reach());
-        let apart = src.addr() + read.above <= dst.addr() - written.below
-            || dst.addr() + written.above <= src.addr() - read.below;
-        (apart && plan.dst_is_disjoint()).then_some(Self { plan, across })
+        (plan.sides_are_apart(src, dst) && plan.dst_is_disjoint()).then_some(Self { plan, across })
     }
 
     /// Calls `f` with the blocks that make up the tiles.

@@ -189,7 +189,7 @@ fn kernels_match_the_model() {
 
         let range = case.range(rng);
         let (mut dst, mut packed) = (before.clone(), vec![7; range.len() + 128]);
-        // SAFETY: as above, and `packed` holds the range.
+        // SAFETY: the buffers cover every offset of the model, and `packed` holds the range.
         unsafe {
             pack(
                 &case.plan,
@@ -216,7 +216,7 @@ fn kernels_match_the_model() {
 fn transpositions_give_the_result_of_rows_in_order() {
     for_seeds(400, |rng| {
         let row_bytes = rng.choice([1, 4, 8, 8, 12, 16]).unwrap();
-        let mut counts = [32..45, 8..20, 1..3, 1..3].map(|counts| rng.usize(counts));
+        let mut counts = [16..45, 8..20, 1..3, 1..3].map(|counts| rng.usize(counts));
         rng.shuffle(&mut counts[1..]);
         // Each side nests the levels in an order of its own, and some sides overlap themselves.
         let [src, dst] = [(); 2].map(|()| {
@@ -251,6 +251,48 @@ fn transpositions_give_the_result_of_rows_in_order() {
         // SAFETY: `copy_within` has checked the same rows.
         unsafe { copy(&plan, base.add(from), base.add(to)) };
         assert!(actual == expected);
+    });
+}
+
+#[test]
+fn sorted_plans_and_tiles_have_the_same_bytes() {
+    fn pairs(plan: &Plan, from: isize, to: isize) -> Vec<(isize, isize)> {
+        let (src, dst) = bytes_of(plan.walk(0..plan.bytes()));
+        let pairs = src.into_iter().zip(dst);
+        pairs.map(|(src, dst)| (src + from, dst + to)).collect()
+    }
+    for_seeds(60, |rng| {
+        let row_bytes = rng.choice([1, 8, 12]).unwrap();
+        let counts = [(); 3].map(|()| rng.usize(2..18));
+        let [src, dst] = [(); 2].map(|()| {
+            let (mut order, mut strides, mut stride) = ([0, 1, 2], [0; 3], row_bytes as isize);
+            rng.shuffle(&mut order);
+            for dim in order {
+                strides[dim] = if rng.u8(..4) == 0 { -stride } else { stride };
+                stride *= counts[dim] as isize + 1;
+            }
+            strides
+        });
+        let levels = (0..3).map(|dim| level(counts[dim], src[dim], dst[dim]));
+        let plan = Plan::new(row_bytes, levels).unwrap();
+        let sorted = plan.sorted_by(|level| level.dst_stride);
+        assert!(sorted.iter().all(|sorted| {
+            (sorted.levels()).is_sorted_by_key(|level| level.dst_stride.unsigned_abs())
+        }));
+        let (sorted, most) = (sorted.unwrap_or(plan.clone()), rng.usize(1..3000));
+        let mut tiled = Vec::new();
+        sorted.for_each_tile(
+            rng.usize(..sorted.levels().len()),
+            most,
+            |tile, from, to| {
+                assert!(tile.bytes() <= most.max(sorted.row_bytes()));
+                tiled.extend(pairs(tile, from, to));
+            },
+        );
+        let mut whole = pairs(&plan, 0, 0);
+        tiled.sort_unstable();
+        whole.sort_unstable();
+        assert!(tiled == whole);
     });
 }
 

@@ -11,6 +11,7 @@ use farspan::{Atomic, Complex32, Complex64, Element, Result};
 use crate::argument::{self, Address};
 use crate::handle::{Blocking, Completion, Copied, Handle};
 use crate::library::Library;
+use crate::memory::PAGES;
 use crate::strided::Rows;
 use crate::vector::{self, Run, Segments};
 
@@ -86,7 +87,14 @@ unsafe fn start(
     let remote = match signal {
         _ if shape.bytes() != 0 => {
             argument::not_null("the local buffer", local)?;
-            library.memory.place(remote, target)?
+            let part = library.memory.part(remote.addr(), target)?;
+            if matches!(
+                (action, shape),
+                (Action::Put | Action::Get, Shape::Contiguous(_))
+            ) {
+                PAGES.remember(library.team(), part.target, remote.addr(), shape.bytes());
+            }
+            part.target.at(remote.addr() - part.start)
         }
         Some(signal) => signal.word,
         None => return library.rank(target).map(drop),
@@ -135,9 +143,11 @@ fn get_value<T: Element>(src: Address, target: c_int) -> Result<T> {
 
 exports! { unsafe "P":
     fn ARMCI_Put(src: Address, dst: Address, bytes: c_int, target: c_int) -> c_int
-        = contiguous(Action::Put, Ends { src, dst, target }, bytes, Blocking);
+        = contiguous(Action::Put, Ends { src, dst, target }, bytes, Blocking),
+        unless PAGES.put(src, dst, bytes as usize, target as usize);
     fn ARMCI_Get(src: Address, dst: Address, bytes: c_int, target: c_int) -> c_int
-        = contiguous(Action::Get, Ends { src, dst, target }, bytes, Blocking);
+        = contiguous(Action::Get, Ends { src, dst, target }, bytes, Blocking),
+        unless PAGES.get(src, dst, bytes as usize, target as usize);
     fn ARMCI_Acc(
         datatype: c_int, scale: Address, src: Address, dst: Address, bytes: c_int, target: c_int,
     ) -> c_int = {
@@ -146,9 +156,11 @@ exports! { unsafe "P":
     };
 
     fn ARMCI_NbPut(src: Address, dst: Address, bytes: c_int, target: c_int, handle: Handle) -> c_int
-        = contiguous(Action::Put, Ends { src, dst, target }, bytes, handle);
+        = contiguous(Action::Put, Ends { src, dst, target }, bytes, handle),
+        unless PAGES.put(src, dst, bytes as usize, target as usize);
     fn ARMCI_NbGet(src: Address, dst: Address, bytes: c_int, target: c_int, handle: Handle) -> c_int
-        = contiguous(Action::Get, Ends { src, dst, target }, bytes, handle);
+        = contiguous(Action::Get, Ends { src, dst, target }, bytes, handle),
+        unless PAGES.get(src, dst, bytes as usize, target as usize);
     fn ARMCI_NbAcc(
         datatype: c_int, scale: Address, src: Address, dst: Address, bytes: c_int, target: c_int,
         handle: Handle,
