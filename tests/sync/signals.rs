@@ -63,6 +63,8 @@ pub fn a_small_signalled_write_is_one_message(world: &Team) -> Result<()> {
             &|| world.scope(|scope| scope.put_signal(to, &values, word, signal).map(drop)),
         ];
         for write in writes {
+            // An endpoint that is full of earlier writes would send this one later.
+            world.fence(next)?;
             let before = world.stats();
             write()?;
             let after = world.stats();

@@ -139,14 +139,15 @@ fn connections_stay_apart(ring: Ring, transport: &dyn Transport) -> io::Result<(
     };
     let target = || {
         let ends = (0..4).map(|_| End::accept(ring, transport));
-        let (mut ends, mut numbers) = (ends.collect::<io::Result<Vec<End>>>()?, Vec::new());
-        for end in &mut ends {
-            let bytes = end.receive(300)?;
-            assert_eq!(bytes, [bytes[0]; 300]);
-            numbers.push(bytes[0]);
-        }
-        numbers.sort_unstable();
-        assert_eq!(numbers, [0, 1, 2, 3]);
+        let mut ends = ends.collect::<io::Result<Vec<End>>>()?;
+        // A flush may last until the peer reads, so all four are read at the same time.
+        let mut received: Vec<_> = std::thread::scope(|scope| {
+            let readers = ends.iter_mut().map(|end| scope.spawn(|| end.receive(300)));
+            let readers = Vec::from_iter(readers).into_iter();
+            (readers.map(|it| it.join().expect("a reader"))).collect::<io::Result<_>>()
+        })?;
+        received.sort_unstable();
+        assert_eq!(received, [0, 1, 2, 3].map(|number| [number; 300]));
         Ok(ends)
     };
     both(origin, target).map(|_ends| ring.barrier())
