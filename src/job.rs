@@ -89,7 +89,11 @@ impl Job {
 
     /// Collective over the ranks of `bootstrap`, which the caller has brought together in its own
     /// way.
-    pub fn start_with(options: Options, bootstrap: Arc<dyn Boot>) -> Result<Self> {
+    ///
+    /// # Safety
+    /// `bootstrap` reports its rank and size truly, and gathers the bytes unchanged. They say where
+    /// each rank's memory is.
+    pub unsafe fn start_with(options: Options, bootstrap: Arc<dyn Boot>) -> Result<Self> {
         options.check()?;
         let (rank, size) = (bootstrap.rank(), bootstrap.size());
         if rank >= size {

@@ -70,7 +70,9 @@ fn own_bootstrap() -> farspan::Result<()> {
         rank,
         round: AtomicUsize::new(0),
     };
-    let job = farspan::raw::Job::start_with(farspan::Options::from_env()?, Arc::new(files))?;
+    let options = farspan::Options::from_env()?;
+    // SAFETY: the files hold each rank's bytes as it wrote them.
+    let job = unsafe { farspan::raw::Job::start_with(options, Arc::new(files)) }?;
     let world = job.world();
     let counter = world.allocate::<u64>(1)?;
     world.fetch_add(counter.at(2, 0)?, 1)?;

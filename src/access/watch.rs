@@ -93,12 +93,20 @@ impl Context {
         &self,
         wakeup: Wakeup,
         what: &dyn Fn() -> String,
-        ready: impl FnMut() -> bool,
+        mut ready: impl FnMut() -> bool,
     ) -> Result<()> {
-        self.runtime().check_running()?;
+        let (runtime, mut outcome) = (self.runtime(), Ok(()));
+        runtime.check_running()?;
         // What this rank waits for may be the answer to a write that is still held back.
         self.router.flush()?;
-        self.runtime().waiter.until(wakeup, what, ready)
+        // Another thread may end the job meanwhile.
+        runtime.waiter.until(wakeup, what, || {
+            ready() || {
+                outcome = runtime.check_running();
+                outcome.is_err()
+            }
+        })?;
+        outcome
     }
 
     /// [`wait_local`](Self::wait_local) for words of the program's.

@@ -31,7 +31,10 @@ pub unsafe fn start_sharing_globals(
 /// Collective over `world_ranks` alone, which are distinct and include the caller. Their team.
 ///
 /// They meet through `all_gather`, which fills its second argument with every member's first.
-pub fn assemble(
+///
+/// # Safety
+/// `all_gather` delivers those bytes unchanged. They say where each member's memory is.
+pub unsafe fn assemble(
     context: &Context,
     world_ranks: &[usize],
     all_gather: impl FnOnce(&[u8], &mut [u8]) -> Result<()>,

@@ -41,7 +41,7 @@ pub use crate::memory::{AtomicKind, AtomicOp, Contents, FreeList, keep_forks_pri
 pub use crate::progress::set_interrupt_check;
 pub use crate::route::{Action, Mode, Place, Rmw, Shape, SignalOp, Target, Ticket, Transfer};
 pub use crate::team::SubsetTeams;
-pub use crate::team::untyped::{Operand, all_reduce, prefix_sum};
+pub use crate::team::untyped::{ForeignKernel, Operand, all_reduce, prefix_sum};
 
 /// Calls `run` out of line, so that building an error does not weigh on the caller's fast path.
 #[cold]

@@ -216,7 +216,8 @@ impl Network {
             let due: Vec<_> = wakers.extract_if(.., is_due).collect();
             peer.wakers = wakers;
             drop(peer);
-            due.into_iter().for_each(|(_, waker)| waker.wake());
+            // This wakes them, now that the peer is unlocked.
+            drop(due);
             self.arena.block(self.local_index).doorbell.ring();
         }
         outcome

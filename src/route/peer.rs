@@ -39,13 +39,25 @@ struct Queue {
     completion: Completion,
 }
 
+/// A waker of the program's, which is woken when it is dropped.
+pub(super) struct TaskWaker(Waker);
+
+impl Drop for TaskWaker {
+    /// This runs inside some other operation's wait. Unwinding from there would free buffers that
+    /// its requests still use, so a panic ends the process, after the hook has printed it.
+    fn drop(&mut self) {
+        let waker = std::mem::replace(&mut self.0, Waker::noop().clone());
+        std::panic::catch_unwind(|| waker.wake()).unwrap_or_else(|_| std::process::abort());
+    }
+}
+
 pub(super) struct Peer {
     node: usize,
     issued: u64,
     queues: [Queue; LANES],
     /// Counts the steps in which something moved.
     pub(super) moves: u64,
-    pub(super) wakers: Vec<(Goal, Waker)>,
+    pub(super) wakers: Vec<(Goal, TaskWaker)>,
     /// Why the node cannot be reached. Requests may have been lost, so this never clears.
     pub(super) failure: Option<String>,
 }
@@ -118,9 +130,9 @@ impl Peer {
         if !self
             .wakers
             .iter()
-            .any(|known| known.0 == *goal && known.1.will_wake(waker))
+            .any(|known| known.0 == *goal && known.1.0.will_wake(waker))
         {
-            self.wakers.push((*goal, waker.clone()));
+            self.wakers.push((*goal, TaskWaker(waker.clone())));
         }
     }
 

@@ -1,5 +1,8 @@
 //! Threads and child processes that get in the library's way.
 
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{self, Wake};
 use std::time::Duration;
 
 use farspan::{Options, Result};
@@ -23,6 +26,9 @@ pub fn checks() -> Vec<Check> {
             &["tcp"],
             wait_any,
         ),
+        Check::new("threads::waker_that_panics", 2, &["tcp"], waker_panics)
+            .with("FARSPAN_SERVER_DELAY", "0.05")
+            .judged_by(|job| job.run().assert_failed(&["in a waker", "rank 0"])),
         Check::new("forked_child", 2, &["tcp"], forked_child),
     ]
 }
@@ -96,6 +102,27 @@ fn wait_any() {
                 .into_iter()
                 .try_for_each(|thread| thread.join().unwrap())
         })
+    });
+}
+
+/// The panic must not unwind out of the get whose wait runs the waker, even if that is caught.
+fn waker_panics() {
+    struct Panics;
+    impl Wake for Panics {
+        fn wake(self: Arc<Self>) {
+            panic!("in a waker");
+        }
+    }
+    check::run(|world| {
+        let (window, waker) = (world.allocate::<u8>(8)?, Arc::new(Panics).into());
+        if world.rank() == 0 {
+            let mut handle = world.start_get(window.at(1, ..)?, vec![0; 8])?;
+            let polled = Pin::new(&mut handle).poll(&mut task::Context::from_waker(&waker));
+            assert!(polled.is_pending());
+            let get = || world.get_value(window.at(1, 0)?);
+            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(get));
+        }
+        world.barrier()
     });
 }
 

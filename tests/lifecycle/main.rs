@@ -11,7 +11,7 @@ use support::{Suite, assert_world};
 
 /// A later `run` rejoins the same processes, and what outlives a job refuses to work.
 fn runs_repeat() {
-    let (window, world, processes) = farspan::run(|world| {
+    let (mut window, world, processes) = farspan::run(|world| {
         assert_world(world);
         Ok((
             world.allocate::<u8>(8)?,
@@ -23,6 +23,8 @@ fn runs_repeat() {
     let last = window.at(world.size() - 1, 0).unwrap();
     assert!(matches!(world.put_value(last, 1), Err(Error::Ended)));
     assert!(matches!(world.barrier(), Err(Error::Ended)));
+    let lent = world.with_local(&mut window, |_| ());
+    assert!(matches!(lent, Err(Error::Ended)));
     let again = farspan::run(|next| {
         for rank in 0..next.size() {
             let old = window.at(rank, 0)?;
@@ -46,6 +48,18 @@ fn runs_repeat() {
     assert_eq!(again, processes);
 }
 
+fn the_end_of_the_job_ends_a_wait() {
+    let waiting = farspan::run(|world| {
+        assert_world(world);
+        let (window, world) = (world.allocate::<u8>(1)?, world.clone());
+        let waiting = std::thread::spawn(move || world.wait_until(&window, 0, Compare::Eq, 1));
+        std::thread::sleep(Duration::from_millis(20));
+        Ok(waiting)
+    });
+    let outcome = waiting.unwrap().join().unwrap();
+    assert!(matches!(outcome, Err(Error::Ended)), "{outcome:?}");
+}
+
 /// Rank 1 does `fault` while the others wait for it.
 fn with_fault(options: Options, fault: fn() -> farspan::Result<()>) {
     let main = |world: &farspan::Team| {
@@ -66,6 +80,7 @@ fn settings() -> Options {
 fn main() -> std::process::ExitCode {
     let suites = [
         Suite::program("runs_repeat", &[1, 3], runs_repeat),
+        Suite::program("wait_at_the_end", &[3], the_end_of_the_job_ends_a_wait),
         Suite::program("panic", &[3], || {
             with_fault(settings(), || panic!("oh dear"))
         })

@@ -144,7 +144,8 @@ pub fn broadcast_in_run(
     if members.contains(&(group.team()?.rank() as c_int)) {
         let comm = groups.factory.include(&ranks)?;
         comm.broadcast(data)?;
-        comm.free()?;
+        // SAFETY: this is the only copy of a handle that was made above.
+        unsafe { comm.free() }?;
     }
     Ok(())
 }

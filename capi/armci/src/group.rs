@@ -164,7 +164,8 @@ impl Group {
     }
 
     fn free_comm(&self) -> Result<()> {
-        (self.membership.as_ref()).map_or(Ok(()), |membership| membership.comm.free())
+        // SAFETY: the group has left the table, so no later call finds its communicator.
+        (self.membership.as_ref()).map_or(Ok(()), |membership| unsafe { membership.comm.free() })
     }
 }
 
@@ -233,7 +234,8 @@ impl Groups {
             .iter()
             .map(|&rank| rank as usize)
             .collect();
-        let team = raw::assemble(world, &ranks, |mine, all| comm.all_gather(mine, all))?;
+        // SAFETY: MPI delivers the bytes unchanged, and `comm` has these ranks in this order.
+        let team = unsafe { raw::assemble(world, &ranks, |mine, all| comm.all_gather(mine, all)) }?;
         self.register(Group::joined(team, comm, self.domains)?, handle)
     }
 
@@ -274,6 +276,7 @@ impl Groups {
     pub fn free_all(&self) -> Result<()> {
         let live = std::mem::take(&mut *lock(&self.live));
         live.values().try_for_each(|group| group.free_comm())?;
-        self.factory.free()
+        // SAFETY: this is the last step of `ARMCI_Finalize`, which then drops the handle.
+        unsafe { self.factory.free() }
     }
 }

@@ -23,6 +23,9 @@ static _Thread_local int is_expected;
     X(ARMCI_Put, (local, remote, BYTES + 1, target), "bytes=4097") \
     X(ARMCI_Put, (local, remote - 1, 8, target), "out of bounds") \
     X(ARMCI_Put, (local, freed, 8, target), "no live allocation of rank 1") \
+    X(ARMCI_Put, (local, remote, 8, me), "no live allocation of rank 0") \
+    X(ARMCI_NbPut, (local, remote + BYTES - 7, 8, target, NULL), "bounds") \
+    X(ARMCI_Get, (remote, NULL, 8, target), "null") \
     X(ARMCI_Put, (local, remote, 8, ranks), "no rank 2 among 2") \
     X(ARMCI_Put, (local, remote, -8, target), "bytes is -8") \
     X(ARMCI_Put, (NULL, remote, 8, target), "null") \
@@ -127,6 +130,8 @@ int main(int argc, char **argv) {
     memset(local, 2, sizeof local);
     ARMCI_Barrier();
 
+    /* A page that a short transfer has used takes a faster path, which has to check as much. */
+    ARMCI_GetValueInt(remote, target);
     if (me == 0) make_bad_calls();
 
     ARMCI_Barrier();

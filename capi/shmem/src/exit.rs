@@ -1,6 +1,6 @@
 //! `shmem_global_exit`, which lets the PEs that are waiting in the library flush their C streams.
 
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -27,9 +27,11 @@ impl GlobalExit {
         })
     }
 
-    /// Waiting threads call this now and then.
+    /// Waiting threads call this at the start, and then now and then.
+    #[inline]
     pub fn flush_if_asked(&self) {
-        if raw::own_word(&self.words, ASKED).swap(0, SeqCst) != 0 {
+        let asked = raw::own_word(&self.words, ASKED);
+        if asked.load(Relaxed) != 0 && asked.swap(0, SeqCst) != 0 {
             self.flush();
         }
     }

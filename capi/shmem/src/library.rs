@@ -44,6 +44,13 @@ impl Library {
         Self::running().ok_or_else(|| invalid!("called before shmem_init or after shmem_finalize"))
     }
 
+    /// [`get`](Self::get) for a routine that waits. Short waits never reach the interrupt check,
+    /// and a PE that makes one after another must still hear of a global exit.
+    #[inline(always)]
+    pub fn before_wait() -> Result<&'static Self> {
+        Self::get().inspect(|library| library.global_exit.flush_if_asked())
+    }
+
     #[inline(always)]
     pub fn world(&self) -> &Team {
         self.job.world()

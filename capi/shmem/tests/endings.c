@@ -120,6 +120,7 @@ int main(int count, char **arguments) {
         CASE("flush-barrier") shmem_barrier_all();
         CASE("flush-wait") shmem_long_wait_until(&global, SHMEM_CMP_EQ, 1);
         CASE("flush-lock") shmem_set_lock(&lock);
+        CASE("flush-short-waits") for (;;) shmem_long_wait_until(&global, SHMEM_CMP_EQ, 0);
         CASE("flush-computing") for (;;) sleep(1);
     }
     CASE("early-handler") exit(0);

@@ -152,7 +152,7 @@ fn timed<R>(what: &(dyn Fn() -> String + Sync), call: impl FnOnce() -> R) -> R {
 /// level allows to call. Lengths fit an `int`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(transparent)]
-pub struct Comm(pub ffi::MPI_Comm);
+pub struct Comm(pub(crate) ffi::MPI_Comm);
 
 // SAFETY: the handle is a plain value that MPI accepts from any thread of the process.
 unsafe impl Send for Comm {}
@@ -221,8 +221,11 @@ impl Comm {
         Ok(new)
     }
 
-    /// Collective. No copy of the handle may be used afterwards.
-    pub fn free(mut self) -> Result<()> {
+    /// Collective.
+    ///
+    /// # Safety
+    /// The library made this communicator, and no copy of the handle is used afterwards.
+    pub unsafe fn free(mut self) -> Result<()> {
         // SAFETY: the communicator is live.
         let free = || unsafe { call!(MPI_Comm_free(&mut self.0)) };
         Ok(timed(&|| "MPI_Comm_free".into(), free)?)

@@ -2,8 +2,8 @@
 
 mod calls;
 
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
+use std::sync::{Mutex, PoisonError, RwLock, TryLockError};
 use std::time::Duration;
 
 pub(crate) use calls::check;
@@ -86,12 +86,21 @@ pub struct Mpi {
     rank: usize,
     size: usize,
     thread_level: Threading,
-    left: AtomicBool,
+    /// Whoever uses `comm` holds this for reading, so that `leave` cannot free it meanwhile.
+    has_left: RwLock<bool>,
 }
 
 impl Mpi {
     /// Joins `MPI_COMM_WORLD`, initializing MPI unless the program has.
     pub(super) fn world(timeout: Option<Duration>) -> Result<Self> {
+        // The ranks could pair their threads' jobs in different ways.
+        static STARTING: Mutex<()> = Mutex::new(());
+        let only_thread = STARTING.try_lock();
+        if let Err(TryLockError::WouldBlock) = only_thread {
+            let cause =
+                "`run` cannot be called by two threads at once, as the default test harness does";
+            return Err(Error::Start(cause.to_owned()));
+        }
         timed(timeout, || {
             let (initializes, comm) = (initialize()?, running_world()?);
             if let Some(rank) = vote(false)? {
@@ -126,7 +135,7 @@ impl Mpi {
             rank: comm.rank()?,
             size: comm.size()?,
             thread_level: calls::thread_level()?,
-            left: AtomicBool::new(false),
+            has_left: RwLock::new(false),
         })
     }
 
@@ -135,8 +144,10 @@ impl Mpi {
         (self.thread_level == Threading::Multiple).then_some(self.comm.0)
     }
 
-    fn is_usable(&self) -> bool {
-        !self.left.load(Ordering::Acquire) && calls::is_running()
+    /// Runs `call`, unless the communicator has been freed or MPI finalized.
+    fn if_usable<R>(&self, call: impl FnOnce() -> R) -> Option<R> {
+        let has_left = self.has_left.read().unwrap_or_else(PoisonError::into_inner);
+        (!*has_left && calls::is_running()).then(call)
     }
 
     /// Calls into MPI if the thread level lets this thread do so without the program's knowledge.
@@ -182,10 +193,8 @@ impl Boot for Mpi {
     }
 
     fn all_gather(&self, mine: &[u8], all: &mut [u8]) -> Result<()> {
-        if !self.is_usable() {
-            return Err(Error::invalid("MPI was finalized before the job had ended"));
-        }
-        self.comm.all_gather(mine, all)
+        self.if_usable(|| self.comm.all_gather(mine, all))
+            .unwrap_or_else(|| Err(Error::invalid("MPI was finalized before the job had ended")))
     }
 
     fn abort_job(&self, status: i32) {
@@ -193,17 +202,19 @@ impl Boot for Mpi {
     }
 
     fn leave(&self) {
-        if self.is_usable() {
-            self.left.store(true, Ordering::Release);
-            self.abort_on_error(self.comm.free());
+        let mut has_left = self
+            .has_left
+            .write()
+            .unwrap_or_else(PoisonError::into_inner);
+        if !std::mem::replace(&mut *has_left, true) && calls::is_running() {
+            // SAFETY: the transports have stopped, and every other use first checks `has_left`.
+            self.abort_on_error(unsafe { self.comm.free() });
         }
         JOBS_RUNNING.fetch_sub(1, Ordering::AcqRel);
     }
 
     fn progress(&self) {
-        if self.is_usable() {
-            self.abort_on_error(self.progress_if_allowed());
-        }
+        self.if_usable(|| self.abort_on_error(self.progress_if_allowed()));
     }
 
     fn mpi(&self) -> Option<&Mpi> {

@@ -31,7 +31,7 @@ impl Team {
             Err(TryLockError::WouldBlock) => {
                 let report = format!(
                     "rank {} called {call} while another of its threads was in a collective of the \
-                     same team; give each thread a team of its own",
+                     same team; give each thread a team of its own, split before the threads start",
                     self.world_rank(self.rank())?
                 );
                 Err(self.shared.report(Misuse::TwoThreads, 0, report))
@@ -39,7 +39,8 @@ impl Team {
         }
     }
 
-    /// Waits for another thread's call instead. For barriers and splits, which carry no data.
+    /// Waits for another thread's call instead. For barriers, and for splits, whose colours may tell
+    /// the threads apart.
     #[inline]
     pub(in crate::team) fn begin_in_turn(&self, call: Call) -> Result<Collective<'_>> {
         self.runtime().check_running()?;

@@ -12,11 +12,22 @@ use crate::{Result, Team};
 pub enum Operand {
     /// Elements of a type of ours.
     Element(ElementType),
-    /// Elements whose size divides 64, and for which zeroed bytes are zero.
-    Foreign {
-        /// `(left, right, out, bytes)`, with the contract of `Reduction::combine`.
-        combine: unsafe fn(*const u8, *const u8, *mut u8, usize),
-    },
+    /// Elements of a type that only C has.
+    Foreign(ForeignKernel),
+}
+
+/// Combines elements whose size divides 64, and for which zeroed bytes are zero.
+#[derive(Clone, Copy)]
+pub struct ForeignKernel(Combiner);
+
+impl ForeignKernel {
+    /// The kernel `combine(left, right, out, bytes)`.
+    ///
+    /// # Safety
+    /// For any `bytes`, it only reads that many at `left` and `right`, and writes that many at `out`.
+    pub unsafe fn new(combine: unsafe fn(*const u8, *const u8, *mut u8, usize)) -> Self {
+        Self(Combiner::Foreign(combine))
+    }
 }
 
 impl Operand {
@@ -26,7 +37,7 @@ impl Operand {
                 let call = call.with_element(element).with_len(bytes / element.bytes());
                 Ok((call, combiner(call, op, element)?))
             }
-            Self::Foreign { combine } => Ok((call.with_len(bytes), Combiner::Foreign(combine))),
+            Self::Foreign(kernel) => Ok((call.with_len(bytes), kernel.0)),
         }
     }
 }

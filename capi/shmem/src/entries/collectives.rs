@@ -15,7 +15,7 @@ use crate::teams::{TeamHandle, world_pe};
 
 #[inline(always)]
 fn on_team(team: TeamHandle, run: impl FnOnce(&Team) -> Result<()>) -> Result<c_int> {
-    match Library::get()?.teams.get(team)? {
+    match Library::before_wait()?.teams.get(team)? {
         Some(entry) => run(&entry.team).map(|()| 0),
         None => Ok(FAILED),
     }
@@ -83,11 +83,12 @@ fn operand(call: &Call, op: Op) -> Operand {
         Op::Min => long_double!(farspan_shmem_long_double_min),
         _ => unreachable!("long double has no {op}"),
     };
-    Operand::Foreign { combine }
+    // SAFETY: each kernel touches just the whole elements within its `bytes`.
+    Operand::Foreign(unsafe { raw::ForeignKernel::new(combine) })
 }
 
 entries! {
-    fn barrier_all(call) = Library::get()?.world().barrier();
+    fn barrier_all(call) = Library::before_wait()?.world().barrier();
     fn team_sync(call, team: TeamHandle) -> c_int = on_team(team, Team::sync);
 }
 

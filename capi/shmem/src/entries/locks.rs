@@ -8,7 +8,7 @@ use farspan::raw::WordLock;
 use crate::library::Library;
 
 fn with_lock<T>(word: usize, run: impl FnOnce(&WordLock) -> Result<T>) -> Result<T> {
-    let library = Library::get()?;
+    let library = Library::before_wait()?;
     let (world, location) = (library.world(), library.memory.locate(word)?);
     // The queues of an array of locks are spread over the PEs.
     let home = location.offset / size_of::<c_long>() % world.size();

@@ -42,7 +42,7 @@ macro_rules! with_type {
 /// Returns the world, whose default context the waits move along.
 #[inline(always)]
 fn check_words(call: &Call, words: *const u8, count: usize) -> Result<&'static Team> {
-    let (library, bytes) = (Library::get()?, call.bytes());
+    let (library, bytes) = (Library::before_wait()?, call.bytes());
     library.memory.check(words.addr(), call.size_of(count)?)?;
     if words.addr() & (bytes - 1) != 0 {
         return Err(invalid!("{words:p} is not aligned to {bytes} bytes"));
