@@ -115,9 +115,8 @@ impl Engine {
         drop(deferred);
         tokens.sort_unstable();
         tokens.dedup();
-        tokens
-            .drain(..)
-            .fold(false, |worked, token| self.poll_handler(token) || worked)
+        let worked = tokens.drain(..).filter(|&token| self.poll_handler(token));
+        worked.count() > 0
     }
 
     fn poll_handler(&self, token: u64) -> bool {

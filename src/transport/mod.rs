@@ -135,7 +135,9 @@ pub(crate) trait Transport: Send + Sync {
 }
 
 /// Connections that have come in on another thread, with their ranks, until they are accepted.
-struct Backlog<T>(Mutex<(VecDeque<(usize, T)>, Option<Waker>)>);
+struct Backlog<T>(Mutex<(Connections<T>, Option<Waker>)>);
+
+type Connections<T> = VecDeque<(usize, T)>;
 
 impl<T> Backlog<T> {
     fn new() -> Arc<Self> {

@@ -198,10 +198,10 @@ fn closed_streams() {
         is_over.store(true, Ordering::Relaxed);
         (outcome, watcher.join().unwrap())
     });
-    // SAFETY: both numbers are closed or hold a placeholder, which nothing owns.
-    saved
-        .iter()
-        .for_each(|&(stream, copy)| _ = unsafe { libc::dup2(copy, stream) });
+    for &(stream, copy) in &saved {
+        // SAFETY: the stream's number is closed or holds a placeholder, which nothing owns.
+        unsafe { libc::dup2(copy, stream) };
+    }
     ["npy", "json"]
         .into_iter()
         .for_each(|kind| _ = std::fs::remove_file(file(kind)));

@@ -16,7 +16,6 @@ pub(super) fn run(ring: Ring, transport: &dyn Transport, arena: &Arc<Arena>) -> 
     let mut heap = Heap::new(arena.clone(), 0, ring.boot.size());
     let mut allocate = || {
         heap.allocate(LEN, Contents::Zero, 1)
-            .ok()
             .expect("memory")
             .key
     };
