@@ -72,6 +72,13 @@ pub enum Error {
     /// An argument that is wrong in a way that no other variant describes.
     #[error("{0}")]
     Invalid(String),
+    /// A matrix that has no inverse, or none that its precision can tell. Every member gets it.
+    #[error("singular matrix: {0}")]
+    Singular(String),
+    /// A matrix that must be positive definite and is not, or not within its precision. Every
+    /// member gets it.
+    #[error("the matrix is not positive definite: {0}")]
+    Indefinite(String),
     /// The members of a team did not make the same collective call, or two threads of one member
     /// made calls at once. Every member gets it, and the team's later collectives may too.
     #[error("collective mismatch: {0}")]

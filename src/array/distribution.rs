@@ -202,7 +202,7 @@ fn or_default<V: Copy + Default>(
 
 /// Gives each prime factor of `ranks`, largest first, to the axis whose parts are then longest.
 /// Ties go to the earlier axis, which keeps rows whole.
-fn choose_parts(lengths: &[usize], ranks: usize) -> Axes<usize> {
+pub(super) fn choose_parts(lengths: &[usize], ranks: usize) -> Axes<usize> {
     let (mut factors, mut rest) = (Vec::new(), ranks);
     for factor in 2..=ranks {
         while rest.is_multiple_of(factor) {

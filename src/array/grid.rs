@@ -5,7 +5,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::invalid;
-use super::pieces::AxisSpan;
+use super::tiles::Indices;
 use crate::Result;
 
 pub(super) const MAX_AXES: usize = 7;
@@ -68,6 +68,7 @@ impl Cut {
                     first,
                     block,
                     cycle,
+                    skip: 0,
                     len: len / cycle * block + (len % cycle).saturating_sub(first).min(block),
                 }
             }
@@ -94,74 +95,6 @@ impl Cut {
     }
 }
 
-/// `len` indices of an axis: `block` in a row from `first`, and again every `cycle`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Indices {
-    pub(super) first: usize,
-    pub(super) len: usize,
-    block: usize,
-    cycle: usize,
-}
-
-impl Indices {
-    /// Blocks up to this long are cheaper to fetch as a few long strides than one by one.
-    const SHORT_BLOCK: usize = 4;
-
-    pub(super) fn range(range: Range<usize>) -> Self {
-        Self {
-            first: range.start,
-            len: range.len(),
-            block: range.len().max(1),
-            cycle: range.len().max(1),
-        }
-    }
-
-    pub(super) fn at(self, local: usize) -> usize {
-        self.first + local / self.block * self.cycle + local % self.block
-    }
-
-    /// The runs of neighbouring indices among the `local` ones.
-    pub(super) fn runs(self, local: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-        let mut next = local.start;
-        std::iter::from_fn(move || {
-            let start = (next < local.end).then_some(next)?;
-            next = local.end.min((start / self.block + 1) * self.block);
-            Some(self.at(start)..self.at(next - 1) + 1)
-        })
-    }
-
-    /// Covers the `local` indices with spans, for a buffer that holds them `stride` apart.
-    pub(super) fn for_each_span(
-        self,
-        local: Range<usize>,
-        stride: isize,
-        mut each: impl FnMut(AxisSpan),
-    ) {
-        if self.block <= Self::SHORT_BLOCK && self.block * self.block < local.len() {
-            return (0..self.block).for_each(|phase| {
-                each(AxisSpan {
-                    start: self.at(local.start + phase),
-                    step: self.cycle,
-                    count: (local.len() - phase).div_ceil(self.block),
-                    offset: phase as isize * stride,
-                    stride: self.block as isize * stride,
-                });
-            });
-        }
-        let mut offset = 0;
-        for run in self.runs(local) {
-            each(AxisSpan {
-                start: run.start,
-                step: 1,
-                count: run.len(),
-                offset,
-                stride,
-            });
-            offset += run.len() as isize * stride;
-        }
-    }
-}
-
 /// A distribution, applied to a shape.
 pub(super) struct Grid {
     pub(super) shape: Axes<usize>,
@@ -181,14 +114,16 @@ impl Grid {
         self.cuts[axis].indices(part).len + 2 * self.ghosts[axis]
     }
 
+    /// The part of each axis that `rank` takes, unless it is left over.
+    pub(super) fn parts_of(&self, rank: usize) -> Option<Axes<usize>> {
+        let parts: Axes<usize> = self.cuts.iter().map(Cut::parts).collect();
+        (rank < parts.iter().product()).then(|| nth_index(&parts, rank))
+    }
+
     pub(super) fn share(&self, rank: usize) -> Share {
         let mut axes = Axes::from_elem(Indices::range(0..0), self.cuts.len());
-        if rank < self.cuts.iter().map(Cut::parts).product() {
-            let mut rest = rank;
-            for (indices, cut) in axes.iter_mut().zip(&self.cuts).rev() {
-                *indices = cut.indices(rest % cut.parts());
-                rest /= cut.parts();
-            }
+        for (axis, &part) in self.parts_of(rank).iter().flatten().enumerate() {
+            axes[axis] = self.cuts[axis].indices(part);
         }
         Share {
             shape: axes.iter().map(|indices| indices.len).collect(),
@@ -249,7 +184,7 @@ impl Share {
     /// # Panics
     /// If the array has no such axis.
     pub fn ranges(&self, axis: usize) -> impl Iterator<Item = Range<usize>> + use<> {
-        self.axes[axis].runs(0..self.shape[axis])
+        self.axes[axis].runs()
     }
 
     /// The shape of its storage.
@@ -261,19 +196,6 @@ impl Share {
     pub(super) fn strides(&self) -> Axes<isize> {
         row_major(&self.padded())
     }
-
-    /// Where the first element of `tile`, in local indices, lies in its storage.
-    pub(super) fn position(&self, tile: &[Range<usize>]) -> usize {
-        let axes = tile.iter().zip(&self.ghosts).zip(self.padded());
-        axes.fold(0, |position, ((range, ghosts), padded)| {
-            position * padded + range.start + ghosts
-        })
-    }
-
-    /// All of it, as a tile.
-    pub(super) fn whole(&self) -> Axes<Range<usize>> {
-        self.shape.iter().map(|&len| 0..len).collect()
-    }
 }
 
 pub(super) fn row_major(shape: &[usize]) -> Axes<isize> {
@@ -284,8 +206,13 @@ pub(super) fn row_major(shape: &[usize]) -> Axes<isize> {
     strides
 }
 
-pub(super) fn lengths(tile: &[Range<usize>]) -> Axes<usize> {
-    tile.iter().map(Range::len).collect()
+/// The index of `shape` that has this `number` in row-major order.
+pub(super) fn nth_index(shape: &[usize], mut number: usize) -> Axes<usize> {
+    let mut index = Axes::from(shape);
+    for at in index.iter_mut().rev() {
+        (*at, number) = (number % *at, number / *at);
+    }
+    index
 }
 
 /// Visits every index of `shape` in row-major order.
@@ -307,24 +234,4 @@ pub(super) fn for_each_index(
         index[axis] += 1;
         index[axis + 1..].fill(0);
     }
-}
-
-/// Covers `shape` with tiles of at most `most` elements, each a run of the row-major order.
-pub(super) fn for_each_tile(
-    shape: &[usize],
-    most: usize,
-    each: &mut dyn FnMut(&[Range<usize>]) -> Result<()>,
-) -> Result<()> {
-    let (mut sides, mut room) = (Axes::from(shape), most);
-    for side in sides.iter_mut().rev() {
-        *side = room.min(*side).max(1);
-        room /= *side;
-    }
-    let axes = || shape.iter().zip(&sides);
-    let counts: Axes<usize> = axes().map(|(len, side)| len.div_ceil(*side)).collect();
-    for_each_index(&counts, |index| {
-        let range =
-            |((&len, side), at): ((&usize, &usize), &usize)| at * side..len.min((at + 1) * side);
-        each(&axes().zip(index).map(range).collect::<Axes<_>>())
-    })
 }

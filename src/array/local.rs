@@ -13,7 +13,7 @@ use crate::{Element, Result};
 
 /// This rank's share of an array, while no rank can reach it: see [`GlobalArray::with_local`].
 pub struct Local<'a, T, D> {
-    pub(super) storage: &'a Storage<T>,
+    storage: &'a Storage<T>,
     share: Share,
     /// The ghost updates so far.
     round: u64,
@@ -86,7 +86,7 @@ impl<T: Element> Storage<T> {
 
     /// Collective. Runs `body` while every member has borrowed the array mutably, and none has an
     /// operation under way on it. Only methods that take `&mut self` may make that `call`.
-    pub(super) fn exclusively<D, R>(
+    fn exclusively<D, R>(
         &mut self,
         call: Call,
         body: impl FnOnce(&mut Local<T, D>) -> Result<R>,
@@ -118,8 +118,24 @@ impl<T: Element, D: Dimension> GlobalArray<T, D> {
     /// use other arrays, and call collectives. It sees all earlier operations of all members, and
     /// their later ones see what it wrote. A panic in it ends the job.
     pub fn with_local<R>(&mut self, body: impl FnOnce(&mut Local<T, D>) -> Result<R>) -> Result<R> {
-        let call = self.storage.call("with_local", []);
+        let call = self.storage.call("with_local");
         self.storage.exclusively(call, body)
+    }
+
+    /// Collective. Lends `body` this rank's own elements to read, without a copy.
+    ///
+    /// The members meet before and after `body`, as in [`with_local`](Self::with_local), but the
+    /// array stays shared: `body` may get any patch of it, and use it as an operand. Meanwhile a
+    /// put, accumulate, scatter or increment of it, on any thread, is an error.
+    pub fn with_local_view<R>(&self, body: impl FnOnce(ArrayView<T, D>) -> Result<R>) -> Result<R> {
+        let storage = &self.storage;
+        let _loan = storage.loans.start_loan();
+        self.team()
+            .exclusively(storage.call("with_local_view"), || {
+                // SAFETY: only this method makes that call, so every member refuses new writes until
+                // all have met again, and their earlier ones completed before the first meeting.
+                body(unsafe { storage.interior(&storage.own()).deref_into_view() })
+            })?
     }
 
     /// This rank's own elements, for programs that keep ranks apart themselves. Not collective.

@@ -1,7 +1,9 @@
 //! Dense arrays that are spread over a team, in the manner of Global Arrays.
 //!
 //! Any rank gets, puts and accumulates any patch of a [`GlobalArray`], without the owners' help.
-//! Patches are written with [`s!`], and their data are [`ndarray`] arrays and views.
+//! Patches are written with [`s!`], and their data are [`ndarray`] arrays and views. A [`Patch`]
+//! or [`PatchMut`] makes one an operand of the collective operations: arithmetic, reductions, tensor
+//! contractions and solvers.
 //!
 //! ```no_run
 //! use farspan::array::{GlobalArray, s};
@@ -18,31 +20,46 @@
 //! # Ok::<(), farspan::Error>(())
 //! ```
 
+mod contract;
 mod distribution;
+mod elementwise;
+mod float;
 mod ghosts;
 mod grid;
 mod indexed;
+mod loans;
 mod local;
-mod matmul;
+mod mapping;
+mod matrix;
 mod npy;
 mod patch;
+mod periodic;
 mod pieces;
+mod reduce;
+mod rows;
+mod slices;
+mod solve;
+mod tiles;
 mod transfer;
 mod whole;
 
 use std::marker::PhantomData;
 
 pub use distribution::Distribution;
+pub use float::Float;
 use ghosts::GhostExchange;
 use grid::Grid;
 pub use grid::Share;
+use loans::Loans;
 pub use local::Local;
-pub use matmul::Float;
 /// The crate whose arrays and views hold local data.
 pub use ndarray;
-use ndarray::{Dimension, IntoDimension, SliceArg};
+use ndarray::{Dimension, IntoDimension, IxDyn, SliceArg};
 #[doc(no_inline)]
 pub use ndarray::{Order, s};
+pub use npy::NpyFile;
+pub use patch::{Patch, PatchMut};
+pub use reduce::Norm;
 pub use transfer::PendingPatch;
 
 use crate::team::{Call, Collective};
@@ -65,10 +82,12 @@ pub struct GlobalArray<T, D> {
 /// An array without its dimension type, so that most code is compiled once for each element type.
 struct Storage<T> {
     team: Team,
+    distribution: Distribution,
     grid: Grid,
     /// Each rank's share, with its ghost cells, in row-major order.
     window: Window<T>,
     exchange: Option<GhostExchange>,
+    loans: Loans,
 }
 
 impl<T: Element> Storage<T> {
@@ -87,6 +106,8 @@ impl<T: Element> Storage<T> {
         Ok(Self {
             exchange: exchange.transpose()?,
             team: team.clone(),
+            distribution: distribution.clone(),
+            loans: Loans::default(),
             grid,
             window,
         })
@@ -96,10 +117,9 @@ impl<T: Element> Storage<T> {
         self.grid.share(self.team.rank())
     }
 
-    /// The identity of the collective method `name` of this array, which also reads `others`.
-    fn call<const N: usize>(&self, name: &str, others: [&Self; N]) -> Call {
-        let others = others.map(|other| &other.window.allocation);
-        Call::on(name, &self.window.allocation, &others)
+    /// The identity of the collective method `name` of this array.
+    fn call(&self, name: &str) -> Call {
+        Call::on(name, &self.window.allocation, &[])
     }
 }
 
@@ -121,6 +141,20 @@ impl<T: Element, D: Dimension> GlobalArray<T, D> {
         Storage::new(&mut team.begin(call)?, shape.slice(), distribution).map(Self::wrap)
     }
 
+    /// Collective. An array of zeros with the team, shape and distribution of this one.
+    pub fn zeros_like(&self) -> Result<Self> {
+        Self::distributed(
+            self.team(),
+            dimension::<D>(self.shape()),
+            self.distribution(),
+        )
+    }
+
+    /// The same array, with a number of axes that is checked at run time. Not collective.
+    pub fn into_dyn(self) -> GlobalArray<T, IxDyn> {
+        GlobalArray::wrap(self.storage)
+    }
+
     fn wrap(storage: Storage<T>) -> Self {
         Self {
             storage,
@@ -138,6 +172,11 @@ impl<T: Element, D: Dimension> GlobalArray<T, D> {
         &self.storage.grid.shape
     }
 
+    /// The distribution that it was made with.
+    pub fn distribution(&self) -> &Distribution {
+        &self.storage.distribution
+    }
+
     /// The elements that `rank` owns. Not collective.
     pub fn share(&self, rank: usize) -> Result<Share> {
         self.team().world_rank(rank)?;
@@ -151,7 +190,7 @@ impl<T: Element, D: Dimension> GlobalArray<T, D> {
 
     /// The ranks that own elements of `patch`, ascending. Not collective.
     pub fn owners(&self, patch: impl SliceArg<D>) -> Result<Vec<usize>> {
-        patch::owners(&self.storage.grid, patch.as_ref())
+        slices::owners(&self.storage.grid, patch.as_ref())
     }
 }
 

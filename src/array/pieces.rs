@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::grid::{Cut, Grid, Indices, MAX_AXES, for_each_index};
+use super::grid::{Cut, Grid, MAX_AXES, for_each_index};
 use crate::{Layout, Result};
 
 /// The dimensions of a [`Layout`]. A run that repeats takes two.
@@ -92,21 +92,6 @@ impl<'a> Pieces<'a> {
         self.cut(axis, span, done..span.count, Repetition::default());
     }
 
-    /// Adds a `tile` of the given indices of each axis, for a view of its shape.
-    pub(super) fn add_tile(
-        &mut self,
-        axes: &[Indices],
-        tile: &[Range<usize>],
-        view_shape: &[usize],
-        view_strides: &[isize],
-    ) {
-        assert!(tile.iter().map(Range::len).eq(view_shape.iter().copied()));
-        for (axis, indices) in axes.iter().enumerate() {
-            let local = tile[axis].clone();
-            indices.for_each_span(local, view_strides[axis], |span| self.add(axis, span));
-        }
-    }
-
     fn cut(&mut self, axis: usize, span: AxisSpan, mut steps: Range<usize>, outer: Repetition) {
         while !steps.is_empty() {
             let place = self.grid.cuts[axis].place(span.start + steps.start * span.step);
@@ -183,6 +168,6 @@ impl<'a> Pieces<'a> {
     }
 }
 
-fn gcd(a: usize, b: usize) -> usize {
+pub(super) fn gcd(a: usize, b: usize) -> usize {
     if b == 0 { a } else { gcd(b, a % b) }
 }

@@ -1,30 +1,33 @@
 //! Get, put and accumulate of patches, blocking or not.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use ndarray::{ArrayView, ArrayViewMut, Dimension, SliceArg, SliceInfoElem};
 use smallvec::SmallVec;
 
-use super::grid::Indices;
+use super::mapping::Mapping;
 use super::pieces::Pieces;
-use super::{GlobalArray, Storage, dimension, patch};
+use super::tiles::Indices;
+use super::{GlobalArray, Storage, dimension, slices};
 use crate::{Element, Error, Pending, Result, Scope, Strided};
 
 #[derive(Clone, Copy)]
-enum PatchAction<T> {
+pub(super) enum PatchAction<T> {
     Get,
     Put,
     Accumulate(T),
 }
 
 /// The transfers of one patch.
-type PendingPieces<'scope> = SmallVec<[Pending<'scope, ()>; 4]>;
+pub(super) type PendingPieces<'scope> = SmallVec<[Pending<'scope, ()>; 4]>;
 
-/// A non-blocking operation on a patch, and the view that it has borrowed. Dropping it is
+/// A non-blocking operation on a patch or an index list, and the view that it has borrowed. Dropping it is
 /// harmless: the scope completes the operation.
 pub struct PendingPatch<'scope, V> {
-    pending: PendingPieces<'scope>,
-    view: V,
+    pub(super) pending: PendingPieces<'scope>,
+    /// Hidden from the compiler's aliasing rules while the route writes through it.
+    pub(super) view: MaybeUninit<V>,
 }
 
 impl<V> PendingPatch<'_, V> {
@@ -38,7 +41,8 @@ impl<V> PendingPatch<'_, V> {
     /// Waits until the view is reusable, which for a get means filled, and hands it back.
     pub fn wait(self) -> Result<V> {
         self.pending.into_iter().try_for_each(Pending::wait)?;
-        Ok(self.view)
+        // SAFETY: it was initialized when the operation started, which is now done with it.
+        Ok(unsafe { self.view.assume_init() })
     }
 }
 
@@ -56,8 +60,10 @@ type ViewParts<'a, T> = (*const T, &'a [usize], &'a [isize]);
 #[derive(Clone, Copy)]
 pub(super) enum Selected<'a> {
     Patch(&'a [SliceInfoElem]),
-    /// Some indices of each axis, and the range of each of these lists that is wanted.
-    Tile(&'a [Indices], &'a [Range<usize>]),
+    /// A range of each axis, which wraps round at its ends.
+    Periodic(&'a [Range<isize>]),
+    /// Some indices of each axis of a patch, at most one if the axis runs along a diagonal.
+    Tile(&'a Mapping, &'a [Indices]),
 }
 
 impl<T: Element> Storage<T> {
@@ -66,7 +72,7 @@ impl<T: Element> Storage<T> {
     /// # Safety
     /// The view is borrowed, mutably for a get, until the call returns and, with a scope, until the
     /// pieces have been waited for or the scope ends.
-    unsafe fn transfer<'scope>(
+    pub(super) unsafe fn transfer<'scope>(
         &self,
         scope: Option<&'scope Scope<'_>>,
         action: PatchAction<T>,
@@ -76,8 +82,13 @@ impl<T: Element> Storage<T> {
         let (team, mut pieces) = (&self.team, Pieces::new(&self.grid));
         match selected {
             Selected::Patch(patch) => pieces.add_patch(patch, shape, strides)?,
-            Selected::Tile(axes, tile) => pieces.add_tile(axes, tile, shape, strides),
+            Selected::Periodic(ranges) => pieces.add_periodic(ranges, shape, strides)?,
+            Selected::Tile(mapping, tile) => pieces.add_tile(mapping, tile, strides),
         }
+        let _writing = match action {
+            PatchAction::Get => None,
+            _ => Some(self.loans.start_write()?),
+        };
         // The elements of the view that a piece moves, borrowed as the view is.
         macro_rules! local {
             ($piece:ident, $reference:ty) => {{
@@ -127,17 +138,18 @@ impl<T: Element> Storage<T> {
         Ok(PendingPieces::default())
     }
 
-    fn write<'scope, 'env, E: Dimension>(
+    pub(super) fn write<'scope, 'env, E: Dimension>(
         &self,
         scope: Option<&'scope Scope<'env>>,
         scale: Option<T>,
-        patch: &[SliceInfoElem],
+        selected: Selected,
         view: ArrayView<'env, T, E>,
     ) -> Result<PendingPatch<'scope, ArrayView<'env, T, E>>> {
         let action = scale.map_or(PatchAction::Put, PatchAction::Accumulate);
         let parts = (view.as_ptr(), view.shape(), view.strides());
         // SAFETY: the view is only read, and is borrowed for the whole scope.
-        let pending = unsafe { self.transfer(scope, action, Selected::Patch(patch), parts) }?;
+        let pending = unsafe { self.transfer(scope, action, selected, parts) }?;
+        let view = MaybeUninit::new(view);
         Ok(PendingPatch { pending, view })
     }
 
@@ -151,8 +163,20 @@ impl<T: Element> Storage<T> {
         let parts = (view.as_mut_ptr().cast_const(), view.shape(), view.strides());
         // SAFETY: the view is borrowed for the whole scope, and only a wait hands it back sooner.
         let pending = unsafe { self.transfer(scope, PatchAction::Get, selected, parts) }?;
+        let view = MaybeUninit::new(view);
         Ok(PendingPatch { pending, view })
     }
+}
+
+/// A local array for a patch of this shape.
+pub(super) fn zeros<T: Element, D: Dimension>(shape: &[usize]) -> Result<ndarray::Array<T, D>> {
+    let len = (shape.iter()).fold(1, |len: usize, side| len.saturating_mul(*side));
+    let too_large = || {
+        let bytes = len.saturating_mul(size_of::<T>());
+        Error::OutOfMemory(format!("a patch of shape {shape:?} takes {bytes} bytes"))
+    };
+    let values = bytemuck::try_zeroed_vec(len).map_err(|()| too_large())?;
+    ndarray::Array::from_shape_vec(dimension::<D>(shape), values).map_err(|_| too_large())
 }
 
 /// # Patches
@@ -166,14 +190,7 @@ impl<T: Element> Storage<T> {
 impl<T: Element, D: Dimension> GlobalArray<T, D> {
     /// A copy of `patch`.
     pub fn get<P: SliceArg<D>>(&self, patch: P) -> Result<ndarray::Array<T, P::OutDim>> {
-        let shape = patch::shape(&self.storage.grid, patch.as_ref())?;
-        let len = shape.iter().product();
-        let values = bytemuck::try_zeroed_vec(len).map_err(|()| {
-            let bytes = len * size_of::<T>();
-            Error::OutOfMemory(format!("a patch of shape {shape:?} takes {bytes} bytes"))
-        })?;
-        let mut copy = ndarray::Array::from_shape_vec(dimension::<P::OutDim>(&shape), values)
-            .expect("the length is that of the shape");
+        let mut copy = zeros(&slices::shape(&self.storage.grid, patch.as_ref())?)?;
         self.get_into(patch, &mut copy).map(|()| copy)
     }
 
@@ -198,7 +215,7 @@ impl<T: Element, D: Dimension> GlobalArray<T, D> {
         patch: P,
         from: impl Into<ArrayView<'a, T, P::OutDim>>,
     ) -> Result<()> {
-        let (patch, from) = (patch.as_ref(), from.into());
+        let (patch, from) = (Selected::Patch(patch.as_ref()), from.into());
         self.storage.write(None, None, patch, from).map(drop)
     }
 
@@ -210,7 +227,7 @@ impl<T: Element, D: Dimension> GlobalArray<T, D> {
         scale: T,
         from: impl Into<ArrayView<'a, T, P::OutDim>>,
     ) -> Result<()> {
-        let (patch, from) = (patch.as_ref(), from.into());
+        let (patch, from) = (Selected::Patch(patch.as_ref()), from.into());
         self.storage.write(None, Some(scale), patch, from).map(drop)
     }
 
@@ -233,7 +250,7 @@ impl<T: Element, D: Dimension> GlobalArray<T, D> {
         patch: P,
         from: impl Into<ArrayView<'env, T, P::OutDim>>,
     ) -> Result<PendingPatch<'scope, ArrayView<'env, T, P::OutDim>>> {
-        let (patch, from) = (patch.as_ref(), from.into());
+        let (patch, from) = (Selected::Patch(patch.as_ref()), from.into());
         self.storage.write(Some(scope), None, patch, from)
     }
 
@@ -246,7 +263,7 @@ impl<T: Element, D: Dimension> GlobalArray<T, D> {
         scale: T,
         from: impl Into<ArrayView<'env, T, P::OutDim>>,
     ) -> Result<PendingPatch<'scope, ArrayView<'env, T, P::OutDim>>> {
-        let (patch, from) = (patch.as_ref(), from.into());
+        let (patch, from) = (Selected::Patch(patch.as_ref()), from.into());
         self.storage.write(Some(scope), Some(scale), patch, from)
     }
 }

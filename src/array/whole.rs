@@ -1,149 +1,137 @@
-//! Collective operations on whole arrays. Each rank computes the elements that it owns, and gets
-//! what it needs of other arrays, so their distributions do not matter.
+//! The collective operations of patches, on whole arrays.
 
-use std::ops::Range;
+use bytemuck::Pod;
+use ndarray::{Dimension, Ix2};
 
-use ndarray::{ArrayViewMut, Dimension, IxDyn};
+use super::{Float, GlobalArray, Norm, Patch};
+use crate::{Element, Real, Result};
 
-use super::grid::{for_each_tile, lengths};
-use super::transfer::Selected;
-use super::{GlobalArray, Share, Storage, invalid};
-use crate::{Element, Layout, Op, Result};
-
-/// The scratch for a tile stays in the second-level cache.
-const TILE_BYTES: usize = 256 << 10;
-
-fn check_shape(call: &str, wanted: &[usize], other: &[usize]) -> Result<()> {
-    if wanted == other {
-        return Ok(());
-    }
-    Err(invalid(format!(
-        "{call}: the other array must have the shape {wanted:?}, but has {other:?}"
-    )))
-}
-
-#[inline(always)]
-fn combine<T: Element>(op: Op, left: T, right: T) -> T {
-    op.combine(left, right)
-        .expect("all elements have sums and products")
-}
-
-/// Adds in pairs, so that the error grows only with the logarithm of the count.
-fn sum<T: Element>(mut terms: &mut [T]) -> T {
-    while terms.len() > 1 {
-        let (kept, folded) = terms.split_at_mut(terms.len().div_ceil(2));
-        for (left, right) in kept.iter_mut().zip(folded) {
-            *left = combine(Op::Sum, *left, *right);
+/// Defines methods that call those of a patch of all elements.
+macro_rules! forward {
+    ($($self:ident $name:ident[$($generics:tt)*]($($argument:ident: $type:ty),*) -> $output:ty;)*) => {
+        $(forward!(@$self $name[$($generics)*]($($argument: $type),*) -> $output);)*
+    };
+    (@mut $name:ident[$($generics:tt)*]($($argument:ident: $type:ty),*) -> $output:ty) => {
+        #[doc = concat!("Collective. [`PatchMut::", stringify!($name), "`](super::PatchMut::",
+            stringify!($name), ") on the whole array.")]
+        pub fn $name<$($generics)*>(&mut self, $($argument: $type),*) -> Result<$output> {
+            self.as_patch_mut().$name($($argument),*)
         }
-        terms = kept;
-    }
-    terms.first().copied().unwrap_or_default()
-}
-
-impl<T: Element> Storage<T> {
-    /// Gets the elements that are a `tile` of `share`, packed.
-    fn fetch(&self, share: &Share, tile: &[Range<usize>], into: &mut Vec<T>) -> Result<()> {
-        let shape = lengths(tile);
-        into.resize(shape.iter().product(), T::default());
-        let view = ArrayViewMut::from_shape(&shape[..], into).expect("the buffer holds the tile");
-        self.read(None, Selected::Tile(&share.axes, tile), view)
-            .map(drop)
-    }
-
-    // Shapes are checked after the members have met, when all are known to name the same arrays.
-    fn copy_from(&mut self, name: &str, source: &Self, transposed: bool) -> Result<()> {
-        self.exclusively::<IxDyn, _>(self.call(name, [source]), |local| {
-            let (mut shape, own) = (local.storage.grid.shape.clone(), local.share());
-            let (mut tile, mut axes, mut view) = (own.whole(), own.axes, local.view_mut());
-            if transposed {
-                shape.reverse();
-                tile.reverse();
-                axes.reverse();
-                view = view.reversed_axes();
-            }
-            check_shape(name, &shape, &source.grid.shape)?;
-            source
-                .read(None, Selected::Tile(&axes, &tile), view)
-                .map(drop)
-        })
-    }
-
-    fn add(&mut self, scale: T, other: &Self) -> Result<()> {
-        self.exclusively::<IxDyn, _>(self.call("add", [other]), |local| {
-            let (this, own, mut terms) = (local.storage, local.share(), Vec::new());
-            check_shape("add", &this.grid.shape, &other.grid.shape)?;
-            for_each_tile(own.shape(), TILE_BYTES / size_of::<T>(), &mut |tile| {
-                other.fetch(&own, tile, &mut terms)?;
-                let layout = Layout::new(own.position(tile), lengths(tile), own.strides())?;
-                let sums = this.window.at(this.team.rank(), &layout)?;
-                this.team.accumulate(sums, scale, &terms)
-            })
-        })
-    }
-
-    fn dot(&self, other: &Self) -> Result<T> {
-        let mut collective = self.team.begin(self.call("dot", [other]))?;
-        collective.quiesce()?;
-        check_shape("dot", &self.grid.shape, &other.grid.shape)?;
-        let own = self.own();
-        let (mut products, mut factors, mut sums) = (Vec::new(), Vec::new(), Vec::new());
-        for_each_tile(own.shape(), TILE_BYTES / size_of::<T>(), &mut |tile| {
-            self.fetch(&own, tile, &mut products)?;
-            other.fetch(&own, tile, &mut factors)?;
-            for (product, factor) in products.iter_mut().zip(&factors) {
-                *product = combine(Op::Product, *product, *factor);
-            }
-            sums.push(sum(&mut products));
-            Ok(())
-        })?;
-        collective.all_reduce(Op::Sum, sum(&mut sums))
-    }
+    };
+    (@ref $name:ident[$($generics:tt)*]($($argument:ident: $type:ty),*) -> $output:ty) => {
+        #[doc = concat!("Collective. [`Patch::", stringify!($name), "`] on the whole array.")]
+        pub fn $name<$($generics)*>(&self, $($argument: $type),*) -> Result<$output> {
+            self.as_patch().$name($($argument),*)
+        }
+    };
 }
 
 /// # Whole arrays
 ///
-/// These methods are collective over the team of `self`, and leave ghost cells alone. Another
-/// array may have any distribution. It may even belong to a larger team, whose other members must
-/// then have finished writing it. Integers wrap.
+/// These methods are [collective](super::PatchMut#collective-operations) over the team of `self`.
+/// Where one takes only whole arrays, that of [`as_patch_mut`](Self::as_patch_mut) takes patches.
 impl<T: Element, D: Dimension> GlobalArray<T, D> {
     /// Sets every element to `value`.
     pub fn fill(&mut self, value: T) -> Result<()> {
-        let call = self.storage.call("fill", []);
-        self.storage.exclusively::<D, _>(call, |local| {
-            local.view_mut().fill(value);
-            Ok(())
-        })
+        self.as_patch_mut().fill(value)
     }
 
     /// Multiplies every element by `factor`.
     pub fn scale(&mut self, factor: T) -> Result<()> {
-        let call = self.storage.call("scale", []);
-        self.storage.exclusively::<D, _>(call, |local| {
-            let scale = |element: &mut T| *element = combine(Op::Product, factor, *element);
-            local.view_mut().map_inplace(scale);
-            Ok(())
-        })
+        self.as_patch_mut().scale(factor)
     }
 
     /// `self += scale * other`, for an array of the same shape.
     pub fn add(&mut self, scale: T, other: &Self) -> Result<()> {
-        self.storage.add(scale, &other.storage)
+        self.as_patch_mut().add(scale, other)
     }
 
     /// The sum of the products of the two arrays' elements, with the same bits on every rank.
     /// Complex numbers are not conjugated.
     pub fn dot(&self, other: &Self) -> Result<T> {
-        self.storage.dot(&other.storage)
+        self.as_patch().dot(other)
     }
 
     /// Copies an array of the same shape.
     pub fn copy_from(&mut self, source: &Self) -> Result<()> {
-        self.storage.copy_from("copy_from", &source.storage, false)
+        self.as_patch_mut().copy_from(source)
     }
 
     /// Copies an array with its axes reversed: `self[i, j] = source[j, i]` for a matrix.
     pub fn transpose_from(&mut self, source: &Self) -> Result<()> {
-        self.storage
-            .copy_from("transpose_from", &source.storage, true)
+        (self.as_patch_mut().t()).copy_as("transpose_from", &source.as_patch())
+    }
+
+    forward! {
+        mut fill_with[](value: impl FnMut(&[usize]) -> T) -> ();
+        mut map[](each: impl FnMut(T) -> T) -> ();
+        mut zip['a, U: Element](other: impl Into<Patch<'a, U>>, each: impl FnMut(T, U) -> T) -> ();
+        mut zip2['a, U: Element, V: Element](
+            first: impl Into<Patch<'a, U>>,
+            second: impl Into<Patch<'a, V>>,
+            each: impl FnMut(T, U, V) -> T
+        ) -> ();
+        mut scale_rows['a](factors: impl Into<Patch<'a, T>>) -> ();
+        mut scale_columns['a](factors: impl Into<Patch<'a, T>>) -> ();
+        mut permute['a](pattern: &str, alpha: T, a: impl Into<Patch<'a, T>>, beta: T) -> ();
+        ref sum[]() -> T;
+        ref reduce[R: Pod](identity: R, map: impl FnMut(T) -> R, combine: impl FnMut(R, R) -> R) -> R;
+        ref zip_reduce['a, U: Element, R: Pod](
+            other: impl Into<Patch<'a, U>>,
+            identity: R,
+            map: impl FnMut(T, U) -> R,
+            combine: impl FnMut(R, R) -> R
+        ) -> R;
+    }
+}
+
+impl<T: Real, D: Dimension> GlobalArray<T, D> {
+    forward! {
+        ref max_element[]() -> (T, Vec<usize>);
+        ref min_element[]() -> (T, Vec<usize>);
+    }
+}
+
+impl<T: Float, D: Dimension> GlobalArray<T, D> {
+    forward! {
+        mut contract['a](
+            pattern: &str,
+            alpha: T,
+            a: impl Into<Patch<'a, T>>,
+            b: impl Into<Patch<'a, T>>,
+            beta: T
+        ) -> ();
+        mut symmetrize[]() -> ();
+        mut cholesky[]() -> ();
+        mut solve['a](a: impl Into<Patch<'a, T>>) -> ();
+        mut solve_cholesky['a](a: impl Into<Patch<'a, T>>) -> ();
+        ref dot_conjugated['a](other: impl Into<Patch<'a, T>>) -> T;
+        ref norm[](norm: Norm) -> f64;
+        ref eigh[]() -> (Vec<f64>, GlobalArray<T, Ix2>);
+        ref eigh_generalized['a](b: impl Into<Patch<'a, T>>) -> (Vec<f64>, GlobalArray<T, Ix2>);
+    }
+}
+
+/// # Matrices
+impl<T: Float> GlobalArray<T, Ix2> {
+    /// Collective. `self = alpha * a * b + beta * self`. With a `beta` of zero, the old elements
+    /// do not matter even if they are NaN.
+    ///
+    /// [`PatchMut::matmul`](super::PatchMut::matmul) also takes transposes, patches and vectors.
+    pub fn matmul(&mut self, alpha: T, a: &Self, b: &Self, beta: T) -> Result<()> {
+        self.matmul_with_progress(alpha, a, b, beta, &mut |_| ())
+    }
+
+    /// [`matmul`](Self::matmul), which now and then tells `progress` what fraction of this rank's
+    /// work is done.
+    pub fn matmul_with_progress(
+        &mut self,
+        alpha: T,
+        a: &Self,
+        b: &Self,
+        beta: T,
+        progress: &mut dyn FnMut(f64),
+    ) -> Result<()> {
+        (self.as_patch_mut()).matmul_with_progress([alpha, beta], [a.into(), b.into()], progress)
     }
 }

@@ -115,6 +115,11 @@ fn parse(dictionary: &str) -> Option<(&str, bool, Vec<usize>)> {
     Some((value("'descr':'", &['\''])?, fortran, shape))
 }
 
+/// It saturates.
+pub(super) fn data_bytes(element: ElementType, shape: &[usize]) -> usize {
+    (shape.iter()).fold(element.bytes(), |bytes, &len| bytes.saturating_mul(len))
+}
+
 impl FileHeader {
     /// The header of a new file, and its bytes.
     pub(super) fn new(
@@ -151,6 +156,7 @@ impl FileHeader {
         path: &Path,
         element: ElementType,
         axes: Option<usize>,
+        writes: bool,
     ) -> io::Result<(Self, File)> {
         let wanted = numpy_type(element)?;
         // Opening a pipe could wait for ever.
@@ -158,7 +164,7 @@ impl FileHeader {
             return Err(bad("it is not a regular file".to_owned()));
         }
         crate::boot::prepare_descriptors();
-        let file = File::open(path)?;
+        let file = File::options().read(true).write(writes).open(path)?;
         let (dictionary, data_start) = read_dictionary(&file)?;
         if dictionary.contains("'descr':[") {
             return Err(bad("it holds records, not plain numbers".to_owned()));
@@ -181,7 +187,7 @@ impl FileHeader {
             )));
         }
         let held = file.metadata()?.len().saturating_sub(data_start);
-        let needed = (shape.iter()).fold(element.bytes(), |bytes, &len| bytes.saturating_mul(len));
+        let needed = data_bytes(element, &shape);
         if held < needed as u64 {
             return Err(bad(format!(
                 "it is cut short: the shape {shape:?} needs {needed} bytes of data, but it has {held}"
@@ -197,8 +203,8 @@ impl FileHeader {
         Ok((header, file))
     }
 
-    /// Puts elements from the file into this machine's byte order.
-    pub(super) fn make_native(&self, bytes: &mut [u8]) {
+    /// Turns elements from the file's byte order into this machine's, or back.
+    pub(super) fn convert(&self, bytes: &mut [u8]) {
         if self.foreign_bytes {
             // The alignment is the size of a number, or of one part of a complex one.
             let numbers = bytes.chunks_exact_mut(self.element.alignment());

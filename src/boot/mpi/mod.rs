@@ -144,6 +144,12 @@ impl Mpi {
         (self.thread_level == Threading::Multiple).then_some(self.comm.0)
     }
 
+    /// Collective over `ranks` alone. A new communicator of these ranks of the job.
+    #[cfg(feature = "scalapack")]
+    pub(crate) fn include(&self, ranks: &[std::ffi::c_int]) -> Result<Comm> {
+        self.comm.include(ranks)
+    }
+
     /// Runs `call`, unless the communicator has been freed or MPI finalized.
     fn if_usable<R>(&self, call: impl FnOnce() -> R) -> Option<R> {
         let has_left = self.has_left.read().unwrap_or_else(PoisonError::into_inner);

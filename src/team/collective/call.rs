@@ -44,7 +44,7 @@ pub(crate) struct Call {
     /// All ones if there is none, as for `element` and `op`.
     root: u32,
     number: u64,
-    /// A hash of the other windows that it reads, or 0.
+    /// A hash of the other windows that it reads and of its patches, or 0.
     operands: u32,
     meaning: u8,
     element: u8,
@@ -85,6 +85,15 @@ impl Call {
             call.operands = hasher.finish() as u32 | 1;
         }
         call
+    }
+
+    /// Members must also agree on `arguments`, such as the patches of a call on arrays.
+    #[cfg(feature = "array")]
+    pub(crate) fn with_arguments(mut self, arguments: impl Hash) -> Self {
+        let mut hasher = DefaultHasher::new();
+        (self.operands, arguments).hash(&mut hasher);
+        self.operands = hasher.finish() as u32 | 1;
+        self
     }
 
     pub(super) fn with_len(mut self, len: usize) -> Self {
@@ -160,7 +169,7 @@ impl fmt::Display for Call {
                 (_, element) => element,
             },
             (self.meaning == WINDOW && operands != 0)
-                .then(|| format!("other arrays {operands:#x}")),
+                .then(|| format!("patches and other arrays {operands:#x}")),
             (self.root != u32::MAX).then(|| format!("root {}", self.root)),
             (self.phase != 0 && !is_ending).then(|| format!("phase {}", self.phase + 1)),
         ];

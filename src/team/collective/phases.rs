@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, MutexGuard, TryLockError};
 
-use bytemuck::{Pod, bytes_of, bytes_of_mut, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, bytes_of, cast_slice, cast_slice_mut};
 use farspan_accumulate::{Element, Op};
 
 use super::{Call, Misuse, Phase, Schedule};
@@ -111,11 +111,17 @@ impl Collective<'_> {
     }
 
     /// `op` over every member's `value`.
-    pub fn all_reduce<T: Element>(&mut self, op: Op, mut value: T) -> Result<T> {
+    pub fn all_reduce<T: Element>(&mut self, op: Op, value: T) -> Result<T> {
+        let mut values = [value];
+        self.all_reduce_in_place(op, &mut values)
+            .map(|()| values[0])
+    }
+
+    /// `op` over every member's `values`, which are equally many.
+    pub fn all_reduce_in_place<T: Element>(&mut self, op: Op, values: &mut [T]) -> Result<()> {
         let combiner = Combiner::new(op, T::TYPE).expect("the library reduces by valid operations");
-        let bytes = BytesMut::from(bytes_of_mut(&mut value));
-        self.phase(|phase| phase.reduce(combiner, bytes.into(), Some(bytes)))?;
-        Ok(value)
+        let bytes = BytesMut::from(cast_slice_mut::<T, u8>(values));
+        self.phase(|phase| phase.reduce(combiner, bytes.into(), Some(bytes)))
     }
 
     /// The text of the first member that has one, as for an error that all must return.
