@@ -1,4 +1,4 @@
-//! The Hartree-Fock example against NWChem's energies.
+//! The Hartree-Fock and coupled-cluster examples against NWChem's energies.
 
 mod support;
 
@@ -12,44 +12,68 @@ const BENZENE: &str = concat!(
     "/examples/scf/molecules/benzene.xyz"
 );
 
-fn check(file: Option<&str>, expected: f64, ranks: usize, route: Route) {
-    let mut job = Job::of(support::example("scf"), ranks, route);
+/// Each method's energy, in the order in which they are printed.
+type Energies = [(&'static str, f64); 3];
+
+const WATER_ENERGIES: Energies = [
+    ("SCF", -74.963_023_129),
+    ("MP2", -74.998_568_775),
+    ("CCSD", -75.012_461_683),
+];
+const BENZENE_ENERGIES: Energies = [
+    ("SCF", -227.890_603_520),
+    ("MP2", -228.241_938_666),
+    ("CCSD", -228.315_626_429),
+];
+
+fn check(example: &str, file: Option<&str>, expected: Energies, ranks: usize, route: Route) {
+    let mut job = Job::of(support::example(example), ranks, route);
     job.command.args(file);
     let outcome = job.run();
     assert!(
         outcome.status.success() && outcome.stdout.contains(&format!(" {ranks} ranks")),
         "{outcome}"
     );
-    let energy = outcome
+    let totals = outcome
         .stdout
         .lines()
-        .last()
-        .and_then(|line| line.strip_prefix("Total SCF energy = "));
-    let energy: f64 = energy
-        .and_then(|text| text.parse().ok())
-        .unwrap_or(f64::NAN);
-    assert!((energy - expected).abs() < 1e-6, "{outcome}");
+        .filter_map(|line| line.strip_prefix("Total "));
+    let totals: Vec<_> = totals
+        .filter_map(|line| line.split_once(" energy = "))
+        .collect();
+    assert_eq!(
+        totals.len(),
+        if example == "scf" { 1 } else { 3 },
+        "{outcome}"
+    );
+    for ((method, energy), expected) in totals.into_iter().zip(expected) {
+        let error = energy.parse().unwrap_or(f64::NAN) - expected.1;
+        assert!(method == expected.0 && error.abs() < 1e-7, "{outcome}");
+    }
 }
 
 fn main() -> ExitCode {
     let mut trials = Vec::new();
     for route in support::routes() {
-        let molecules = [
-            ("water", None, -74.963_023_129),
-            ("benzene", Some(BENZENE), -227.890_603_520),
+        let cases = [
+            ("water", "scf", None, WATER_ENERGIES),
+            ("benzene", "scf", Some(BENZENE), BENZENE_ENERGIES),
+            ("ccsd_water", "ccsd", None, WATER_ENERGIES),
+            ("ccsd_benzene", "ccsd", Some(BENZENE), BENZENE_ENERGIES),
         ];
-        for (name, file, energy) in molecules {
+        for (name, example, file, energies) in cases {
             // Benzene is slow without optimization, so only `--release` tries it everywhere.
-            let counts = match route.name {
-                _ if file.is_none() || !cfg!(debug_assertions) => &[1, 2, 3, 5][..],
-                "mixed" => &[3],
+            let counts = match (name, route.name) {
+                _ if !cfg!(debug_assertions) => &[1, 2, 3, 5][..],
+                ("water", _) => &[1, 2, 3, 5],
+                ("ccsd_water", _) | ("benzene", "mixed") => &[3],
                 _ => continue,
             };
             for ranks in support::rank_counts(counts) {
                 trials.push(Trial::test(
                     format!("{name}::{}::{ranks}", route.name),
                     move || {
-                        check(file, energy, ranks, route);
+                        check(example, file, energies, ranks, route);
                         Ok(())
                     },
                 ));

@@ -6,10 +6,11 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use farspan::array::ndarray::{Ix2, arr2};
-use farspan::array::{Distribution, GlobalArray, Order, s};
+use farspan::array::{Distribution, GlobalArray, NpyFile, Order, s};
 use farspan::{Complex32, Error, Result, Team};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use crate::embedded::Embedded;
 use crate::random::{self, Array, assert_holds, for_each_seed};
 use crate::refusals::assert_refused;
 
@@ -168,6 +169,64 @@ pub fn a_failed_save_leaves_the_old_file(world: &Team) -> Result<()> {
         let saved = fs::metadata(path)?;
         assert!(link.is_symlink() && saved.len() > 240_000);
         assert_eq!(saved.permissions().mode() & 0o777, 0o640);
+        Ok(())
+    })
+}
+
+pub fn patches_of_files_agree_with_ndarray(world: &Team) -> Result<()> {
+    for_each_seed(world, 8, |team, rng| {
+        let shape = random::shape(rng);
+        let (array, mut model) = random::array(team, rng, &shape)?;
+        with_path(team, &mut |path| {
+            array.save_npy(path, [Order::C, Order::F][rng.usize(..2)])?;
+            let (file, mut patch) = (NpyFile::open(team, path)?, random::patch(rng, &shape));
+            patch.retain(|entry| shape.len() < 7 || !entry.is_new_axis());
+            let mut selected = model.slice_mut(&patch[..]);
+            let mut part = Embedded::new(team, rng, selected.shape(), |rng| rng.i32(..99))?;
+            let old = selected.to_owned();
+            file.write(&patch, part.patch())?;
+            selected.assign(&part.expected());
+            part.assign(&old)?;
+            file.read(&patch, part.patch_mut())?;
+            part.expected().assign(&selected);
+            part.check();
+            assert_holds(
+                &Array::load_npy(team, path, &Distribution::blocks())?,
+                &model,
+            );
+            Ok(())
+        })
+    })
+}
+
+pub fn files_may_be_larger_than_memory(world: &Team) -> Result<()> {
+    with_path(world, &mut |path| {
+        // It has 1 TiB, of which the file system stores a few pages.
+        let file = NpyFile::<i32>::create(world, path, [1 << 19, 1 << 19], Order::C)?;
+        let mut corner = GlobalArray::new(world, [3, 5])?;
+        corner.fill(7)?;
+        file.write(s![-2.., -4..], corner.patch(s![..2, ..4])?)?;
+        NpyFile::open(world, path)?.read(s![-3.., -5..], &mut corner)?;
+        let row = [0, 7, 7, 7, 7];
+        assert_eq!(corner.get(s![.., ..])?, arr2(&[[0; 5], row, row]));
+        assert_refused(file.read(s![..3, ..4], &mut corner), "the shape [3, 4]");
+        assert_refused(file.write(s![1 << 19, ..], &corner), "out of bounds");
+        assert_refused(NpyFile::<f64>::open(world, path), "it holds int32");
+        assert_refused(
+            NpyFile::<i32>::create(world, path, [1 << 40; 2], Order::C),
+            "4 EiB",
+        );
+
+        let data = [1, 2].map(i32::to_be_bytes).concat();
+        on_first(world, &|| {
+            fs::write(path, npy(1, "'>i4'", "False", "(2,)", &data))
+        })?;
+        assert_refused(
+            file.read(s![..3, ..5], &mut corner),
+            "its shape has changed",
+        );
+        NpyFile::open(world, path)?.write(s![1], corner.patch(s![2, 2])?)?;
+        assert!(fs::read(path)?.ends_with(&[0, 0, 0, 1, 0, 0, 0, 7]));
         Ok(())
     })
 }

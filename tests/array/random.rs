@@ -2,7 +2,7 @@
 
 use farspan::array::ndarray::{ArrayD, ArrayViewMutD, IxDyn, Slice, SliceInfoElem};
 use farspan::array::{Distribution, GlobalArray};
-use farspan::{Result, Team};
+use farspan::{Element, Result, Team};
 use fastrand::Rng;
 
 pub type Array = GlobalArray<i32, IxDyn>;
@@ -11,7 +11,7 @@ pub type Array = GlobalArray<i32, IxDyn>;
 pub fn for_each_seed(
     world: &Team,
     seeds: u64,
-    case: fn(&Team, &mut Rng) -> Result<()>,
+    case: impl Fn(&Team, &mut Rng) -> Result<()>,
 ) -> Result<()> {
     let backwards = world.split(Some(0), -(world.rank() as i64))?.unwrap();
     let half = world.split(Some(world.rank() % 2), 0)?.unwrap();
@@ -96,8 +96,12 @@ pub fn everything(axes: usize) -> Vec<SliceInfoElem> {
 }
 
 /// Collective. An array that holds `model`.
-pub fn holding(team: &Team, model: &ArrayD<i32>, distribution: &Distribution) -> Result<Array> {
-    let array = Array::distributed(team, model.shape(), distribution)?;
+pub fn holding<T: Element>(
+    team: &Team,
+    model: &ArrayD<T>,
+    distribution: &Distribution,
+) -> Result<GlobalArray<T, IxDyn>> {
+    let array = GlobalArray::distributed(team, model.shape(), distribution)?;
     if team.rank() == 0 {
         array.put(&everything(model.ndim())[..], model)?;
     }

@@ -48,7 +48,7 @@ pub struct Block {
 
 /// The basis functions of a molecule, numbered atom by atom.
 pub struct Basis {
-    pub(super) blocks: Vec<Block>,
+    pub blocks: Vec<Block>,
 }
 
 impl Basis {

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::eigen::Eigen;
 use super::matrix::Matrix;
 
-const HISTORY: usize = 8;
+pub const HISTORY: usize = 8;
 /// Residuals count as linearly dependent when their correlations have an eigenvalue below this.
 const DEPENDENT: f64 = 1e-10;
 
@@ -31,7 +31,9 @@ impl Diis {
         }
         self.trials.push_back(Trial { fock, residual });
         let weights = loop {
-            match self.weights() {
+            let residual = |at: usize| &self.trials[at].residual;
+            let products = Matrix::from_fn(self.trials.len(), |i, j| residual(i).dot(residual(j)));
+            match weights(&products) {
                 Some(weights) => break weights,
                 None => self.trials.pop_front(),
             };
@@ -41,24 +43,26 @@ impl Diis {
         }
         mix
     }
+}
 
-    /// Weights that sum to one, or `None` if the residuals are linearly dependent.
-    fn weights(&self) -> Option<Vec<f64>> {
-        let residuals: Vec<_> = self.trials.iter().map(|trial| &trial.residual).collect();
-        // Residuals span many orders of magnitude, so compare their directions only.
-        let norms: Vec<_> = residuals.iter().map(|residual| residual.norm()).collect();
-        let correlations = Eigen::new(Matrix::from_fn(norms.len(), |i, j| {
-            residuals[i].dot(residuals[j]) / (norms[i] * norms[j])
-        }));
-        if correlations.values[0] < DEPENDENT {
-            return None;
-        }
-        let inverse = correlations.map(|_, value| 1.0 / value);
-        let weight = |i: usize| {
-            let row = inverse[i].iter().zip(&norms);
-            row.map(|(element, norm)| element / norm).sum::<f64>() / norms[i]
-        };
-        let total: f64 = (0..norms.len()).map(weight).sum();
-        Some((0..norms.len()).map(|i| weight(i) / total).collect())
+/// The weights of the best mix, which sum to one, for residuals with these dot `products`. There
+/// are none if the residuals are linearly dependent.
+pub fn weights(products: &Matrix) -> Option<Vec<f64>> {
+    // Residuals span many orders of magnitude, so compare their directions only.
+    let norms: Vec<_> = (0..products.order())
+        .map(|i| products[i][i].sqrt())
+        .collect();
+    let correlations = Eigen::new(Matrix::from_fn(norms.len(), |i, j| {
+        products[i][j] / (norms[i] * norms[j])
+    }));
+    if correlations.values[0] < DEPENDENT {
+        return None;
     }
+    let inverse = correlations.map(|_, value| 1.0 / value);
+    let weight = |i: usize| {
+        let row = inverse[i].iter().zip(&norms);
+        row.map(|(element, norm)| element / norm).sum::<f64>() / norms[i]
+    };
+    let total: f64 = (0..norms.len()).map(weight).sum();
+    Some((0..norms.len()).map(|i| weight(i) / total).collect())
 }

@@ -5,22 +5,23 @@
 //! Lengths are in bohr and energies in hartree.
 
 mod basis;
-mod diis;
+pub mod diis;
 mod eigen;
 mod hermite;
 mod matrix;
 mod molecule;
+mod newton;
 mod one_electron;
-mod shell_pair;
+pub mod shell_pair;
 mod solver;
 mod tasks;
 #[cfg(test)]
 mod tests;
-mod two_electron;
+pub mod two_electron;
 mod xyz;
 
 pub use basis::Basis;
 pub use matrix::Matrix;
 pub use molecule::Molecule;
-pub use solver::Solver;
+pub use solver::{Solution, Solver, SolverError};
 pub use tasks::{Task, Tasks};

@@ -7,19 +7,22 @@ use super::diis::Diis;
 use super::eigen::Eigen;
 use super::matrix::Matrix;
 use super::molecule::Molecule;
+use super::newton;
 use super::one_electron::overlap_and_core;
 
-pub(super) const MAX_ITERATIONS: usize = 100;
-/// The error of the energy goes with the square of the residual.
-const RESIDUAL_TOLERANCE: f64 = 1e-6;
-/// How much refilling the orbitals from the lowest up may still gain, in hartree.
-const AUFBAU_TOLERANCE: f64 = 1e-8;
+/// After this many iterations, extrapolation gives way to Newton's method.
+const DIIS_ITERATIONS: usize = 30;
+const MAX_ITERATIONS: usize = 200;
+/// In hartree. With a smaller gap above the occupied orbitals, as in a stretched bond, a solution
+/// is often only a saddle point, and is searched for a way down.
+const SAFE_GAP: f64 = 0.5;
 const MIN_OVERLAP_EIGENVALUE: f64 = 1e-8;
 
 #[derive(Debug)]
 pub enum SolverError {
     DependentBasis { eigenvalue: f64 },
     NotConverged(Iteration),
+    Build(Box<dyn std::error::Error + Send + Sync>),
 }
 
 impl fmt::Display for SolverError {
@@ -30,6 +33,7 @@ impl fmt::Display for SolverError {
                 "the atoms are so close that the basis is linearly dependent \
                  (overlap eigenvalue {eigenvalue:.1e}); are the coordinates in ångström?"
             ),
+            Self::Build(error) => error.fmt(formatter),
             Self::NotConverged(last) => write!(
                 formatter,
                 "no convergence to a closed-shell ground state after {} iterations \
@@ -52,7 +56,6 @@ pub struct Iteration {
     pub energy: f64,
     /// The norm of the commutator of the Fock and density matrices.
     pub residual: f64,
-    pub converged: bool,
 }
 
 impl fmt::Display for Iteration {
@@ -65,91 +68,159 @@ impl fmt::Display for Iteration {
     }
 }
 
-/// Turns the result of each Fock build into the density for the next.
-pub struct Solver {
-    core: Matrix,
-    /// The square root of the overlap and its inverse, which lead to an orthonormal basis.
-    overlap_root: Matrix,
-    inverse_root: Matrix,
-    nuclear_repulsion: f64,
-    occupied: usize,
-    density: Matrix,
-    diis: Diis,
-    iterations: usize,
+/// The sum of all tasks' Fock tiles, for a symmetric density of both spins.
+pub type Build<'a> = &'a mut dyn FnMut(&Matrix) -> Result<Matrix, SolverError>;
+
+/// The converged wave function, in the basis of the atoms' functions.
+#[allow(dead_code, reason = "the ccsd example goes on from it")]
+pub struct Solution {
+    pub energy: f64,
+    /// One in each row, the occupied ones first.
+    pub orbitals: Matrix,
+    /// The kinetic energy and the attraction of the nuclei.
+    pub core: Matrix,
 }
 
-impl Solver {
-    pub fn new(molecule: &Molecule, basis: &Basis) -> Result<Self, SolverError> {
+/// A density and what follows from it, in the orthonormal basis.
+#[derive(Clone)]
+pub(super) struct State {
+    density: Matrix,
+    pub(super) fock: Matrix,
+    pub(super) energy: f64,
+}
+
+impl State {
+    fn residual(&self) -> Matrix {
+        let product = &self.fock * &self.density;
+        Matrix::from_fn(product.order(), |i, j| product[i][j] - product[j][i])
+    }
+
+    /// The occupied orbitals and then the empty ones, each set diagonalizing the Fock matrix.
+    pub(super) fn orbitals(&self) -> Matrix {
+        let (density, fock, order) = (&self.density, &self.fock, self.fock.order());
+        let occupied = Matrix::from_fn(order, |i, j| 0.5 * density[i][j]);
+        let empty = Matrix::from_fn(order, |i, j| f64::from(i == j) - occupied[i][j]);
+        let mut apart = sandwich(&occupied, fock);
+        apart.add_scaled(1.0, &sandwich(&empty, fock));
+        apart.add_scaled(-2.0 * fock.norm(), &occupied);
+        Eigen::new(apart).vectors
+    }
+}
+
+/// Finds the lowest closed-shell state: by extrapolation where that works, and else by descent.
+pub struct Solver<'a> {
+    build: Build<'a>,
+    core: Matrix,
+    /// The inverse square root of the overlap, which leads to an orthonormal basis.
+    inverse_root: Matrix,
+    nuclear_repulsion: f64,
+    pub(super) occupied: usize,
+    guess: Matrix,
+}
+
+impl<'a> Solver<'a> {
+    pub fn new(molecule: &Molecule, basis: &Basis, build: Build<'a>) -> Result<Self, SolverError> {
         let (overlap, core) = overlap_and_core(molecule, basis);
         let overlap = Eigen::new(overlap);
         let eigenvalue = overlap.values[0];
         if eigenvalue < MIN_OVERLAP_EIGENVALUE {
             return Err(SolverError::DependentBasis { eigenvalue });
         }
+        let root = overlap.map(|_, value| value.sqrt());
         Ok(Self {
+            build,
             core,
-            overlap_root: overlap.map(|_, value| value.sqrt()),
             inverse_root: overlap.map(|_, value| 1.0 / value.sqrt()),
             nuclear_repulsion: molecule.nuclear_repulsion(),
             occupied: molecule.electrons() / 2,
-            density: atomic_densities(molecule, basis),
-            diis: Diis::default(),
-            iterations: 0,
+            guess: sandwich(&root, &atomic_densities(molecule, basis)),
         })
     }
 
-    /// The density of both spins, for the next Fock build.
-    pub fn density(&self) -> &Matrix {
-        &self.density
+    /// The two-electron part of the Fock matrix, which is linear in the density.
+    pub(super) fn repulsion(&mut self, density: &Matrix) -> Result<Matrix, SolverError> {
+        let sum = (self.build)(&sandwich(&self.inverse_root, density))?;
+        let both = Matrix::from_fn(sum.order(), |i, j| sum[i][j] + sum[j][i]);
+        Ok(sandwich(&self.inverse_root, &both))
     }
 
-    /// Takes the sum of all tasks' Fock tiles for the current density, and improves the density.
-    pub fn step(&mut self, contributions: &Matrix) -> Result<Iteration, SolverError> {
-        let order = self.core.order();
-        let fock = Matrix::from_fn(order, |i, j| {
-            self.core[i][j] + (contributions[i][j] + contributions[j][i])
-        });
-        let electronic = 0.5 * (self.density.dot(&self.core) + self.density.dot(&fock));
+    fn state(&mut self, density: Matrix) -> Result<State, SolverError> {
+        let (core, mut fock) = (
+            sandwich(&self.inverse_root, &self.core),
+            self.repulsion(&density)?,
+        );
+        fock.add_scaled(1.0, &core);
+        Ok(State {
+            energy: 0.5 * (density.dot(&core) + density.dot(&fock)) + self.nuclear_repulsion,
+            density,
+            fock,
+        })
+    }
 
-        let fock = sandwich(&self.inverse_root, &fock);
-        let density = sandwich(&self.overlap_root, &self.density);
-        let product = &fock * &density;
-        let residual = Matrix::from_fn(order, |i, j| product[i][j] - product[j][i]);
+    /// The state in which the lowest eigenvectors of `matrix` are occupied.
+    pub(super) fn fill_lowest(&mut self, matrix: Matrix) -> Result<State, SolverError> {
+        let occupation = |index, _| if index < self.occupied { 2.0 } else { 0.0 };
+        self.state(Eigen::new(matrix).map(occupation))
+    }
 
-        self.iterations += 1;
-        // The guess does not come from orbitals, so its residual says nothing.
-        let is_guess = self.iterations == 1;
-        let norm = residual.norm();
-        let iteration = Iteration {
-            number: self.iterations,
-            energy: electronic + self.nuclear_repulsion,
-            residual: norm,
-            converged: !is_guess
-                && norm < RESIDUAL_TOLERANCE
-                && self.fills_lowest_orbitals(&fock, &density),
+    fn has_safe_gap(&self, state: &State) -> bool {
+        let orbitals = state.orbitals();
+        let fock = &(&orbitals * &state.fock) * &orbitals.transposed();
+        let (last, first) = (self.occupied - 1, self.occupied);
+        first == fock.order() || fock[first][first] - fock[last][last] > SAFE_GAP
+    }
+
+    /// Iterates until the residual is below `tolerance`. The error of the energy goes with its square.
+    pub fn solve(
+        mut self,
+        tolerance: f64,
+        report: &mut dyn FnMut(Iteration),
+    ) -> Result<Solution, SolverError> {
+        let mut number = 0;
+        let mut has_converged = |state: &State| {
+            number += 1;
+            let iteration = Iteration {
+                number,
+                energy: state.energy,
+                residual: state.residual().norm(),
+            };
+            report(iteration);
+            match number < MAX_ITERATIONS && iteration.residual.is_finite() {
+                true => Ok(iteration.residual < tolerance),
+                false => Err(SolverError::NotConverged(iteration)),
+            }
         };
-        if iteration.converged {
-            return Ok(iteration);
+        // The guess does not come from orbitals, so its residual says nothing.
+        let guess = self.state(self.guess.clone())?;
+        has_converged(&guess)?;
+        let mut state = self.fill_lowest(guess.fock)?;
+        let (mut diis, mut lowest) = (Diis::default(), state.clone());
+        let mut is_converged = has_converged(&state)?;
+        for _ in 2..DIIS_ITERATIONS {
+            if is_converged {
+                break;
+            }
+            state = self.fill_lowest(diis.extrapolate(state.fock.clone(), state.residual()))?;
+            is_converged = has_converged(&state)?;
+            if state.energy < lowest.energy + newton::NOISE {
+                lowest = state.clone();
+            }
         }
-        if self.iterations >= MAX_ITERATIONS || !norm.is_finite() {
-            return Err(SolverError::NotConverged(iteration));
+        if !is_converged || lowest.energy < state.energy {
+            (state, is_converged) = (lowest, false);
         }
-
-        let orbitals = Eigen::new(if is_guess {
-            fock
-        } else {
-            self.diis.extrapolate(fock, residual)
-        });
-        let density = orbitals.map(|index, _| if index < self.occupied { 2.0 } else { 0.0 });
-        self.density = sandwich(&self.inverse_root, &density);
-        Ok(iteration)
-    }
-
-    /// A density that leaves a lower orbital empty commutes with its Fock matrix too.
-    fn fills_lowest_orbitals(&self, fock: &Matrix, density: &Matrix) -> bool {
-        let energies = Eigen::new(fock.clone()).values;
-        let lowest: f64 = energies[..self.occupied].iter().sum();
-        density.dot(fock) - 2.0 * lowest < AUFBAU_TOLERANCE
+        while !(is_converged && self.has_safe_gap(&state)) {
+            let Some(lower) = newton::descend(&mut self, &state, is_converged)? else {
+                break;
+            };
+            state = lower;
+            is_converged = has_converged(&state)?;
+        }
+        Ok(Solution {
+            energy: state.energy,
+            orbitals: &state.orbitals() * &self.inverse_root,
+            core: self.core,
+        })
     }
 }
 

@@ -155,7 +155,7 @@ impl Task<'_> {
 
     /// Overwrites the packed `fock` tiles with the contributions of the packed `density` tiles.
     ///
-    /// Their sum over all tasks is what [`Solver::step`](super::Solver::step) takes. That sum
+    /// Their sum over all tasks is what a [`Solver`](super::Solver) needs. That sum
     /// plus its transpose is the two-electron part of the Fock matrix.
     pub fn compute(&self, density: &[f64], fock: &mut [f64]) {
         let tiles = self.tiles();

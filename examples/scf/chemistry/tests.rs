@@ -1,9 +1,8 @@
 //! Whole calculations on one process. Reference energies are from NWChem 7.0.2.
 
 use super::shell_pair::ShellPair;
-use super::solver::{MAX_ITERATIONS, SolverError};
 use super::two_electron::repulsion;
-use super::{Basis, Matrix, Molecule, Solver, Tasks, xyz};
+use super::{Basis, Matrix, Molecule, Solver, SolverError, Tasks, xyz};
 
 fn molecule(atoms: &str) -> Molecule {
     let text = format!(
@@ -38,13 +37,9 @@ fn sum_of_tasks(tasks: &Tasks, density: &Matrix) -> Matrix {
 fn energy(molecule: &Molecule) -> Result<f64, SolverError> {
     let basis = Basis::sto_3g(molecule);
     let tasks = Tasks::new(&basis);
-    let mut solver = Solver::new(molecule, &basis)?;
-    loop {
-        let iteration = solver.step(&sum_of_tasks(&tasks, solver.density()))?;
-        if iteration.converged {
-            return Ok(iteration.energy);
-        }
-    }
+    let build = &mut |density: &Matrix| Ok(sum_of_tasks(&tasks, density));
+    let solution = Solver::new(molecule, &basis, build)?.solve(1e-6, &mut |_| ())?;
+    Ok(solution.energy)
 }
 
 fn assert_energy(molecule: &Molecule, expected: f64) {
@@ -117,13 +112,4 @@ fn screened_tasks_sum_to_the_plain_formula() {
         }
     }
     assert!(error.norm() < 1e-10, "off by {}", error.norm());
-}
-
-#[test]
-fn an_excited_state_is_not_taken_for_convergence() {
-    // Without overlap, both electrons hop from atom to atom, and each such state is stationary.
-    match energy(&molecule("H 0 0 0; H 0 0 50")) {
-        Err(SolverError::NotConverged(last)) => assert_eq!(last.number, MAX_ITERATIONS),
-        other => panic!("{other:?}"),
-    }
 }

@@ -7,6 +7,9 @@ use std::path::Path;
 use super::molecule::{Atom, Molecule};
 
 const ELEMENTS: [&str; 10] = ["H", "He", "Li", "Be", "B", "C", "N", "O", "F", "Ne"];
+const MASSES: [f64; 10] = [
+    1.008, 4.003, 6.97, 9.012, 10.9, 12.01, 14.01, 16.0, 19.0, 20.1,
+];
 const ANGSTROM_PER_BOHR: f64 = 0.529_177_210_903;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -33,7 +36,8 @@ impl Molecule {
         parse(include_str!("../molecules/water.xyz")).expect("the built-in molecule is valid")
     }
 
-    /// Reads an XYZ file. Columns after the coordinates are ignored.
+    /// Reads an XYZ file. Columns after the coordinates are ignored. Before them there may be the
+    /// nuclear charge, as GAMESS writes it, or whatever the `Properties` of an extended file list.
     pub fn read(path: &Path) -> Result<Self, InputError> {
         let name = path.display();
         let mut bytes = Vec::new();
@@ -63,7 +67,13 @@ pub(super) fn parse(text: &str) -> Result<Molecule, (usize, String)> {
 
     let mut atoms: Vec<Atom> = Vec::new();
     let mut atom_lines = Vec::new();
-    for (number, line) in lines.skip(1).filter(|(_, line)| !line.is_empty()) {
+    let comment = lines.next().map_or("", |(_, comment)| comment);
+    let lines: Vec<_> = lines.filter(|(_, line)| !line.is_empty()).collect();
+    let columns = match listed_columns(comment) {
+        Some(columns) => columns,
+        None => guess_columns(&lines[..count.min(lines.len())])?,
+    };
+    for (number, line) in lines {
         if atoms.len() == count {
             let reason = format!(
                 "{} follows the {count} atoms that line {count_line} announces",
@@ -71,7 +81,7 @@ pub(super) fn parse(text: &str) -> Result<Molecule, (usize, String)> {
             );
             return Err((number, reason));
         }
-        let atom = parse_atom(line).map_err(|reason| (number, reason))?;
+        let atom = parse_atom(line, columns).map_err(|reason| (number, reason))?;
         for (other, other_line) in atoms.iter().zip(&atom_lines) {
             let distance = atom.distance(other) * ANGSTROM_PER_BOHR;
             if distance < MIN_DISTANCE {
@@ -120,9 +130,83 @@ fn parse_count(line: &str) -> Result<usize, String> {
     }
 }
 
-fn parse_atom(line: &str) -> Result<Atom, String> {
-    let fields: Vec<_> = line.split_whitespace().take(4).collect();
-    let [element, x, y, z] = fields[..] else {
+/// Where the lines have the element and the coordinates.
+#[derive(Clone, Copy)]
+enum Columns {
+    /// The columns of the element and of x.
+    At(usize, usize),
+    /// A line of five numbers has the nuclear charge after the element.
+    WithCharge,
+}
+
+/// What an extended file's comment says, as in `Properties=species:S:1:Z:I:1:pos:R:3`.
+fn listed_columns(comment: &str) -> Option<Columns> {
+    let comment = comment.to_lowercase().replace('"', "");
+    let list = comment
+        .split_once("properties=")?
+        .1
+        .split_whitespace()
+        .next()?;
+    let fields: Vec<_> = list.split(':').collect();
+    let column = |name: &str| {
+        let before = fields.chunks_exact(3).position(|at| at[0] == name)?;
+        let widths = fields.chunks_exact(3).take(before);
+        widths
+            .map(|at| at[2].parse::<u16>().ok().map(usize::from))
+            .sum::<Option<usize>>()
+    };
+    Some(Columns::At(
+        column("species").or(column("z"))?,
+        column("pos")?,
+    ))
+}
+
+/// Lines with more than three numbers have the coordinates first, unless the first number of each
+/// is something that is known about its atom.
+fn guess_columns(lines: &[(usize, &str)]) -> Result<Columns, (usize, String)> {
+    let (mut first_long, mut are_charges, mut are_known) = (None, true, true);
+    for (index, &(number, line)) in lines.iter().enumerate() {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        let [element, first, _, _, fourth, ..] = fields[..] else {
+            continue;
+        };
+        let (Ok(charge), Some(value), Some(_)) =
+            (parse_element(element), real(first), real(fourth))
+        else {
+            continue;
+        };
+        first_long.get_or_insert((number, line));
+        let is_charge = value == charge as f64;
+        are_charges &= is_charge && fields.get(5).copied().and_then(real).is_none();
+        are_known &= is_charge
+            || (charge > 2 && value + 2.0 == charge as f64)
+            || (value / MASSES[charge - 1] - 1.0).abs() < 0.015
+            || first == (index + 1).to_string();
+    }
+    match first_long {
+        Some(_) if are_charges => Ok(Columns::WithCharge),
+        Some((number, line)) if are_known => Err((
+            number,
+            format!(
+                "the column after the element in {} could be x, or the atom's charge, mass or \
+                 number; leave only `element x y z`",
+                quote(line)
+            ),
+        )),
+        _ => Ok(Columns::At(0, 1)),
+    }
+}
+
+fn parse_atom(line: &str, columns: Columns) -> Result<Atom, String> {
+    let fields: Vec<_> = line.split_whitespace().collect();
+    let (element, x) = match columns {
+        Columns::At(element, x) => (element, x),
+        Columns::WithCharge => (
+            0,
+            1 + usize::from(fields.get(4).copied().and_then(real).is_some()),
+        ),
+    };
+    let (Some(element), Some([x, y, z])) = (fields.get(element), fields.get(x..x + 3)) else {
         return Err(format!("expected `element x y z`, found {}", quote(line)));
     };
     Ok(Atom {
@@ -150,11 +234,15 @@ fn parse_element(field: &str) -> Result<usize, String> {
         })
 }
 
-fn parse_coordinate(field: &str) -> Result<f64, String> {
+fn real(field: &str) -> Option<f64> {
     // Fortran programs write exponents with a D.
-    match field.replace(['D', 'd'], "e").parse::<f64>() {
-        Ok(value) if value.abs() <= MAX_COORDINATE => Ok(value / ANGSTROM_PER_BOHR),
-        Ok(value) if value.is_finite() => Err(format!(
+    field.replace(['D', 'd'], "e").parse().ok()
+}
+
+fn parse_coordinate(field: &str) -> Result<f64, String> {
+    match real(field) {
+        Some(value) if value.abs() <= MAX_COORDINATE => Ok(value / ANGSTROM_PER_BOHR),
+        Some(value) if value.is_finite() => Err(format!(
             "coordinate {} is beyond the limit of ±{MAX_COORDINATE} Å",
             quote(field)
         )),
@@ -193,6 +281,13 @@ mod tests {
             clean.replace("water", ""),
             clean.replace("0.1173", "1.173D-01"),
             clean.replace("-0.4692", "-0.4692 0.41 x"),
+            clean.replace("O ", "O 8.0 "),
+            clean.replace("O ", "O 8.0 ").replace("H ", "H 1.0 "),
+            clean.replace("O ", "O 8 ").replace("H ", "H 1 "),
+            (clean.replace("O ", "O 16.0 7 ").replace("H ", "H 1.0 7 ")).replace(
+                "water",
+                "Properties=species:S:1:masses:R:1:tags:I:1:pos:R:3 pbc=F",
+            ),
         ] {
             assert_eq!(parse(&text), Ok(Molecule::water()), "{text:?}");
         }
@@ -218,11 +313,25 @@ mod tests {
             ("1\n\nHe 0,5 0 0\n", 3, "0,5"),
             ("1\n\nHe 1e300 0 0\n", 3, "1e300"),
             ("2\n\nH 0 0 1\nH 0 0 1\n", 4, "line 3"),
+            (
+                "2\n\nF 7.0 0 0 0\nH 1.0 0 0 1\n",
+                3,
+                "charge, mass or number",
+            ),
+            ("2\n\nF 18.998 0 0 0\nH 1.008 0 0 1\n", 3, "18.998"),
+            ("2\n\nF 1 0 0 0\nH 2 0 0 1\n", 3, "F 1 0 0 0"),
+            ("2\n\nF 9.0 0 0 0 0.4\nH 1.0 0 0 1 0.4\n", 3, "F 9.0"),
         ] {
             let (number, reason) = parse(text).unwrap_err();
             assert_eq!(number, line, "{reason}");
             assert!(reason.contains(value), "{reason}");
         }
+    }
+
+    #[test]
+    fn one_coordinate_that_equals_a_charge_is_a_coordinate() {
+        let plain = parse("2\n\nF 0 0 0\nH 1.0 0 0\n");
+        assert_eq!(parse("2\n\nF 0 0 0 -0.4\nH 1.0 0 0 0.4\n"), plain);
     }
 
     #[test]
