@@ -44,7 +44,7 @@ impl Context {
         what: &dyn Fn() -> String,
         ready: impl FnMut() -> bool,
     ) -> Result<()> {
-        (self.runtime().waiter).until(Wakeup::Doorbell, what, ready)
+        (self.runtime().waiter).until(Wakeup::Members, what, ready)
     }
 
     /// Sends the writes that are held back, as must be done before waiting for another rank.

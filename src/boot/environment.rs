@@ -19,7 +19,7 @@ fn first_number(names: &[&'static str]) -> Option<(&'static str, usize)> {
 }
 
 /// A variable which shows that an MPI launcher has started this process.
-pub(super) fn mpi_launcher_variable() -> Option<&'static str> {
+pub fn mpi_launcher_variable() -> Option<&'static str> {
     // A batch script and an interactive shell are Slurm steps too, but have no sibling tasks.
     let size = first_number(&SIZE_VARIABLES).filter(|&size| size != (SLURM_SIZE, 1));
     Some(size.or_else(|| first_number(&RANK_VARIABLES))?.0)
@@ -27,8 +27,7 @@ pub(super) fn mpi_launcher_variable() -> Option<&'static str> {
 
 /// Call if `MPI_COMM_WORLD` has one rank. Fails if the launcher has started more: MPI then has not
 /// understood its launcher, and each process would do the whole work, or compute nonsense.
-#[cfg(feature = "mpi")]
-pub(super) fn check_launched_alone() -> crate::Result<()> {
+pub fn check_launched_alone() -> crate::Result<()> {
     let (name, value, started) =
         match (first_number(&SIZE_VARIABLES), first_number(&RANK_VARIABLES)) {
             (Some((name, size @ 2..)), _) => (name, size, size.to_string()),

@@ -23,7 +23,7 @@ use bytemuck::{Pod, Zeroable};
 pub use control::offered_addresses;
 pub(crate) use control::{Control, Service};
 pub(crate) use descriptors::prepare_descriptors;
-use environment::mpi_launcher_variable;
+pub use environment::{check_launched_alone, mpi_launcher_variable};
 pub(crate) use failure::FailureDetector;
 pub use process::flush_c_streams;
 use rustix::rand::{GetRandomFlags, getrandom};

@@ -30,8 +30,9 @@ static INTERRUPT_CHECK: OnceLock<fn() -> bool> = OnceLock::new();
 /// library's operations. Only a process's first `check` counts.
 ///
 /// If it returns true, a wait for a word or for a request that owns its buffer fails with
-/// [`std::io::ErrorKind::Interrupted`], and may be repeated. Any other wait has a borrowed buffer
-/// in use or other ranks depending on it, so it ends the job with a message.
+/// [`std::io::ErrorKind::Interrupted`], and may be repeated. A collective that waits for its members
+/// fails in the same way, and all the team's later ones with [`Error::Mismatch`]. Any other wait has
+/// a borrowed buffer in use or other ranks depending on it, so it ends the job with a message.
 pub fn set_interrupt_check(check: fn() -> bool) {
     INTERRUPT_CHECK.get_or_init(|| check);
 }
@@ -42,6 +43,8 @@ pub(crate) enum Wakeup {
     Doorbell,
     /// The same, where the caller polls the connection that will end the wait.
     Connection,
+    /// As `Doorbell`, for a collective's wait, which may fail when it is interrupted.
+    Members,
     /// A plain store or an RDMA write may end the wait, and those wake nobody.
     Silent,
     /// As `Silent`, for a wait that may fail when it is interrupted.
@@ -52,7 +55,7 @@ impl Wakeup {
     fn longest_nap(self) -> Duration {
         match self {
             // Short enough to keep the application's MPI messages moving.
-            Self::Doorbell | Self::Connection => Duration::from_millis(10),
+            Self::Doorbell | Self::Connection | Self::Members => Duration::from_millis(10),
             Self::Silent | Self::Interruptible => Duration::from_millis(1),
         }
     }
@@ -224,7 +227,7 @@ impl Waiter {
     #[cold]
     fn interrupt(&self, wakeup: Wakeup, what: String) -> Error {
         let message = format!("interrupted while waiting for {what}");
-        if wakeup != Wakeup::Interruptible {
+        if !matches!(wakeup, Wakeup::Interruptible | Wakeup::Members) {
             self.boot.abort(&message);
         }
         std::io::Error::new(std::io::ErrorKind::Interrupted, message).into()

@@ -1,7 +1,9 @@
-//! What the command asks about this machine, and its launcher.
+//! What the faces ask about this machine, and the launcher.
 
 pub use crate::boot::launcher::launch;
-pub use crate::boot::{has_launcher, local_ranks, offered_addresses};
+pub use crate::boot::{
+    check_launched_alone, has_launcher, local_ranks, mpi_launcher_variable, offered_addresses,
+};
 pub use crate::memory::available_memory;
 use crate::{Context, Options, Result};
 

@@ -28,6 +28,13 @@ pub unsafe fn start_sharing_globals(
     Ok((job, globals))
 }
 
+/// Collective. [`Job::start`] for a program that must never be started again, such as an
+/// interpreter. If no launcher started it, it is one rank, whatever `options` ask for.
+pub fn start_in_place(mut options: Options) -> Result<Job> {
+    (options.ranks, options.alone_by_default) = (None, true);
+    Job::start(options)
+}
+
 /// Collective over `world_ranks` alone, which are distinct and include the caller. Their team.
 ///
 /// They meet through `all_gather`, which fills its second argument with every member's first.

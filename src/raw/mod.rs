@@ -1,4 +1,4 @@
-//! The untyped layer under this project's own C libraries and command.
+//! The untyped layer under this project's own C libraries, Python package and command.
 //!
 //! It is not part of the stable API: those crates pin this crate's exact version. It deals in
 //! bytes and addresses, and in things that outlive a call, where the typed API uses borrows.
@@ -10,7 +10,7 @@
 //! | `page_cache.rs` | Short transfers on this node that skip the search for their window |
 //! | `operations.rs` | Starting an operation, and waiting for its ticket or for a word |
 //! | `owning.rs` | Requests that own their buffers, and guards that own their mutexes |
-//! | `host.rs` | What the command asks about this machine |
+//! | `host.rs` | What the faces ask about this machine |
 //!
 //! [`set_interrupt_check`] lets a face end waits, or act during them.
 

@@ -20,8 +20,9 @@ pub(in crate::team) enum Misuse {
     /// Members were in different calls. No member can complete that phase, whose number is the
     /// word's high half, but a slow one must still complete the phase before it.
     DifferentCalls,
-    /// Two threads of a member were in calls at once. Some members may complete theirs.
-    TwoThreads,
+    /// A member has given a call up: it was interrupted, or another of its threads was in one too.
+    /// Some members may complete theirs.
+    Abandoned,
 }
 
 impl TeamState {
@@ -35,7 +36,7 @@ impl TeamState {
     pub(super) fn reported(&self, sequence: u32) -> Option<Misuse> {
         match self.word(Misuse::DifferentCalls) {
             word if word != 0 && word >> 32 == sequence.into() => Some(Misuse::DifferentCalls),
-            _ => (self.word(Misuse::TwoThreads) != 0).then_some(Misuse::TwoThreads),
+            _ => (self.word(Misuse::Abandoned) != 0).then_some(Misuse::Abandoned),
         }
     }
 

@@ -9,7 +9,7 @@ use super::{Call, Misuse, Phase, Schedule};
 use crate::access::{BytesMut, Combiner};
 use crate::memory::lock;
 use crate::observe::{Observer, TeamName};
-use crate::{Result, Team};
+use crate::{Error, Result, Team};
 
 /// A collective call on this rank. It holds the team, so that no other thread's call comes between
 /// its phases, and they all carry its name, so that no other call can match them.
@@ -34,7 +34,7 @@ impl Team {
                      same team; give each thread a team of its own, split before the threads start",
                     self.world_rank(self.rank())?
                 );
-                Err(self.shared.report(Misuse::TwoThreads, 0, report))
+                Err(self.shared.report(Misuse::Abandoned, 0, report))
             }
         }
     }
@@ -79,14 +79,16 @@ impl Collective<'_> {
         self.call.next_phase();
         phase.check_failure()?;
         let run = |phase| crate::boot::as_collective(|| run(phase));
+        let tell_members = |error: &Error| phase.report_interruption(error);
         let Some(observer) = self.team.runtime().observer.as_deref() else {
-            return run(phase);
+            return run(phase).inspect_err(tell_members);
         };
         let (mut run, mut result) = (Some(run), None);
-        phase.observed(observer, &mut || {
+        let observed = phase.observed(observer, &mut || {
             result = run.take().map(|run| run(phase)).transpose()?;
             Ok(())
-        })?;
+        });
+        observed.inspect_err(tell_members)?;
         Ok(result.expect("the phase has run"))
     }
 
@@ -139,6 +141,16 @@ impl Collective<'_> {
 }
 
 impl Phase<'_> {
+    /// If `error` is an interruption, fails the team: this rank is now out of step with the others.
+    #[cold]
+    fn report_interruption(self, error: &Error) {
+        if matches!(error, Error::Io(cause) if cause.kind() == std::io::ErrorKind::Interrupted) {
+            let rank = self.world_rank(self.context.rank());
+            let report = format!("rank {rank} was interrupted in {}", self.call);
+            self.state.report(Misuse::Abandoned, 0, report);
+        }
+    }
+
     /// Tells `observer` of the phase, before and after `run`.
     #[cold]
     fn observed(self, observer: &Observer, run: &mut dyn FnMut() -> Result<()>) -> Result<()> {
