@@ -41,6 +41,8 @@ mod slices;
 mod solve;
 mod tiles;
 mod transfer;
+#[doc(hidden)]
+pub mod untyped;
 mod whole;
 
 use std::marker::PhantomData;
