@@ -49,7 +49,9 @@ class Team:
 @final
 class Storage:
     @staticmethod
-    def zeros(team: Team, shape: Sequence[int], dtype: np.dtype[Any], distribution: Distribution) -> Storage: ...
+    def zeros(
+        team: Team, shape: Sequence[int], dtype: np.dtype[Any], distribution: Distribution
+    ) -> Storage: ...
     @staticmethod
     def load(team: Team, path: str, dtype: np.dtype[Any], distribution: Distribution) -> Storage: ...
     @property

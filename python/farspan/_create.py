@@ -73,7 +73,9 @@ def zeros(
 def zeros_like(a: _array.Array, dtype: DTypeLike | None = None) -> _array.Array:
     """Collective. An array of zeros with the shape, team and distribution of `a`."""
     stored_shape = a.transpose(np.argsort(a._axes)).shape
-    stored = zeros(stored_shape, a.dtype if dtype is None else dtype, team=a.team, distribution=a._distribution)
+    stored = zeros(
+        stored_shape, a.dtype if dtype is None else dtype, team=a.team, distribution=a._distribution
+    )
     return stored.transpose(a._axes)
 
 

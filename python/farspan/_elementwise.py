@@ -36,22 +36,28 @@ def apply(ufunc: np.ufunc, inputs: Sequence[Any], options: dict[str, Any]) -> An
     if outs and outs[0].shape != shape:
         raise ValueError(f"non-broadcastable output of shape {outs[0].shape} for a result of shape {shape}")
     # NumPy finds the dtypes, or raises on all ranks alike, before any has begun.
-    samples = [np.empty(0, x.dtype) if hasattr(x, "dtype") else x for x in (*operands, *outs)]
-    results = ufunc(*samples, **options)
+    samples = [np.empty(0, x.dtype) if hasattr(x, "dtype") else x for x in operands]
+    results = ufunc(
+        *samples, out=tuple(np.empty(0, x.dtype) for x in outs) or (None,) * ufunc.nout, **options
+    )
     arrays = _arrays(operands)
     if not outs:
         like = next((x for x in operands if isinstance(x, _array.Array) and x.shape == shape), None)
         outs = [
-            _create.zeros(shape, r.dtype, team=arrays[0].team) if like is None else _create.zeros_like(like, r.dtype)
+            _create.zeros(shape, r.dtype, team=arrays[0].team)
+            if like is None
+            else _create.zeros_like(like, r.dtype)
             for r in (results if ufunc.nout > 1 else [results])
         ]
     target = outs[0]
     with target._exclusively(ufunc.__name__, arrays):
         blocks = [_block(x, target) if hasattr(x, "shape") else x for x in operands]
-        if any(x is not target and _arrays([x]) and _arrays([x])[0]._storage is target._storage for x in operands):
+        if any(
+            x is not target and _arrays([x]) and _arrays([x])[0]._storage is target._storage for x in operands
+        ):
             # As in `a += a.T`, other ranks are reading what this one is about to change.
             target._meet(ufunc.__name__, arrays)
-        ufunc(*blocks, *(out.local for out in outs), **options)
+        ufunc(*blocks, out=tuple(out.local for out in outs), **options)
     return tuple(outs) if ufunc.nout > 1 else target
 
 

@@ -28,12 +28,17 @@ def stand_in(shape: Any) -> NDArray[Any]:
     return np.empty(shape, dtype=[])
 
 
+def as_tuple(key: Key) -> tuple[Any, ...]:
+    """The same index. In this form a stand-in does not take a string for the name of a field."""
+    return key if isinstance(key, tuple) else (key,)
+
+
 def expand(key: Key, ndim: int) -> list[Any]:
     """The entries of a valid `key`, with slices after its `...`, so that they name every axis.
 
     They are None, `...`, slices, integers, and arrays of integers or booleans.
     """
-    entries = [_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
+    entries = [_entry(entry) for entry in as_tuple(key)]
     if not any(entry is ... for entry in entries):
         entries.append(...)
     named = sum(e.ndim if _is_mask(e) else e is not None and e is not ... for e in entries)
@@ -60,7 +65,7 @@ class Selection:
     """What `key` selects in an array of `shape`."""
 
     def __init__(self, key: Key, shape: Shape) -> None:
-        result = stand_in(shape)[key]
+        result = stand_in(shape)[as_tuple(key)]
         self.shape: Shape = result.shape
         self.is_scalar = not isinstance(result, np.ndarray)
         entries = expand(key, len(shape))

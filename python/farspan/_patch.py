@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ._index import Key, Shape, expand, stand_in
+from ._index import Key, Shape, as_tuple, expand, stand_in
 
 if TYPE_CHECKING:
     from ._array import Array
@@ -46,7 +46,7 @@ class Patch:
 
     def patch(self, key: Key = ...) -> Patch:
         """A part of this part. `key` has only integers, slices and `...`."""
-        stand_in(self.shape)[key]
+        stand_in(self.shape)[as_tuple(key)]
         entries = [entry for entry in expand(key, len(self.shape)) if entry is not ...]
         if not all(isinstance(entry, (int, slice)) for entry in entries):
             raise IndexError(f"a patch is made of integers and slices, not {key!r}")
