@@ -88,7 +88,9 @@ pub fn start(py: Python, bootstrap: Option<Bootstrap>) -> PyResult<Team> {
     });
     let bootstrap = bootstrap.map(Arc::new);
     let job = wait::detached(py, || match bootstrap.clone() {
-        Some(bootstrap) => Job::start_with(Options::from_env()?, bootstrap),
+        // SAFETY: the package passes only its wrapper of a communicator, which is MPI's own
+        // all-gather, rank and size.
+        Some(bootstrap) => unsafe { Job::start_with(Options::from_env()?, bootstrap) },
         None => raw::start_in_place(Options::from_env()?),
     })?;
     let world = job.world().clone();
