@@ -43,7 +43,7 @@ pub enum Rdma {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Link {
-    /// Verbs where RDMA is in use, else TCP.
+    /// libfabric on Slingshot, EFA and Omni-Path, else verbs where RDMA is in use, else TCP.
     #[default]
     Auto,
     /// TCP sockets.
@@ -52,6 +52,8 @@ pub enum Link {
     Verbs,
     /// MPI messages. Needs the `mpi` feature and `MPI_THREAD_MULTIPLE`, and has to poll.
     Mpi,
+    /// libfabric, which then carries RDMA too. Needs the `fabric` feature.
+    Fabric,
 }
 
 /// The settings of a job. Each has an environment variable, which [`Options::from_env`] reads.
@@ -106,6 +108,7 @@ impl Options {
             ("tcp", Link::Tcp),
             ("verbs", Link::Verbs),
             ("mpi", Link::Mpi),
+            ("fabric", Link::Fabric),
         ];
         Ok(Self {
             ranks: count("FARSPAN_RANKS")?,
@@ -174,6 +177,7 @@ impl Options {
     }
 
     /// `FARSPAN_RDMA_DEVICE`: the device to use, as in `mlx5_0`, or its port, as in `mlx5_0:2`.
+    /// With libfabric it names the domain, as in `cxi1`.
     pub fn rdma_device(mut self, name: impl Into<String>) -> Self {
         self.rdma_device = Some(name.into());
         self

@@ -176,7 +176,7 @@ const CASES: &[(&str, fn())] = &[
     }),
     ("bad_settings_list_the_good_values", || {
         for (name, value, advice) in [
-            ("FARSPAN_LINK", "udp", "auto, tcp, verbs, mpi"),
+            ("FARSPAN_LINK", "udp", "auto, tcp, verbs, mpi, fabric"),
             ("FARSPAN_RDMA", "yes", "auto, off, require"),
             ("FARSPAN_RANKS", "0", "from 1"),
             ("FARSPAN_RANKS", "1000000", "from 1 to 4096"),

@@ -52,6 +52,9 @@ pub(crate) struct Engine {
     predictor: Mutex<ReturnPredictor>,
     /// The token of the handler that last had work.
     busiest: AtomicU64,
+    /// The token of the handler that every round polls, or `TIMER`. Only a thread that is no driver
+    /// arms it: the engine's own, or one that is handing back.
+    pub(super) shared: AtomicU64,
     /// Held for the length of a round, which keeps its tokens here.
     round: Mutex<Vec<u64>>,
     stopping: AtomicBool,
@@ -76,6 +79,7 @@ impl Engine {
             }),
             predictor: Mutex::new(ReturnPredictor::new()),
             busiest: AtomicU64::new(TIMER),
+            shared: AtomicU64::new(TIMER),
             round: Mutex::default(),
             stopping: AtomicBool::new(false),
             thread: Mutex::default(),
@@ -113,10 +117,20 @@ impl Engine {
         tokens.append(&mut deferred.tokens);
         deferred.last_round = Instant::now();
         drop(deferred);
+        tokens.extend(self.shared_token());
         tokens.sort_unstable();
         tokens.dedup();
         let worked = tokens.drain(..).filter(|&token| self.poll_handler(token));
         worked.count() > 0
+    }
+
+    fn shared_token(&self) -> Option<u64> {
+        Some(self.shared.load(Ordering::Relaxed)).filter(|&token| token != TIMER)
+    }
+
+    /// Whether the calling thread has taken the engine over.
+    pub(super) fn is_driving() -> bool {
+        IS_DRIVING.get()
     }
 
     fn poll_handler(&self, token: u64) -> bool {
@@ -160,8 +174,12 @@ impl Engine {
     /// Ends all drivers of this thread. One that goes to sleep will not return in a moment.
     pub(super) fn hand_back(&self, may_return: bool) {
         if IS_DRIVING.replace(false) {
-            let is_expected = lock(&self.predictor).note_hand_back();
-            self.handover.hand_back(may_return && is_expected);
+            let will_return = lock(&self.predictor).note_hand_back() && may_return;
+            // If it is to return and does not, the alarm brings a round.
+            if let Some(token) = self.shared_token().filter(|_| !will_return) {
+                self.poll_handler(token);
+            }
+            self.handover.hand_back(will_return);
         }
     }
 

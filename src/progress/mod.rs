@@ -7,6 +7,7 @@ mod engine;
 mod events;
 mod handover;
 mod predictor;
+mod shared;
 mod source;
 mod wait;
 

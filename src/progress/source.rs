@@ -35,6 +35,10 @@ impl Source {
         }))
     }
 
+    pub(super) fn token(&self) -> u64 {
+        self.0.number
+    }
+
     pub(crate) fn set_handler(&self, handler: Arc<dyn Handler>) {
         let _replaced = lock(&self.0.engine.handlers).insert(self.0.number, handler);
     }

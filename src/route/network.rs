@@ -104,6 +104,11 @@ impl Network {
             is_ending: AtomicBool::new(false),
             has_failed: AtomicBool::new(false),
         });
+        for transport in transports.iter() {
+            let failing = network.clone();
+            let fail = move |cause| failing.fail_soon(format!("the network failed: {cause}"));
+            network.engine.drive_shared(&**transport, fail);
+        }
         if local_index < network.servers {
             server::listen(&network);
         }

@@ -12,7 +12,7 @@ use crate::memory::{Arena, Heap, RankBlock, Segment, lock, share_globals};
 use crate::observe::Observer;
 use crate::progress::Waiter;
 use crate::transport::{Environment, Transports};
-use crate::{Error, Options, Result};
+use crate::{Error, Link, Options, Result};
 
 /// Registering commits every page, and larger globals may be arrays that are mostly never touched.
 const REGISTERED_GLOBALS_BYTES: usize = 64 << 20;
@@ -140,6 +140,12 @@ impl Runtime {
         self.transports
             .iter()
             .find_map(|transport| transport.device())
+    }
+
+    /// What carries requests to the servers, and the libfabric provider that the job uses, if any.
+    pub(crate) fn link(&self) -> (Link, Option<String>) {
+        let provider = self.transports.iter().find_map(|it| it.provider());
+        (self.transports.messages.capabilities().link, provider)
     }
 
     #[inline(always)]

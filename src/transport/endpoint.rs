@@ -3,6 +3,8 @@
 
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::task::Waker;
+use std::time::Instant;
 
 use crate::memory::{Key, Span};
 
@@ -49,6 +51,19 @@ pub(crate) trait MessageEndpoint: Endpoint {
     fn flush(&mut self) -> io::Result<bool> {
         Ok(true)
     }
+
+    /// Gives an accepted endpoint a waker of its own. Until then it may call that of `accept`.
+    fn set_waker(&mut self, _: Waker) {}
+}
+
+/// What all endpoints of a connectionless transport have in common. Their wakers are called, and
+/// other ranks' direct work is served, only as long as this is polled whenever it is ready.
+pub(crate) trait SharedEndpoint: Endpoint {
+    /// Does a bounded amount of work, and returns whether there has just been traffic.
+    fn poll(&mut self) -> io::Result<bool>;
+
+    /// After `arm`: when to poll it even if no event comes.
+    fn deadline(&self) -> Option<Instant>;
 }
 
 /// What one piece of direct work may hold. It comes from the devices at both ends.

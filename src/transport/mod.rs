@@ -2,7 +2,7 @@
 //! the bytes mean. No method of a transport or an endpoint waits for another process.
 
 #![cfg_attr(
-    not(all(feature = "mpi", feature = "rdma")),
+    not(all(feature = "fabric", feature = "mpi", feature = "rdma")),
     allow(
         dead_code,
         reason = "parts of the interface serve transports that are not built"
@@ -18,6 +18,8 @@ use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
 pub(crate) use endpoint::*;
+#[cfg(feature = "fabric")]
+pub(crate) use fabric::survey as survey_fabric;
 #[cfg(feature = "test-transports")]
 pub use hostile::conformance::run as conformance;
 
@@ -36,6 +38,7 @@ macro_rules! providers {
 // In order of preference.
 providers! {
     #[cfg(feature = "test-transports")] hostile,
+    #[cfg(feature = "fabric")] fabric,
     #[cfg(feature = "rdma")] verbs,
     #[cfg(feature = "mpi")] mpi,
     tcp,
@@ -109,6 +112,11 @@ pub(crate) trait Transport: Send + Sync {
     /// transport can sleep, it calls `waker` when there is.
     fn accept(&self, waker: &Waker) -> io::Result<Option<(usize, Box<dyn MessageEndpoint>)>>;
 
+    /// The endpoint that its others depend on, if it has one. It is asked for once.
+    fn shared_endpoint(&self, _: Waker) -> Option<Box<dyn SharedEndpoint>> {
+        None
+    }
+
     /// Lets go of what it holds. No rank of the job has an endpoint any more. It may be called again.
     fn stop(&self) {}
 
@@ -130,6 +138,11 @@ pub(crate) trait Transport: Send + Sync {
 
     /// For diagnosis: the device, port and address index that it has chosen.
     fn device(&self) -> Option<(String, u8, u8)> {
+        None
+    }
+
+    /// For diagnosis: the libfabric provider, its domain, and the library's version.
+    fn provider(&self) -> Option<String> {
         None
     }
 }
@@ -169,8 +182,18 @@ impl Transports {
     /// Collective. Takes the first transport for each job that the settings allow.
     pub(crate) fn start(environment: &Environment) -> Result<Self> {
         let Options { link, rdma, .. } = *environment.options;
-        let started = PROVIDERS.iter().map(|start| start(environment).transpose());
-        let started = started.flatten().collect::<Result<Vec<_>>>()?;
+        let (mut started, mut options) = (Vec::new(), environment.options.clone());
+        for start in PROVIDERS {
+            let transport = start(&Environment {
+                options: &options,
+                ..*environment
+            })?;
+            // A later one would try the same adapters, and complain of those that it cannot drive.
+            if (transport.as_ref()).is_some_and(|it| it.capabilities().direct.is_some()) {
+                options.rdma = Rdma::Off;
+            }
+            started.extend(transport);
+        }
         let first = |suits: &dyn Fn(Capabilities) -> bool| {
             let suits = |transport: &&Arc<dyn Transport>| suits(transport.capabilities());
             started.iter().find(suits).cloned()
@@ -187,13 +210,15 @@ impl Transports {
         let messages = first(&|has| link == Link::Auto || link == has.link);
         let messages = messages.ok_or_else(|| match link {
             Link::Mpi => not_built("FARSPAN_LINK=mpi", "mpi"),
+            Link::Fabric => not_built("FARSPAN_LINK=fabric", "fabric"),
             _ => not_built("FARSPAN_LINK=verbs", "rdma"),
         })?;
         Ok(Self { messages, direct })
     }
 
-    /// One that does both jobs comes twice.
+    /// Each transport once.
     pub(crate) fn iter(&self) -> impl Iterator<Item = &Arc<dyn Transport>> {
-        std::iter::once(&self.messages).chain(&self.direct)
+        let is_other = |direct: &&Arc<dyn Transport>| !Arc::ptr_eq(direct, &self.messages);
+        std::iter::once(&self.messages).chain(self.direct.iter().filter(is_other))
     }
 }

@@ -38,6 +38,7 @@ const PAIRS: (&str, &str) = ("FARSPAN_RANKS_PER_NODE", "2");
 const NO_RDMA: (&str, &str) = ("FARSPAN_RDMA", "off");
 const RDMA: (&str, &str) = ("FARSPAN_RDMA", "require");
 const TCP: (&str, &str) = ("FARSPAN_LINK", "tcp");
+const FABRIC: (&str, &str) = ("FARSPAN_LINK", "fabric");
 
 /// `mixed` has nodes of two ranks, and so uneven nodes on an odd number. `hosts` leaves the nodes
 /// to the launcher. The hostile routes need `FARSPAN_TEST_HOSTILE`: see `tests/transport/hostile`.
@@ -52,6 +53,8 @@ pub const ROUTES: &[Route] = &[
     route("rdma", &[ALONE, RDMA]),
     route("rdma-mixed", &[PAIRS, RDMA]),
     route("rdma-tcp", &[ALONE, RDMA, TCP]),
+    route("fabric", &[ALONE, RDMA, FABRIC]),
+    route("fabric-mixed", &[PAIRS, RDMA, FABRIC]),
 ];
 
 /// The routes that this run was asked to cover.

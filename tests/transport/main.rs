@@ -14,6 +14,7 @@ fn conforms() {
     let setting = |name| std::env::var(name).unwrap_or_default();
     let (link, has_direct) = match (&*setting("FARSPAN_LINK"), &*setting("FARSPAN_RDMA")) {
         ("mpi", _) => (Some(Link::Mpi), Some(false)),
+        ("fabric", rdma) => (Some(Link::Fabric), Some(rdma != "off")),
         ("tcp", "require") => (Some(Link::Tcp), Some(true)),
         (_, "require") => (Some(Link::Verbs), Some(true)),
         (_, "off") => (Some(Link::Tcp), Some(false)),

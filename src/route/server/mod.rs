@@ -44,10 +44,9 @@ impl Listener {
             }
             return Ok(false);
         };
-        let connection = Connection::new(
-            network,
-            Watched::new(endpoint, Source::new(&network.engine)),
-        )?;
+        let mut link = Watched::new(endpoint, Source::new(&network.engine));
+        link.endpoint.set_waker(link.source.waker());
+        let connection = Connection::new(network, link)?;
         let client = Arc::new(Client {
             network: network.clone(),
             origin,

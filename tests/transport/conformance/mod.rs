@@ -10,14 +10,16 @@ mod messages;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Wake, Waker};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
 use crate::boot::{self, Boot, Control, Topology};
 use crate::memory::Arena;
-use crate::transport::{Endpoint, Environment, Interest, Readiness, Transports};
+use crate::transport::{Endpoint, Environment, Interest, Readiness, SharedEndpoint, Transport, Transports};
 use crate::{Link, Options, Result};
 
 /// No wait of a test is near this long, so one that reaches it has lost its wake-up.
@@ -47,15 +49,49 @@ pub fn run(ranks: usize, link: Option<Link>, has_direct: Option<bool>) -> Result
         next: (boot.rank() + 1) % ranks,
         previous: (boot.rank() + ranks - 1) % ranks,
     };
+    let drivers: Vec<_> = transports.iter().filter_map(Driver::start).collect();
     messages::run(ring, &*transports.messages)?;
     if let Some(transport) = &transports.direct {
         direct::run(ring, &**transport, environment.arena)?;
     }
     ring.barrier();
+    drivers.into_iter().try_for_each(Driver::stop)?;
     control::run(ring, environment.control)?;
     transports.iter().for_each(|transport| transport.stop());
     boot.leave();
     Ok(())
+}
+
+/// A thread that polls a shared endpoint, as the engine would, but never at its deadline.
+struct Driver {
+    thread: JoinHandle<io::Result<()>>,
+    is_over: Arc<AtomicBool>,
+    waker: Waker,
+}
+
+impl Driver {
+    fn start(transport: &Arc<dyn Transport>) -> Option<Self> {
+        let (sleep, is_over) = (Sleep::new(false), Arc::new(AtomicBool::new(false)));
+        let (waker, seen_over) = (sleep.waker(), is_over.clone());
+        let mut endpoint = transport.shared_endpoint(sleep.waker())?;
+        let thread = std::thread::spawn(move || {
+            let step = |it: &mut (dyn SharedEndpoint + 'static)| {
+                (it.poll()).map(|_| seen_over.load(Ordering::SeqCst).then_some(()))
+            };
+            sleep.until(&mut *endpoint, Interest::Read, step)
+        });
+        Some(Self {
+            thread,
+            is_over,
+            waker,
+        })
+    }
+
+    fn stop(self) -> io::Result<()> {
+        self.is_over.store(true, Ordering::SeqCst);
+        self.waker.wake();
+        self.thread.join().expect("the shared endpoint's thread")
+    }
 }
 
 #[derive(Clone, Copy)]

@@ -1,0 +1,221 @@
+//! Operations from their submission to their completion. One that the provider has no room for
+//! waits in its peer's backlog, so a peer that is slow holds up no other.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+
+use super::buffers::{Buffer, Buffers};
+use super::domain::{Arguments, Completions, Domain};
+use super::sys::fi_cq_msg_entry;
+
+/// The peer of a receive, and its `FI_ADDR_UNSPEC`.
+pub(super) const ANY_RANK: u32 = u32::MAX;
+const ANY_ADDRESS: u64 = u64::MAX;
+/// Completions that are read at once.
+const BATCH: usize = 32;
+
+/// Names an endpoint of the transport within this process.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct EndpointId {
+    pub(super) rank: u32,
+    /// Even if this process opened it. The other end's number differs in just that bit.
+    pub(super) number: u32,
+}
+
+/// What to do when an operation is complete.
+pub(super) enum Purpose {
+    Receive(Buffer),
+    /// The stream's number, if the message has bytes of one.
+    Send(Buffer, Option<u32>),
+    /// The number of a direct endpoint, and of its work.
+    Work(u32, u64),
+}
+
+#[repr(C)]
+struct Operation {
+    arguments: Arguments,
+    rank: u32,
+    /// `None` while it is unused.
+    purpose: Option<Purpose>,
+}
+
+/// An operation that `Queue::operations` owns. The provider writes to it, so it is never borrowed whole.
+#[derive(Clone, Copy)]
+struct Slot(*mut Operation);
+
+// SAFETY: only the queue and its provider use the operation, and they belong to no thread.
+unsafe impl Send for Slot {}
+
+pub(super) struct Completion {
+    pub(super) rank: u32,
+    pub(super) purpose: Purpose,
+    /// The length of a received message, or the cause of a failure.
+    pub(super) outcome: Result<usize, String>,
+}
+
+struct Peer {
+    address: u64,
+    unfinished: usize,
+    finished: u64,
+}
+
+pub(super) struct Queue {
+    /// First, so that the endpoint is closed before the buffers are unmapped.
+    pub(super) domain: Domain,
+    pub(super) buffers: Buffers,
+    /// Every rank's address, all equally long.
+    names: Vec<u8>,
+    name_bytes: usize,
+    /// The ranks that are in the address vector.
+    peers: BTreeMap<u32, Peer>,
+    backlogs: BTreeMap<u32, VecDeque<Slot>>,
+    operations: Vec<Slot>,
+    unused: Vec<Slot>,
+    /// Operations other than receives.
+    pub(super) unfinished: usize,
+}
+
+impl Queue {
+    pub(super) fn new(domain: Domain, names: Vec<u8>, name_bytes: usize) -> Self {
+        Self {
+            domain,
+            buffers: Buffers::default(),
+            names,
+            name_bytes,
+            peers: BTreeMap::new(),
+            backlogs: BTreeMap::new(),
+            operations: Vec::new(),
+            unused: Vec::new(),
+            unfinished: 0,
+        }
+    }
+
+    pub(super) fn ranks(&self) -> usize {
+        self.names.len() / self.name_bytes
+    }
+
+    pub(super) fn has_backlog(&self) -> bool {
+        !self.backlogs.is_empty()
+    }
+
+    /// The ranks with unfinished operations, and how many each has finished.
+    pub(super) fn busy_peers(&self) -> impl Iterator<Item = (u32, u64)> {
+        let busy = self.peers.iter().filter(|(_, peer)| peer.unfinished > 0);
+        busy.map(|(&rank, peer)| (rank, peer.finished))
+    }
+
+    /// Counts an operation with `rank`, and returns that rank's `fi_addr_t`.
+    fn enter(&mut self, rank: u32) -> io::Result<u64> {
+        use std::collections::btree_map::Entry;
+        let peer = match self.peers.entry(rank) {
+            _ if rank == ANY_RANK => return Ok(ANY_ADDRESS),
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let name = &self.names[rank as usize * self.name_bytes..][..self.name_bytes];
+                new.insert(Peer {
+                    address: self.domain.insert(name)?,
+                    unfinished: 0,
+                    finished: 0,
+                })
+            }
+        };
+        peer.unfinished += 1;
+        self.unfinished += 1;
+        Ok(peer.address)
+    }
+
+    /// Starts an operation, now or after those before it. After an error the domain must be closed.
+    ///
+    /// # Safety
+    /// The memory of `arguments` stays valid until the operation is complete or the domain is closed.
+    pub(super) unsafe fn submit(
+        &mut self,
+        rank: u32,
+        arguments: Arguments,
+        purpose: Purpose,
+    ) -> io::Result<()> {
+        let (address, purpose) = (self.enter(rank)?, Some(purpose));
+        let operation = Operation {
+            arguments,
+            rank,
+            purpose,
+        };
+        let slot = match self.unused.pop() {
+            Some(slot) => {
+                // SAFETY: the provider is done with an unused operation.
+                unsafe { slot.0.write(operation) };
+                slot
+            }
+            None => {
+                let slot = Slot(Box::into_raw(Box::new(operation)));
+                self.operations.push(slot);
+                slot
+            }
+        };
+        // SAFETY: an operation is freed only after the domain is closed, and reused once complete.
+        if self.backlogs.contains_key(&rank) || !unsafe { self.domain.post(slot.0.cast(), address) }?
+        {
+            self.backlogs.entry(rank).or_default().push_back(slot);
+        }
+        Ok(())
+    }
+
+    /// Offers the provider each backlog again.
+    pub(super) fn retry(&mut self) -> io::Result<()> {
+        for (rank, backlog) in &mut self.backlogs {
+            let address = self.peers.get(rank).map_or(ANY_ADDRESS, |it| it.address);
+            while let Some(slot) = backlog.front()
+                // SAFETY: `submit` has the promise for its memory, and the operation stays in place.
+                && unsafe { self.domain.post(slot.0.cast(), address) }?
+            {
+                backlog.pop_front();
+            }
+        }
+        self.backlogs.retain(|_, backlog| !backlog.is_empty());
+        Ok(())
+    }
+
+    /// Lets the provider make progress, and adds a batch of completions to `into`.
+    pub(super) fn poll(&mut self, into: &mut Vec<Completion>) -> io::Result<()> {
+        let mut entries = [fi_cq_msg_entry::default(); BATCH];
+        match self.domain.read(&mut entries)? {
+            Completions::Done(count) => {
+                let finish = |it: &fi_cq_msg_entry| self.finish(it.op_context, Ok(it.len));
+                into.extend(entries[..count].iter().filter_map(finish));
+            }
+            Completions::Failed(context, cause) => {
+                // Providers also report failures with no context, or with one of their own.
+                let is_ours = self.operations.iter().any(|slot| slot.0.addr() == context);
+                let failed = is_ours.then(|| self.finish(context, Err(cause.clone())));
+                into.push(failed.flatten().ok_or_else(|| io::Error::other(cause))?);
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, context: usize, outcome: Result<usize, String>) -> Option<Completion> {
+        let slot = Slot(std::ptr::with_exposed_provenance_mut(context));
+        // SAFETY: a completion's context is the address of the operation that `post` was given.
+        let (rank, purpose) = unsafe { ((*slot.0).rank, (*slot.0).purpose.take()?) };
+        self.unused.push(slot);
+        if let Some(peer) = self.peers.get_mut(&rank) {
+            (peer.unfinished, peer.finished) = (peer.unfinished - 1, peer.finished + 1);
+            self.unfinished -= 1;
+        }
+        Some(Completion {
+            rank,
+            purpose,
+            outcome,
+        })
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.domain.close();
+        for slot in self.operations.drain(..) {
+            // SAFETY: `submit` made it as a box, and the closed endpoint has let go of it.
+            drop(unsafe { Box::from_raw(slot.0) });
+        }
+    }
+}

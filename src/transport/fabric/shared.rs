@@ -1,0 +1,106 @@
+//! The completion queue as the engine sees it: polling it serves other ranks, and wakes endpoints.
+
+use std::io;
+use std::os::fd::{BorrowedFd, RawFd};
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::stall::StallDetector;
+use super::worker::{Wakeup, Worker};
+use crate::memory::lock;
+use crate::transport::{Endpoint, Interest, Readiness, SharedEndpoint};
+
+/// Traffic that is no older than this counts as work.
+const RECENT: Duration = Duration::from_micros(100);
+/// A descriptor does not show a provider's timers, such as that for a lost packet. So a sleep lasts
+/// as long as the quiet before it, within these bounds, and has no end after the longer one.
+const SHORTEST_SLEEP: Duration = Duration::from_millis(10);
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+
+pub(super) struct FabricShared {
+    worker: Arc<Mutex<Worker>>,
+    descriptor: Option<RawFd>,
+    /// The worker's `last_traffic` at the last poll.
+    seen: Instant,
+    deadline: Option<Instant>,
+    stalls: StallDetector,
+}
+
+impl FabricShared {
+    pub(super) fn new(shared: &Arc<Mutex<Worker>>, waker: Waker, stalls: StallDetector) -> Self {
+        let mut worker = lock(shared);
+        worker.sleeper = Wakeup::new(waker);
+        Self {
+            worker: shared.clone(),
+            descriptor: worker.queue.domain.descriptor,
+            seen: worker.last_traffic,
+            deadline: None,
+            stalls,
+        }
+    }
+
+    fn is_readable(&self) -> bool {
+        self.descriptor().is_some_and(|descriptor| {
+            let mut watched = [PollFd::from_borrowed_fd(descriptor, PollFlags::IN)];
+            poll(&mut watched, Some(&Timespec::default())) == Ok(1)
+        })
+    }
+}
+
+impl Endpoint for FabricShared {
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        // SAFETY: it is the completion queue's, which stays open for as long as the worker lives.
+        (self.descriptor).map(|it| unsafe { BorrowedFd::borrow_raw(it) })
+    }
+
+    fn arm(&mut self, _: Interest) -> io::Result<Readiness> {
+        let mut worker = lock(&self.worker);
+        worker.check()?;
+        self.deadline = None;
+        let now = Instant::now();
+        let quiet = now - worker.last_traffic;
+        if worker.queue.has_backlog() {
+            return Ok(Readiness::Poll);
+        }
+        if self.descriptor.is_none() {
+            (worker.sleeper.is_armed, worker.sleeps_long) = (true, quiet > SHORTEST_SLEEP);
+            return Ok(Readiness::Poll);
+        }
+        if !worker.queue.domain.try_wait()? {
+            return Ok(Readiness::Now);
+        }
+        self.deadline = (quiet < LONGEST_SLEEP || worker.queue.unfinished > 0)
+            .then(|| now + quiet.clamp(SHORTEST_SLEEP, LONGEST_SLEEP));
+        (worker.sleeper.is_armed, worker.sleeps_long) = (true, self.deadline.is_none());
+        Ok(Readiness::Event(Interest::Read))
+    }
+}
+
+impl SharedEndpoint for FabricShared {
+    fn poll(&mut self) -> io::Result<bool> {
+        let (mut worker, now) = (lock(&self.worker), Instant::now());
+        let was_armed = std::mem::take(&mut worker.sleeper.is_armed);
+        // Another rank's read or write completes nothing here. Only the descriptor shows it.
+        let has_event = now - worker.last_traffic > RECENT && self.is_readable();
+        worker.poll(None)?;
+        if has_event {
+            worker.last_traffic = now;
+            if !was_armed {
+                // Otherwise the same event would show for as long as the caller spins.
+                worker.queue.domain.try_wait()?;
+            }
+        }
+        if let Some(cause) = self.stalls.check(&worker.queue, now) {
+            return Err(worker.fail(cause));
+        }
+        let seen = std::mem::replace(&mut self.seen, worker.last_traffic);
+        Ok(seen != self.seen && now - self.seen < RECENT)
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+}
