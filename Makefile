@@ -26,7 +26,7 @@ endif
 # Changing MPICC does not rebuild the MPI bindings, so each MPI has its own target directory.
 TARGET_DIR ?= target/$(MPI_NAME)
 BUILT := $(TARGET_DIR)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
-FEATURES := mpi$(if $(filter yes,$(RDMA)), rdma)
+FEATURES := mpi$(if $(filter yes,$(RDMA)), rdma fabric)
 ROOT := $(DESTDIR)$(PREFIX)
 
 .PHONY: all install

@@ -70,6 +70,13 @@ pub fn peer(world: &Team, near: bool) -> Result<Option<usize>> {
     )
 }
 
+/// What carries requests to the data servers, with the libfabric provider if the job uses one.
+pub fn link_name(world: &Team) -> String {
+    let (link, provider) = farspan::raw::link(world);
+    let provider = provider.map_or(String::new(), |provider| format!(" ({provider})"));
+    format!("{link:?}").to_lowercase() + &provider
+}
+
 /// Collective.
 fn table(world: &Team, peer: Option<usize>, place: &str, time: Duration) -> Result<()> {
     let Some(peer) = peer else {
@@ -77,7 +84,9 @@ fn table(world: &Team, peer: Option<usize>, place: &str, time: Duration) -> Resu
     };
     let window = world.allocate::<f64>(if world.rank() == peer { 2 * LARGEST } else { 0 })?;
     if world.rank() == 0 {
-        writeln!(stdout(), "\nRank 0 to rank {peer}, {place}")?;
+        let link = (world.node_of(peer)? != world.node_of(0)?).then(|| link_name(world));
+        let link = link.map_or(String::new(), |link| format!(", over {link}"));
+        writeln!(stdout(), "\nRank 0 to rank {peer}, {place}{link}")?;
         line([
             "route",
             "operation",

@@ -91,13 +91,13 @@ pub fn an_idle_job_is_cheap(world: &Team) -> Result<()> {
         println!("resident: {resident} KiB");
         assert!(resident < 16 << 10, "{resident} KiB");
     }
-    // Only the MPI link polls. Other ranks may still be sending, so a quiet spell is looked for.
+    // Other ranks may still be sending, so a quiet spell is looked for.
     let sleeps_through = |_| {
         let before = server_wakeups();
         std::thread::sleep(Duration::from_millis(100));
         before != Some(u64::MAX) && server_wakeups() == before
     };
-    assert!(support::route_name() == "mpi-link" || (0..50).any(sleeps_through));
+    assert!(support::is_polled() || (0..50).any(sleeps_through));
     world.barrier()
 }
 

@@ -239,6 +239,16 @@ pub fn is_hostile() -> bool {
     std::env::var_os("FARSPAN_TEST_HOSTILE").is_some()
 }
 
+/// Whether the transport has no event to sleep on, so that an idle job still polls it.
+pub fn is_polled() -> bool {
+    let setting = |name| std::env::var(name).unwrap_or_default();
+    match &*setting("FARSPAN_LINK") {
+        "mpi" => true,
+        "fabric" => ["efa", "opx", "shm"].contains(&&*setting("FI_PROVIDER")),
+        _ => is_hostile() && !setting("FARSPAN_TEST_HOSTILE").contains("sleep"),
+    }
+}
+
 /// The name of the route that this rank's job runs on.
 pub fn route_name() -> String {
     std::env::var(job::ROUTE_VARIABLE).expect("a rank of a trial")

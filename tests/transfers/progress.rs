@@ -219,10 +219,8 @@ pub fn an_idle_job_sleeps(world: &Team) -> Result<()> {
     world.scope(|scope| scope.get(window.at(next, ..)?, &mut values).map(drop))?;
     world.scope(|scope| scope.put_value(window.at(next, 0)?, 0).map(drop))?;
     world.barrier()?;
-    // The failure detector looks four times a second, and MPI has to be polled.
-    let is_polled = std::env::var("FARSPAN_LINK").is_ok_and(|link| link == "mpi")
-        || std::env::var("FARSPAN_TEST_HOSTILE").is_ok_and(|words| !words.contains("sleep"));
-    let most = if is_polled {
+    // The failure detector looks four times a second.
+    let most = if crate::support::is_polled() {
         [20_000_000, 100]
     } else {
         [5_000_000, 3]

@@ -164,3 +164,28 @@ pub(super) fn rdma(findings: &mut Findings) -> bool {
     }
     active
 }
+
+pub(super) fn fabric(findings: &mut Findings, options: Option<&Options>) {
+    findings.section("libfabric");
+    #[cfg(feature = "fabric")]
+    match options.map(farspan::raw::fabric_provider) {
+        Some(Ok(Some(provider))) => findings.fine(format!("jobs take the provider {provider}")),
+        Some(Ok(None)) => {
+            findings.fine("unused, as there is no Slingshot, EFA or Omni-Path provider")
+        }
+        Some(Err(error)) => findings.mend(
+            Note,
+            error,
+            "put the site's libfabric on LD_LIBRARY_PATH, as its module does",
+        ),
+        None => findings.add(Note, "not examined, as a setting is wrong"),
+    }
+    #[cfg(not(feature = "fabric"))]
+    let _ = options;
+    #[cfg(not(feature = "fabric"))]
+    findings.mend(
+        Note,
+        "this build has none, which Slingshot, EFA and Omni-Path need",
+        "build with `--features fabric`",
+    );
+}

@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::Findings;
 use super::Verdict::{Broken, Note};
-use crate::bench::peer;
+use crate::bench::{link_name, peer};
 use crate::units::counted;
 
 const TRIAL_TIME: Duration = Duration::from_secs(60);
@@ -54,14 +54,8 @@ pub(super) fn routes(world: &Team) -> Result<Vec<String>> {
         let long = route(Operation::Put, window.at(peer, ..)?)?;
         let short = route(Operation::Put, window.at(peer, &column)?)?;
         let updates = route(Operation::Accumulate, window.at(peer, ..)?)?;
-        let link = std::env::var("FARSPAN_LINK")
-            .unwrap_or_default()
-            .trim()
-            .to_lowercase();
-        let name = |route| match (route, &*link) {
-            (Route::Server, "" | "auto") if long == Route::Rdma => "server over verbs".to_owned(),
-            (Route::Server, "" | "auto") => "server over tcp".to_owned(),
-            (Route::Server, link) => format!("server over {link}"),
+        let name = |route| match route {
+            Route::Server => format!("server over {}", link_name(world)),
             _ => route.to_string(),
         };
         lines.push(if [short, updates] == [long; 2] {

@@ -65,6 +65,7 @@ pub fn examine() -> Result<bool> {
     host::limits(&mut findings);
     host::interfaces(&mut findings, options.as_ref());
     let has_port = host::rdma(&mut findings);
+    host::fabric(&mut findings, options.as_ref());
     jobs::mpi_library(&mut findings);
     match options {
         Some(options) if farspan::raw::has_launcher() => return examine_job(findings, options),

@@ -223,11 +223,17 @@ impl DirectEndpoint for FabricDirect {
 impl Drop for FabricDirect {
     fn drop(&mut self) {
         let mut worker = lock(&self.worker);
-        let state = worker.direct.remove(&self.id).expect("only this removes it");
+        let state = worker
+            .direct
+            .remove(&self.id)
+            .expect("only this removes it");
         // libfabric cannot take back a read or a write, short of closing its endpoint.
         if !state.posted.is_empty() {
             let cause = state.failure.as_deref().unwrap_or("it was left unfinished");
-            worker.fail(format!("a transfer with rank {} failed: {cause}", self.id.rank));
+            worker.fail(format!(
+                "a transfer with rank {} failed: {cause}",
+                self.id.rank
+            ));
         }
     }
 }

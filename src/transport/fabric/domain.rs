@@ -23,7 +23,10 @@ struct Object<T>(*mut T);
 unsafe impl<T> Send for Object<T> {}
 
 impl<T> Object<T> {
-    fn open(call: &'static str, open: impl FnOnce(&mut *mut T) -> c_int) -> Result<Self, CallError> {
+    fn open(
+        call: &'static str,
+        open: impl FnOnce(&mut *mut T) -> c_int,
+    ) -> Result<Self, CallError> {
         let mut object = null_mut();
         check(call, open(&mut object)).map(|()| Self(object))
     }
@@ -237,8 +240,12 @@ impl Domain {
     pub(super) fn insert(&mut self, name: &[u8]) -> io::Result<u64> {
         let (table, mut address) = (self.addresses.0, 0);
         // SAFETY: the table is open, and `name` is one whole address in the provider's format.
-        let count = unsafe { ((*(*table).ops).insert)(table, name.as_ptr(), 1, &mut address, 0, 0) };
-        check("fi_av_insert", if count == 0 { -libc::EINVAL } else { count })?;
+        let count =
+            unsafe { ((*(*table).ops).insert)(table, name.as_ptr(), 1, &mut address, 0, 0) };
+        check(
+            "fi_av_insert",
+            if count == 0 { -libc::EINVAL } else { count },
+        )?;
         Ok(address)
     }
 
@@ -264,7 +271,17 @@ impl Domain {
         // SAFETY: the domain is open, and a span stays valid for as long as its registration.
         let region = Object::open("fi_mr_reg", |into| unsafe {
             let register = (*(*domain.0).mr).reg;
-            register(domain.fid(), start, memory.len(), access, 0, number, 0, into, 0)
+            register(
+                domain.fid(),
+                start,
+                memory.len(),
+                access,
+                0,
+                number,
+                0,
+                into,
+                0,
+            )
         })?;
         if has(FI_MR_ENDPOINT) {
             region.bind("fi_mr_bind", self.endpoint("fi_mr_bind")?, 0)?;
@@ -347,7 +364,10 @@ impl Domain {
                 return has_room("fi_cq_read", count).map(|_| Completions::Done(count.max(0) as _));
             }
             let (mut error, mut text) = (fi_cq_err_entry::default(), [0; 256]);
-            if !has_room("fi_cq_readerr", (calls.readerr)(queue, &mut error, 0) as c_int)? {
+            if !has_room(
+                "fi_cq_readerr",
+                (calls.readerr)(queue, &mut error, 0) as c_int,
+            )? {
                 return Ok(Completions::Done(0));
             }
             let mut cause = io::Error::from(CallError("libfabric", error.err.abs())).to_string();
@@ -365,7 +385,9 @@ impl Domain {
         // SAFETY: the fabric and its queue are open.
         let status = unsafe {
             let try_wait = (*(*self.fabric.0).ops).trywait;
-            try_wait.map_or(-libc::ENOSYS, |it| it(self.fabric.0, &mut self.queue.fid(), 1))
+            try_wait.map_or(-libc::ENOSYS, |it| {
+                it(self.fabric.0, &mut self.queue.fid(), 1)
+            })
         };
         has_room("fi_trywait", status)
     }

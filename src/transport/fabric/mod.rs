@@ -28,8 +28,8 @@ use domain::Region;
 use message::FabricMessages;
 use shared::FabricShared;
 use stall::StallDetector;
-pub(crate) use start::survey;
 pub(super) use start::start;
+pub(crate) use start::survey;
 use sys::{FI_READ, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_WRITE};
 use worker::Worker;
 

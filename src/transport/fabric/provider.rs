@@ -177,7 +177,11 @@ impl Provider {
             return Err(io::Error::other(format!(
                 "{library} has no provider{filter} with reliable messages, reads and writes{}; \
                  `fi_info -l` lists its providers, and FI_LOG_LEVEL=info says why each declines",
-                if wish.spans_hosts { " between hosts" } else { "" },
+                if wish.spans_hosts {
+                    " between hosts"
+                } else {
+                    ""
+                },
             )));
         }
         if let Some(device) = &wish.options.rdma_device {

@@ -64,7 +64,11 @@ pub(in crate::transport) fn start(environment: &Environment) -> Result<Option<Ar
         let cause = chosen.err().map(|cause| cause.to_string());
         let is_for_verbs = options.rdma_device.is_some() || std::fs::exists("/dev/hfi1_0")?;
         if topology.rank == 0 && !is_for_verbs {
-            warn(cause.as_deref().unwrap_or("it has no provider for this host's adapters"));
+            warn(
+                cause
+                    .as_deref()
+                    .unwrap_or("it has no provider for this host's adapters"),
+            );
         }
         return Ok(None);
     }

@@ -216,7 +216,8 @@ impl Worker {
                 self.queue.retry()?;
             }
             // Reading the queue may have cleared what was to wake the sleeper.
-            let sleeps_on_descriptor = self.sleeper.is_armed && self.queue.domain.descriptor.is_some();
+            let sleeps_on_descriptor =
+                self.sleeper.is_armed && self.queue.domain.descriptor.is_some();
             if sleeps_on_descriptor && !self.queue.domain.try_wait()? {
                 self.sleeper.wake();
             }

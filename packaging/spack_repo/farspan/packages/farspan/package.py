@@ -6,7 +6,7 @@ from spack_repo.builtin.build_systems.makefile import MakefilePackage
 
 class Farspan(MakefilePackage):
     """One-sided strided remote memory access: a drop-in libarmci for Global Arrays and NWChem,
-    and OpenSHMEM 1.5."""
+    and OpenSHMEM 1.6."""
 
     # The clone that this file is in.
     git = Path(__file__).resolve().parents[5].as_uri()
@@ -15,7 +15,7 @@ class Farspan(MakefilePackage):
 
     version("main", branch="main")
 
-    variant("rdma", default=True, description="Use RDMA on nodes that have libibverbs")
+    variant("rdma", default=True, description="Use RDMA on nodes that have libibverbs or libfabric")
 
     depends_on("c", type="build")
     depends_on("rust@1.95:", type="build")

@@ -1,0 +1,120 @@
+/* The cases of main.rs as plain libfabric calls, on the provider that FI_PROVIDER names.
+ *
+ * The process forks its target, which only polls. A write is complete when the target has it, as
+ * after a fence. It prints the seconds that each case takes for one transfer. */
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <time.h>
+#include <unistd.h>
+
+#include <rdma/fabric.h>
+#include <rdma/fi_cm.h>
+#include <rdma/fi_domain.h>
+#include <rdma/fi_endpoint.h>
+#include <rdma/fi_rma.h>
+
+enum { LONG = 1 << 20, DEPTH = 8, BATCHES = 7 };
+
+#define CHECK(call) ((call) >= 0 ? (void)0 : (fprintf(stderr, "%s failed\n", #call), exit(1)))
+
+static struct {
+    char name[256];
+    uint64_t address, key;
+} target;
+static struct fid_ep *endpoint;
+static struct fid_cq *queue;
+static struct fid_mr *region;
+static fi_addr_t peer;
+static char memory[DEPTH * LONG];
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + 1e-9 * time.tv_nsec;
+}
+
+static int completions(void) {
+    struct fi_cq_entry entries[DEPTH];
+    ssize_t count = fi_cq_read(queue, entries, DEPTH);
+    if (count == -FI_EAGAIN) return 0;
+    CHECK(count);
+    return count;
+}
+
+/* Starts `count` transfers, and waits for them. */
+static void transfer(int writes, size_t bytes, int count) {
+    static struct fi_context2 contexts[DEPTH];
+    void *descriptor = fi_mr_desc(region);
+    for (int posted = 0, done = 0; done < count;) {
+        struct iovec local = {memory + posted % DEPTH * LONG, bytes};
+        struct fi_rma_iov remote = {target.address, bytes, target.key};
+        struct fi_msg_rma message = {&local, &descriptor, 1, peer, &remote, 1, &contexts[posted % DEPTH], 0};
+        ssize_t status = posted == count ? -FI_EAGAIN
+                         : writes        ? fi_writemsg(endpoint, &message, FI_COMPLETION | FI_DELIVERY_COMPLETE)
+                                         : fi_readmsg(endpoint, &message, FI_COMPLETION);
+        if (status == -FI_EAGAIN) done += completions();
+        else CHECK(status), posted++;
+    }
+}
+
+int main(void) {
+    int channel[2];
+    CHECK(pipe(channel));
+    pid_t child = fork();
+    CHECK(child);
+
+    struct fi_info *hints = fi_allocinfo(), *info;
+    hints->caps = FI_MSG | FI_RMA;
+    hints->mode = FI_CONTEXT | FI_CONTEXT2;
+    hints->ep_attr->type = FI_EP_RDM;
+    hints->tx_attr->op_flags = FI_DELIVERY_COMPLETE;
+    hints->domain_attr->threading = FI_THREAD_DOMAIN;
+    hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+    CHECK(fi_getinfo(FI_VERSION(1, 15), "127.0.0.1", NULL, FI_SOURCE, hints, &info));
+    struct fid_fabric *fabric;
+    struct fid_domain *domain;
+    struct fid_av *addresses;
+    CHECK(fi_fabric(info->fabric_attr, &fabric, NULL));
+    CHECK(fi_domain(fabric, info, &domain, NULL));
+    CHECK(fi_av_open(domain, &(struct fi_av_attr){.type = info->domain_attr->av_type}, &addresses, NULL));
+    CHECK(fi_cq_open(domain, &(struct fi_cq_attr){.format = FI_CQ_FORMAT_CONTEXT}, &queue, NULL));
+    CHECK(fi_endpoint(domain, info, &endpoint, NULL));
+    CHECK(fi_ep_bind(endpoint, &addresses->fid, 0));
+    CHECK(fi_ep_bind(endpoint, &queue->fid, FI_SEND | FI_RECV));
+    CHECK(fi_enable(endpoint));
+    memset(memory, child ? 1 : 2, sizeof memory);
+    uint64_t access = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+    CHECK(fi_mr_reg(domain, memory, sizeof memory, access, 0, 1, 0, &region, NULL));
+
+    if (!child) {
+        CHECK(prctl(PR_SET_PDEATHSIG, SIGKILL));
+        CHECK(fi_getname(&endpoint->fid, target.name, &(size_t){sizeof target.name}));
+        target.address = info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)memory : 0;
+        target.key = fi_mr_key(region);
+        CHECK(write(channel[1], &target, sizeof target));
+        for (;;) completions();
+    }
+    close(channel[1]);
+    CHECK(read(channel[0], &target, sizeof target) - (ssize_t)sizeof target);
+    CHECK(fi_av_insert(addresses, target.name, 1, &peer, 0, NULL) - 1);
+    transfer(0, LONG, 1);
+    CHECK(memory[LONG - 1] - 2);
+
+    for (int is_long = 0; is_long < 2; is_long++) {
+        for (int writes = 1; writes >= 0; writes--) {
+            int count = is_long ? DEPTH : 1, calls = is_long ? 16 : 2000;
+            double best = 1e30;
+            for (int batch = 0; batch < BATCHES; batch++) {
+                double start = now();
+                for (int call = 0; call < calls; call++) transfer(writes, is_long ? LONG : 8, count);
+                double seconds = (now() - start) / calls / count;
+                best = seconds < best ? seconds : best;
+            }
+            printf("%g\n", best);
+        }
+    }
+    return 0;
+}
