@@ -216,9 +216,14 @@ class Array(_core.View, NDArrayOperatorsMixin):
         selection = Selection(key, self.shape)
         if scale is None:
             values = _values.assigned(values, self.dtype, selection)
-        if np.may_share_memory(values, self.local):
-            values = values.copy()
-        return selection.move(self, operation, _values.broadcast(values, key, self.shape, selection))
+        selection.entries = [self._apart(entry) for entry in selection.entries]
+        values = _values.broadcast(self._apart(values), key, self.shape, selection)
+        return selection.move(self, operation, values)
+
+    def _apart(self, given: Any) -> Any:
+        """A copy of `given` if a write to this array could change it."""
+        overlaps = isinstance(given, np.ndarray) and np.may_share_memory(given, self.local)
+        return given.copy() if overlaps else given
 
     # Views
 

@@ -135,7 +135,7 @@ def _native(source: Any, dtype: DTypeLike | None) -> Any:
 def _from_root(
     values: Any, dtype: DTypeLike | None, root: int, team: Team, distribution: Distribution
 ) -> _array.Array:
-    source = np.asarray(values, dtype)
+    source = np.asarray(values if team.rank == root else (), dtype)
     shape, dtype = team.broadcast((source.shape, _native(source, dtype)), root)
     result = zeros(shape, dtype, team=team, distribution=distribution)
     with result._exclusively("array"):

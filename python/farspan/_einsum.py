@@ -47,6 +47,10 @@ def einsum(
         raise ValueError(f"the result has the shape {shape}, but out has {out.shape}")
     if out is not None and not np.can_cast(dtype, out.dtype, "same_kind"):
         raise TypeError(f"cannot cast the result's {dtype} to out's {out.dtype} with the rule 'same_kind'")
+    if out is not None and not np.can_cast(dtype, out.dtype):
+        # NumPy narrows the result, and not the operands.
+        narrow = einsum(subscripts, *given).astype(out.dtype)
+        return einsum("...->...", narrow, out=out, alpha=alpha, beta=beta)
     dtype = dtype if out is None else out.dtype
     scales = _values.factor(alpha, dtype), _values.factor(beta, dtype)
     team = team_of([*given, out])

@@ -1,9 +1,9 @@
 //! NumPy's basic indices: integers, slices, `None` and `...`.
 
 use farspan::array::untyped::Run;
-use numpy::PyUntypedArray;
+use numpy::{PyArrayDescrMethods, PyUntypedArray, dtype};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PySlice, PyTuple};
+use pyo3::types::{PyBool, PyInt, PySlice, PyTuple};
 
 use crate::buffer::Axes;
 
@@ -77,7 +77,13 @@ fn run(first: usize, step: isize, count: usize) -> Run {
 /// What `entry` selects on an axis of `len`, if it is an integer within it.
 #[inline]
 fn position(entry: &Bound<PyAny>, len: usize) -> Option<usize> {
-    if entry.is_instance_of::<PyBool>() || entry.is_instance_of::<PyUntypedArray>() {
+    // Before NumPy 2.3 its booleans convert to integers too.
+    let is_other = || {
+        entry.is_instance_of::<PyBool>()
+            || entry.is_instance_of::<PyUntypedArray>()
+            || entry.get_type().is(dtype::<bool>(entry.py()).typeobj())
+    };
+    if !entry.is_exact_instance_of::<PyInt>() && is_other() {
         return None;
     }
     Some(from_start(entry.extract().ok()?, len)).filter(|&position| position < len)

@@ -40,7 +40,7 @@ pub fn check_allowed() -> PyResult<()> {
         return Ok(());
     }
     Err(Error::new_err(if is_forked() {
-        "a forked child of a rank cannot use farspan: pass it NumPy arrays instead"
+        "a forked child of a rank cannot use farspan: pass it copies, such as a[...]"
     } else {
         "a signal handler cannot use farspan while farspan waits: set a flag, or raise"
     }))

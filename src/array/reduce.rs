@@ -132,16 +132,16 @@ impl<T: Element> Patch<'_, T> {
         mut combine: impl FnMut(R, R) -> R,
     ) -> Result<R> {
         let operand = other.map(Patch::operand);
-        let mut collective = self.begin(name, operand.as_slice(), size_of::<R>())?;
+        let begin = || self.begin(name, operand.as_slice(), size_of::<R>());
+        // The team is not held while the closures run, since they may use it.
+        drop(begin()?);
         check_shape(name, self.shape(), other.map_or(self.shape(), Patch::shape))?;
         let mut own = identity;
         Sweep::READ.three(self, other, None, &mut |row| {
             own = (0..row.own.len()).fold(own, |own, at| combine(own, map(&row, at)));
         })?;
-        Ok(collective
-            .all_gather(own)?
-            .into_iter()
-            .fold(identity, combine))
+        let all = begin()?.all_gather(own)?;
+        Ok(all.into_iter().fold(identity, combine))
     }
 }
 

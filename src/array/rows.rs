@@ -18,7 +18,8 @@ const TILE_BYTES: usize = 256 << 10;
 /// A tile's side along the axis that is contiguous in a transposed operand.
 const TRANSPOSED_SIDE: usize = 128;
 
-/// The elements are cells, because nothing stops a closure or another thread from putting to them.
+/// The elements are cells, because a closure may put to them. A put by another thread or rank is a
+/// race, as it is beside a get: see "Why safe code stays safe" in docs/semantics.md.
 pub(super) struct Row<'a, T, U = T, V = U> {
     pub(super) own: &'a [Cell<T>],
     /// Empty if there is no such operand.

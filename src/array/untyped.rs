@@ -86,6 +86,8 @@ impl<'a> UntypedArray<'a> {
     /// unless all give the same `name` and arrays.
     pub fn meet(&self, name: &str, others: &[Self]) -> Result<()> {
         let others: Vec<_> = others.iter().map(|other| other.allocation).collect();
-        (self.team.begin(Call::on(name, self.allocation, &others))?).quiesce()
+        // The argument keeps it from matching a typed method, whose safety rests on its name.
+        let call = Call::on(name, self.allocation, &others).with_arguments("untyped");
+        self.team.begin(call)?.quiesce()
     }
 }

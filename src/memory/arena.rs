@@ -265,6 +265,26 @@ impl Arena {
         Some(unsafe { Span::new(self.base.add(segment.offset), segment.bytes, true) })
     }
 
+    /// Makes a registration cache of this process forget the pages of the live allocation `key`.
+    /// Such caches watch `madvise`, but miss the hole that frees the pages, and would go on using them.
+    pub(crate) fn evict_from_caches(&self, key: Key) {
+        if let Some(span) = self.span(key) {
+            let skipped = span.as_ptr().addr() % rustix::param::page_size();
+            let (start, bytes) = (
+                span.as_mut_ptr().wrapping_sub(skipped),
+                span.len() + skipped,
+            );
+            // SAFETY: these pages are a shared mapping of the file, whose data this advice keeps.
+            // The call is libc's, since some caches hook it there.
+            unsafe { libc::madvise(start.cast(), bytes, libc::MADV_DONTNEED) };
+        }
+    }
+
+    /// Whether `address` lies in the range that the node's allocations are mapped in.
+    pub(crate) fn spans(&self, address: usize) -> bool {
+        address.wrapping_sub(self.base.addr()) < self.bytes
+    }
+
     #[inline]
     pub(crate) fn base(&self) -> *mut u8 {
         self.base

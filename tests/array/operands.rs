@@ -149,6 +149,9 @@ pub fn reductions_keep_extreme_values(world: &Team) -> Result<()> {
     }
     assert_eq!(array.max_element()?.1, [3, 5]);
     assert_eq!(array.t().min_element()?.1, [5, 3]);
+    let one_each = GlobalArray::<u64, _>::new(world, [world.size()])?;
+    let meets = |_| world.barrier().map_or(0, |()| 1);
+    assert_eq!(one_each.reduce(0, meets, |a, b| a + b)?, world.size());
     // One running sum would stop at 256.
     let mut short = GlobalArray::distributed(world, [4096], &Distribution::blocks().parts([1]))?;
     short.fill(bf16::ONE)?;

@@ -213,6 +213,11 @@ pub fn bad_matrices_fail_alike_on_every_rank(world: &Team) -> Result<()> {
     let lower = matrix(world, 12, &|i, j| f64::from(i >= j))?;
     assert_refused(lower.eigh(), "not symmetric");
     assert_refused(x.solve_cholesky(&lower), "not symmetric");
+    let dwarfed = |i: f64, j: f64| f64::from(i >= j) + f64::from(i + j == 0.0) * 1e20;
+    assert_refused(
+        x.solve_cholesky(&matrix(world, 12, &dwarfed)?),
+        "not symmetric",
+    );
     assert_refused(
         x.solve(&matrix(world, 12, &|i, _| 1.0 / i)?),
         "a NaN or an infinity",
@@ -246,6 +251,10 @@ pub fn badly_scaled_matrices_are_solved(world: &Team) -> Result<()> {
         errors.zip(&x, |scale, x| scale * x - 1.0)?;
         assert!(errors.norm(Norm::Max)? < 1e-12, "{}", x.get(s![..])?);
     }
+    // Many small eigenvalues are no worse than one.
+    let mut pairs = GlobalArray::<f32, _>::new(world, [256, 256])?;
+    pairs.fill_with(|at| [1.0, 0.9999, 0.0][(at[0] ^ at[1]).min(2)])?;
+    pairs.cholesky()?;
     for size in [1e-200, 1e200] {
         let (values, _) = matrix(world, 5, &|_, _| size)?.eigh()?;
         assert!((values[4] / size - 5.0).abs() < 1e-12, "{values:?}");

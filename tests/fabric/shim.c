@@ -505,6 +505,7 @@ static struct fi_info *describe(const char *fabric, const char *domain, uint64_t
                                                  .data_progress = FI_PROGRESS_MANUAL, .resource_mgmt = FI_RM_ENABLED,
                                                  .mr_mode = profile->mr_mode, .mr_key_size = profile->key_size};
     *info->fabric_attr = (struct fi_fabric_attr){.name = strdup(fabric), .prov_name = strdup(profile->name)};
+    if (!strcmp(profile->name, "opx")) info->tx_attr->size = SIZE_MAX;
     info->caps = FI_MSG | FI_RMA | FI_LOCAL_COMM | FI_REMOTE_COMM;
     info->mode = profile->mode;
     info->next = next;

@@ -154,3 +154,8 @@ def test_bad_matrices_raise_on_every_rank():
         linalg.solve(np.eye(4), np.ones(3))
     with pytest.raises(ValueError, match="do not multiply"):
         singular @ np.ones(1)
+
+
+def test_a_narrower_out_takes_the_result_of_the_wider_operands():
+    a, b = farspan.full((2, 2), 2.0**200), farspan.full((2, 2), 2.0**-200)
+    assert_same(np.matmul(a, b, out=farspan.zeros((2, 2), "f4")), np.full((2, 2), 2, "f4"))

@@ -33,7 +33,7 @@ def test_ways_to_make_an_array(world):
     assert_same(farspan.array(np.arange(5, dtype=">f4")), np.arange(5, dtype="f4"))
     last = world.size - 1
     assert_same(
-        farspan.array([[1, 2]] if world.rank == last else None, "f4", root=last), np.array([[1, 2]], "f4")
+        farspan.array([[1, 2]] if world.rank == last else None, "i2", root=last), np.array([[1, 2]], "i2")
     )
 
 

@@ -176,3 +176,15 @@ def test_a_distributed_mask_and_numpy_conversions():
     assert (len(a), a.ndim, a.size, a.nbytes, a.T.shape) == (4, 2, 20, 160, (5, 4))
     with pytest.raises(ValueError, match="ambiguous"):
         bool(a)
+
+
+def test_numpys_booleans_are_not_integers():
+    assert farspan.ones((3, 3))[np.False_].shape == (0, 3, 3)
+
+
+def test_indices_that_overlap_the_own_block_are_read_first(world):
+    order = np.random.default_rng(0).permutation(1 << 19)
+    a = farspan.array(order, distribution=farspan.Distribution(parts=[1]))
+    if world.rank == 0:
+        a[a.local] = np.arange(len(order))
+        assert_same(a, np.argsort(order))

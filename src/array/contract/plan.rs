@@ -124,6 +124,8 @@ impl Space {
             limited.iter().product::<usize>()
         };
         // A result that is not computed in place takes half of the scratch.
+        // Steps that take single indices may lose the strides that let the share stay in place.
+        let is_in_place = is_in_place && !self.single[..self.terms.start].contains(&true);
         let side = if is_in_place { SIDE } else { SIDE / 2 };
         let (rows, columns) = (limit(&self.rows, side), limit(&self.columns, side));
         let terms = limit(&self.terms, DEPTH.max(SMALL_PANELS / (rows + columns)));

@@ -88,7 +88,9 @@ fn for_each_tile<T: Element>(
     let ([selected, mapping], mut values) = (mappings, Vec::new());
     let patch = patch.with(mapping);
     for owned in patch.owned() {
-        let sides = tiles::sides(&lengths(&owned), TILE_BYTES / size_of::<T>());
+        // Each element may need an extent of its own.
+        let most = TILE_BYTES / size_of::<T>().max(size_of::<Range<u64>>());
+        let sides = tiles::sides(&lengths(&owned), most);
         for tile in Tiling::new(&owned, &sides).tiles() {
             values.resize(tiles::volume(&tile), T::default());
             each(

@@ -128,16 +128,16 @@ impl<'a, T: Float> Solver<'a, T> {
         }
     }
 
-    /// As [`copy`](Self::copy), for a matrix that must equal its adjoint but for rounding.
-    fn copy_hermitian(&self, what: &str, a: &Patch<T>) -> Result<(Matrix<T>, f64)> {
-        let (copy, largest) = self.copy(what, a)?;
+    /// Fails unless `a` equals its adjoint but for the rounding of its `largest` element.
+    fn check_hermitian(&self, what: &str, a: &Matrix<T>, largest: f64) -> Result<()> {
         let difference = |own: T, mirrored: T| (widen(own) - widen(mirrored).conj()).l1_norm();
-        match copy.0.zip_reduce(copy.0.t(), 0.0, difference, f64::max)? {
-            worst if worst <= largest * epsilon::<T>().sqrt() => Ok((copy, largest)),
+        match a.0.zip_reduce(a.0.t(), 0.0, difference, f64::max)? {
+            worst if worst <= largest * epsilon::<T>().sqrt() => Ok(()),
             worst => Err(invalid(format!(
                 "{}: {what} is not symmetric, or for complex numbers Hermitian: elements differ \
-                 from their mirror images by {worst:.1e}, and the largest is {largest:.1e}",
-                self.name
+                 from their mirror images by {:.1e} of its scale",
+                self.name,
+                worst / largest
             ))),
         }
     }
@@ -158,23 +158,30 @@ impl<'a, T: Float> Solver<'a, T> {
     /// The Cholesky factor of `a`, in the lower triangle.
     fn cholesky(&self, what: &str, a: &Patch<T>) -> Result<Matrix<T>> {
         let refuse = |fault: String| Error::Indefinite(format!("{}: {what} {fault}", self.name));
-        let (mut factor, _) = self.copy_hermitian(what, a)?;
-        // With these scales the condition is that of the matrix with ones on its diagonal.
-        let mut probes = self.zeros(PROBES)?;
-        let diagonal = factor.patch().diagonal()?.broadcast([PROBES, self.order])?;
-        probes.0.as_patch_mut().copy_from(diagonal)?;
-        probes
-            .map(&|row, column, own| narrow((magnitude(own).sqrt() * probe(row, column)).into()))?;
+        let (mut factor, _) = self.copy(what, a)?;
+        // Symmetry and condition are judged with the diagonal scaled to just below 1.
+        let scale = |&own: &T| match magnitude(own) {
+            0.0 => 1.0,
+            size => normalizer(size.sqrt()) / 2.0,
+        };
+        let scales = Vec::from_iter(factor.patch().diagonal()?.to_array()?.iter().map(scale));
+        factor.map(&|row, column, own| scaled(scaled(own, scales[row]), scales[column]))?;
+        self.check_hermitian(what, &factor, factor.0.norm(Norm::Max)?)?;
         if let Some(row) = self.backend.cholesky(&mut factor)? {
             return Err(refuse(format!("has no positive pivot in row {row}")));
         }
-        self.backend.solve_triangular(&factor, false, &mut probes)?;
-        let condition = probes.0.norm(Norm::Euclidean)?.powi(2) / PROBES as f64;
-        // The estimate is the trace of the inverse, which is the order for the identity.
-        match ill_conditioned::<T>(condition - self.order as f64) {
-            Some(fault) => Err(refuse(fault)),
-            None => Ok(factor),
+        // One step of inverse iteration estimates the largest eigenvalue of the inverse.
+        let (mut probes, mut norms) = (self.zeros(PROBES)?, [0.0; 2]);
+        probes.map(&|row, column, _| narrow(probe(row, column).into()))?;
+        for (norm, is_adjoint) in norms.iter_mut().zip([false, true]) {
+            (self.backend).solve_triangular(&factor, is_adjoint, &mut probes)?;
+            *norm = probes.0.norm(Norm::Euclidean)?;
         }
+        if let Some(fault) = ill_conditioned::<T>((norms[1] / norms[0]).powi(2)) {
+            return Err(refuse(fault));
+        }
+        factor.map(&|row, _, own| scaled(own, scales[row].recip()))?;
+        Ok(factor)
     }
 
     /// Solves `a x = b` into the first columns of the result.
@@ -213,7 +220,8 @@ impl<'a, T: Float> Solver<'a, T> {
         if self.order == 0 {
             return Ok((Vec::new(), new()?));
         }
-        let (mut a, mut largest) = self.copy_hermitian("the matrix", a)?;
+        let (mut a, mut largest) = self.copy("the matrix", a)?;
+        self.check_hermitian("the matrix", &a, largest)?;
         let factor = b
             .map(|b| self.cholesky("the second matrix", b))
             .transpose()?;

@@ -91,6 +91,7 @@ impl<'a> ProcessGrid<'a> {
         let guard = IN_USE.try_lock().ok();
         let fault = match &*LIBRARY {
             Err(fault) => Some(&fault[..]),
+            Ok(_) if !mpi.may_call() => Some("MPI's thread level allows only the main thread"),
             Ok(_) => guard.is_none().then_some("another thread is in a solver"),
         };
         let fault =

@@ -150,6 +150,12 @@ impl Mpi {
         self.comm.include(ranks)
     }
 
+    /// Whether the thread level lets this thread call MPI during a collective.
+    #[cfg(feature = "scalapack")]
+    pub(crate) fn may_call(&self) -> bool {
+        self.thread_level >= Threading::Serialized || calls::is_main_thread().unwrap_or(false)
+    }
+
     /// Runs `call`, unless the communicator has been freed or MPI finalized.
     fn if_usable<R>(&self, call: impl FnOnce() -> R) -> Option<R> {
         let has_left = self.has_left.read().unwrap_or_else(PoisonError::into_inner);

@@ -100,6 +100,9 @@ impl Registry {
     /// Ends all registrations of `segment`. Only then may its pages be freed.
     pub(in crate::route) fn remove(&self, waiter: &Waiter, segment: &Segment) -> io::Result<()> {
         let removed = lock(&self.own).remove(&(self.arena.base().addr() + segment.offset));
+        if !self.capabilities.registers_local {
+            self.arena.evict_from_caches(segment.key);
+        }
         match removed.is_some_and(|own| own.is_exposed) {
             true => self.set_exposed(waiter, segment.key, false),
             false => Ok(()),
@@ -130,7 +133,9 @@ impl Registry {
 
     /// The key with which direct work can use `addresses` in place, if it can.
     pub(super) fn local_key(&self, addresses: Range<usize>) -> Option<u64> {
-        if !self.capabilities.registers_local {
+        // A transport that registers by itself may cache what it has used, and only the owner of an
+        // allocation can evict that in time. So a neighbour's allocations are staged.
+        if !self.capabilities.registers_local && !self.arena.spans(addresses.start) {
             return Some(0);
         }
         let own = lock(&self.own);
@@ -141,6 +146,9 @@ impl Registry {
             },
         ) = own.range(..=addresses.start).next_back()?;
         (addresses.end <= start + span.len()).then_some(())?;
+        if !self.capabilities.registers_local {
+            return Some(0);
+        }
         let register = || self.transport.register(*span, Need::Optional).ok();
         Some(registration.get_or_init(register).as_ref()?.key())
     }

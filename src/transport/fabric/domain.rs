@@ -196,6 +196,10 @@ impl Domain {
             });
             let polled = || open_queue(FI_WAIT_NONE).map(|queue| (queue, None));
             let (queue, descriptor) = waiting.map_or_else(polled, Ok)?;
+            // `efa` adds these flags to every message's. Writes ask for delivery themselves.
+            if provider.name == "efa" {
+                (*(*info).tx_attr).op_flags &= !FI_DELIVERY_COMPLETE;
+            }
             let endpoint = Object::open("fi_endpoint", |into| {
                 (calls.endpoint)(domain.0, info, into, 0)
             })?;

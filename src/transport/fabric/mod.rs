@@ -62,6 +62,7 @@ impl Exposure {
             worker.keys.exposed.insert(self.allocation, region);
         } else if let Some(region) = worker.keys.exposed.remove(&self.allocation) {
             worker.queue.domain.deregister(region);
+            arena.evict_from_caches(self.allocation);
         }
         Ok(())
     }

@@ -139,7 +139,8 @@ impl Provider {
                     work_bytes,
                 },
                 message_bytes: ep.max_msg_size,
-                transmit_depth: tx.size,
+                // `opx` declares no limit.
+                transmit_depth: tx.size.min(1 << 16),
                 receive_depth: (*entry.rx_attr).size,
                 needs_polling: domain.data_progress != FI_PROGRESS_AUTO,
                 mr_mode: domain.mr_mode,

@@ -1,6 +1,6 @@
 //! MPI messages, for fabrics that only MPI knows. It has to be polled.
 //!
-//! An origin opens connection `n` by sending `n` with tag 0. What it sends then has tag `2n`, and
+//! An origin opens connection `n` by sending `n` with tag 1. What it sends then has tag `2n`, and
 //! what it receives `2n + 1`.
 
 use std::collections::VecDeque;
@@ -22,7 +22,8 @@ use crate::{Error, Link, Result};
 
 const MESSAGE_BYTES: usize = 64 << 10;
 const SENDS_IN_FLIGHT: usize = 4;
-const OPEN_TAG: c_int = 0;
+/// Tag 0 is that of `Comm::include`, whose messages Open MPI lets any receive match.
+const OPEN_TAG: c_int = 1;
 /// How long a closing connection waits for its last messages to leave.
 const CLOSE_TIME: Duration = Duration::from_secs(2);
 
