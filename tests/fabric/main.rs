@@ -1,5 +1,6 @@
 //! What is particular to libfabric. `tests/fabric/run` starts it with each provider.
 
+#[expect(dead_code, reason = "one case counts the fences of verbs")]
 #[path = "../rdma/direct.rs"]
 mod direct;
 #[path = "../support/mod.rs"]
@@ -111,7 +112,6 @@ fn main() -> std::process::ExitCode {
                 direct::the_shape_picks_the_route,
                 direct::rows_arrive_from_any_memory,
                 direct::a_returned_put_is_done_with_its_buffer,
-                direct::one_route_adds_no_message,
                 direct::a_signal_follows_a_long_put,
             ],
         )

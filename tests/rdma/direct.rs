@@ -92,11 +92,12 @@ pub fn rows_arrive_from_any_memory(world: &Team) -> Result<()> {
             world.get(window.at(last, far)?, Part::new(&mut *local, near))?;
             assert!(*local == here, "round {round}");
             let staged = world.stats().staged_bytes - before.staged_bytes;
-            assert_eq!(
-                staged == 0,
-                registered && near.len() >= 1024,
-                "round {round}"
-            );
+            // Some providers of libfabric need no registration, and then stage nothing long.
+            let is_verbs = farspan::raw::rdma_port(world).is_some();
+            match registered && near.len() >= 1024 {
+                true => assert_eq!(staged, 0, "round {round}"),
+                false => assert!(staged > 0 || !is_verbs, "round {round}"),
+            }
         }
         world.with_local(&mut window, |own| {
             assert!(world.rank() != last || *own == there, "round {round}");

@@ -32,7 +32,9 @@ pub fn the_server_waits_for_direct_puts(world: &Team) -> Result<()> {
             (1, 1)
         );
         // An emulated adapter is often too quick for the race, but the round trip always shows.
-        assert_eq!(after.fences - before.fences, 1);
+        // libfabric needs none, since its writes complete only when they are visible.
+        let is_verbs = farspan::raw::rdma_port(world).is_some();
+        assert_eq!(after.fences - before.fences, u64::from(is_verbs));
     }
     world.barrier()
 }
