@@ -1,13 +1,15 @@
-//! Arrays on two ranks: 64 x 64 patches beside Debian's Global Arrays, and a matrix product beside
-//! one core's GEMM.
+//! Arrays on two ranks: 64 x 64 patches and whole arrays beside Debian's Global Arrays, and products
+//! beside one core's GEMM.
 //!
-//! `cargo bench --bench arrays [-- patches|matmul]`. The patches need Debian's `libglobalarrays-dev`,
-//! `libarmci-mpi-dev`, `libscalapack-openmpi-dev`, `libopenblas-dev`, `gfortran` and `openmpi-bin`.
+//! `cargo bench --bench arrays [-- patches|whole|products]`. The first two need Debian's
+//! `libglobalarrays-dev`, `libarmci-mpi-dev`, `libscalapack-openmpi-dev`, `libopenblas-dev`, `gfortran` and `openmpi-bin`.
+
+mod products;
+mod whole;
 
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
-use faer::{Accum, Mat, Par};
 use farspan::array::ndarray::{Array2, Ix2};
 use farspan::array::{Distribution, GlobalArray, s};
 use farspan::{Result, Team};
@@ -15,7 +17,6 @@ use farspan::{Result, Team};
 const SIDE: usize = 1024;
 const PATCH: usize = 64;
 const BATCHES: usize = 7;
-const ORDER: usize = 4096;
 
 const CASES: [&str; 4] = [
     "get, remote",
@@ -72,40 +73,6 @@ fn patches(world: &Team, calls: usize) -> Result<()> {
     Ok(())
 }
 
-/// Prints the seconds of faer on one core, of faer on both cores at once, and of `matmul`.
-fn matmul(world: &Team) -> Result<()> {
-    let value = |row: usize, column: usize| ((3 * row + 5 * column) % 17) as f64 - 8.0;
-    let serial = Mat::from_fn(ORDER, ORDER, value);
-    let mut expected = Mat::full(ORDER, ORDER, 1.0);
-    let mut gemm = |acts: bool| {
-        if acts {
-            let into = expected.as_mut();
-            faer::linalg::matmul::matmul(into, Accum::Replace, &serial, &serial, 1.0, Par::Seq);
-        }
-        Ok(())
-    };
-    let new = || Matrix::new(world, [ORDER, ORDER]);
-    let (a, mut b, mut c) = (new()?, new()?, new()?);
-    if world.rank() == 0 {
-        let values = Array2::from_shape_fn([ORDER, ORDER], |(row, column)| value(row, column));
-        a.put(s![.., ..], &values)?;
-    }
-    world.barrier()?;
-    b.copy_from(&a)?;
-    let mut best = [f64::MAX; 3];
-    for _ in 0..3 {
-        best[0] = best[0].min(time(world, || gemm(world.rank() == 0))?);
-        best[1] = best[1].min(time(world, || gemm(true))?);
-        best[2] = best[2].min(time(world, || c.matmul(1.0, &a, &b, 0.0))?);
-    }
-    if world.rank() == 0 {
-        let product = c.get(s![.., ..])?;
-        assert!(product.indexed_iter().all(|(at, &x)| x == expected[at]));
-        best.iter().for_each(|seconds| println!("{seconds}"));
-    }
-    Ok(())
-}
-
 /// Runs a command, and returns the numbers that it prints.
 fn numbers(command: &mut Command) -> Vec<f64> {
     let output = command.stderr(Stdio::inherit()).output();
@@ -128,65 +95,75 @@ fn job(arguments: &[&str], route: &str) -> Vec<f64> {
     numbers(command.envs([("FARSPAN_RDMA", "off"), ("FARSPAN_LINK", "tcp")]))
 }
 
-fn compare_patches() {
-    let source = concat!(
-        env!("CARGO_MANIFEST_DIR"),
-        "/benches/arrays/global_arrays.c"
-    );
-    let peer = concat!(env!("CARGO_TARGET_TMPDIR"), "/global_arrays");
+/// Builds `NAME.c` on Global Arrays, runs it over `route`, and returns the numbers that it prints.
+fn peer(name: &str, arguments: &[&str], route: &str) -> Vec<f64> {
+    let source = format!("{}/benches/arrays/{name}.c", env!("CARGO_MANIFEST_DIR"));
+    let program = format!("{}/global-arrays-{name}", env!("CARGO_TARGET_TMPDIR"));
     let libraries = "-lga-openmpi -larmci-openmpi -lscalapack-openmpi -lopenblas -lgfortran -lm";
     let mut compile = Command::new("mpicc.openmpi");
-    numbers((compile.args(["-O2", source, "-o", peer])).args(libraries.split(' ')));
-    let routes = [
-        ("shm", "1024", "btl vader,self"),
-        (
-            "tcp",
-            "64",
-            "btl tcp,self --mca btl_tcp_if_include lo --mca osc pt2pt",
-        ),
-    ];
+    numbers((compile.args(["-O2", &source, "-o", &program])).args(libraries.split(' ')));
+    let transport = match route {
+        "tcp" => "tcp,self --mca btl_tcp_if_include lo --mca osc pt2pt",
+        _ => "vader,self",
+    };
+    let options = format!("-n 2 --mca oob_tcp_if_include lo --mca pml ob1 --mca btl {transport}");
+    let mut launch = Command::new("mpirun.openmpi");
+    launch.args(options.split(' ')).arg(program).args(arguments);
+    numbers(launch.env("OPENBLAS_NUM_THREADS", "1"))
+}
+
+fn compare(name: &str, cases: &[&str], arguments: &[&str], route: &str) {
+    let theirs = peer(name, arguments, route);
+    let ours = job(&[&[name], arguments].concat(), route);
     println!(
-        "{:26}{:>10}{:>10}{:>8}",
-        "us a patch", "farspan", "GA", "ratio"
+        "\n{:26}{:>12}{:>12}{:>8}",
+        format!("{name}, {route}, us"),
+        "farspan",
+        "GA",
+        "ratio"
     );
-    for (route, calls, transport) in routes {
-        let options = format!("-n 2 --mca oob_tcp_if_include lo --mca pml ob1 --mca {transport}");
-        let mut launch = Command::new("mpirun.openmpi");
-        launch.args(options.split(' ')).args([peer, calls]);
-        let theirs = numbers(launch.env("OPENBLAS_NUM_THREADS", "1"));
-        let ours = job(&["patches", calls], route);
-        for (at, case) in CASES.iter().enumerate() {
-            let (ours, theirs) = (1e6 * ours[at], 1e6 * theirs[at]);
-            println!(
-                "{route} {case:22}{ours:10.2}{theirs:10.2}{:8.1}",
-                theirs / ours
-            );
-        }
+    for (at, case) in cases.iter().enumerate() {
+        let (ours, theirs) = (1e6 * ours[at], 1e6 * theirs[at]);
+        println!("{case:26}{ours:12.1}{theirs:12.1}{:8.2}", ours / theirs);
     }
 }
 
-fn compare_matmul() {
-    println!("GFLOP/s   one core  both apart    matmul  of twice one core");
+fn compare_products() {
     for route in ["shm", "tcp"] {
-        let seconds = job(&["matmul"], route);
-        let rate = |at: usize| 2e-9 * (ORDER as f64).powi(3) / seconds[at];
-        let (one, apart, ours) = (rate(0), 2.0 * rate(1), rate(2));
-        let share = ours / (2.0 * one);
-        println!("{route:8}{one:10.1}{apart:12.1}{ours:10.1}{share:19.2}");
+        let seconds = job(&["products"], route);
+        println!(
+            "\n{:26}{:>12}{:>8}",
+            format!("products, {route}, ms"),
+            "time",
+            "ratio"
+        );
+        for (&(case, other), ours) in products::CASES.iter().zip(&seconds) {
+            let (name, mut theirs) = (products::CASES[other].0, seconds[other]);
+            if name.ends_with("one core") {
+                theirs /= 2.0;
+            }
+            println!("{case:26}{:12.1}{:8.2}", 1e3 * ours, ours / theirs);
+        }
     }
 }
 
 fn main() -> Result<()> {
     let words: Vec<_> = std::env::args().filter(|word| word != "--bench").collect();
-    match Vec::from_iter(words[1..].iter().map(String::as_str))[..] {
-        ["job", "patches", calls] => farspan::run(|world| patches(world, calls.parse().unwrap()))?,
-        ["job", "matmul"] => farspan::run(matmul)?,
-        ["patches"] => compare_patches(),
-        ["matmul"] => compare_matmul(),
-        _ => {
-            compare_patches();
-            compare_matmul();
+    let words = Vec::from_iter(words[1..].iter().map(String::as_str));
+    match words[..] {
+        ["job", "patches", calls] => {
+            return farspan::run(|world| patches(world, calls.parse().unwrap()));
         }
+        ["job", "whole"] => return farspan::run(whole::measure),
+        ["job", "products"] => return farspan::run(products::measure),
+        _ => (),
     }
+    let is_wanted = |part| words.is_empty() || words.contains(&part);
+    if is_wanted("patches") {
+        compare("patches", &CASES, &["1024"], "shm");
+        compare("patches", &CASES, &["64"], "tcp");
+    }
+    is_wanted("whole").then(|| compare("whole", &whole::CASES, &[], "shm"));
+    is_wanted("products").then(compare_products);
     Ok(())
 }
