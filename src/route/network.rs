@@ -44,6 +44,8 @@ pub(super) struct Network {
     /// This rank has completed its work, so other ranks may close their connections.
     pub(super) is_ending: AtomicBool,
     has_failed: AtomicBool,
+    /// Whether a peer was closed before all its requests had taken effect.
+    pub(super) has_lost_requests: AtomicBool,
 }
 
 /// Moves one lane along for the engine.
@@ -103,6 +105,7 @@ impl Network {
             peers: topology.nodes.iter().map(|_| OnceLock::new()).collect(),
             is_ending: AtomicBool::new(false),
             has_failed: AtomicBool::new(false),
+            has_lost_requests: AtomicBool::new(false),
         });
         for transport in transports.iter() {
             let failing = network.clone();
@@ -209,6 +212,7 @@ impl Network {
             let error = self.link_error(node, cause.to_string());
             // A process that has merely exited is for the launcher to report.
             let all_arrived = peer.has_reached(&peer.quiescence());
+            (self.has_lost_requests).fetch_or(!all_arrived, Ordering::AcqRel);
             if cause.kind() != io::ErrorKind::UnexpectedEof || !all_arrived {
                 self.fail_soon(error.to_string());
             }

@@ -18,9 +18,9 @@ use super::request::{Request, Urgency};
 use super::select::{LANES, Lane};
 use super::server::protocol::Task;
 use super::{Mode, Runtime, Target, Ticket};
-use crate::Result;
 use crate::memory::lock;
 use crate::progress::{Poll, Wakeup};
+use crate::{Error, Result};
 
 /// A longer non-blocking operation gains too little from travelling with others.
 const BATCHED_BYTES: usize = 4096;
@@ -230,7 +230,9 @@ impl Outstanding {
             return Ok(true);
         }
         let network = runtime.network();
-        step_all(network, &self.goals(network, coverage, false)?, waker)
+        let goals = self.goals(network, coverage, false);
+        (goals.and_then(|goals| step_all(network, &goals, waker)))
+            .or_else(|error| unless_ended_whole(network, coverage, error).map(|()| true))
     }
 
     /// Waits until the buffers of `coverage` are reusable.
@@ -238,7 +240,9 @@ impl Outstanding {
         if !self.is_busy() {
             return Ok(());
         }
-        pursue_all(runtime, &self.goals(runtime.network(), coverage, false)?)
+        let goals = self.goals(runtime.network(), coverage, false);
+        (goals.and_then(|goals| pursue_all(runtime, &goals)))
+            .or_else(|error| unless_ended_whole(runtime.network(), coverage, error))
     }
 
     /// Waits until the operations of `coverage`, which is no ticket, have taken effect.
@@ -269,6 +273,16 @@ impl Outstanding {
 }
 
 type Goals = SmallVec<[(usize, Goal); 4]>;
+
+/// The end of a job completes its transfers, so a handle that outlives it has not failed.
+#[cold]
+fn unless_ended_whole(network: &Network, coverage: Coverage, error: Error) -> Result<()> {
+    let is_whole = !network.has_lost_requests.load(Ordering::Acquire);
+    match (coverage, error) {
+        (Coverage::Ticket(_), Error::Ended) if is_whole => Ok(()),
+        (_, error) => Err(error),
+    }
+}
 
 /// Waits until all that this process has issued, on any context, has taken effect.
 pub(super) fn quiesce(runtime: &Runtime, network: &Network) -> Result<()> {

@@ -11,15 +11,19 @@ use support::{Suite, assert_world};
 
 /// A later `run` rejoins the same processes, and what outlives a job refuses to work.
 fn runs_repeat() {
-    let (mut window, world, processes) = farspan::run(|world| {
+    let (mut window, world, processes, handle) = farspan::run(|world| {
         assert_world(world);
-        Ok((
+        let (window, processes) = (
             world.allocate::<u8>(8)?,
-            world.clone(),
             world.collect(&[std::process::id()])?,
-        ))
+        );
+        let handle = world.start_get(window.at(world.size() - 1, ..)?, vec![1; 8])?;
+        Ok((window, world.clone(), processes, handle))
     })
     .unwrap();
+    // The job's end has completed the get.
+    assert!(handle.test().unwrap());
+    assert_eq!(handle.wait().unwrap(), [0; 8]);
     let last = window.at(world.size() - 1, 0).unwrap();
     assert!(matches!(world.put_value(last, 1), Err(Error::Ended)));
     assert!(matches!(world.barrier(), Err(Error::Ended)));
