@@ -3,8 +3,8 @@
 //! `cargo bench --features mpi --bench forest` starts Open MPI's `mpirun` itself.
 //!
 //! Each rank has leaves on the other's roots, as in a halo exchange. The MPI side posts its
-//! receive, packs with a loop written for the shape, sends, waits and unpacks. A ratio is MPI's
-//! time over the forest's, so above 1 the forest is faster.
+//! receive, packs with a loop written for the shape, sends, waits and unpacks. A ratio is the
+//! forest's time over MPI's.
 
 use std::hint::black_box;
 use std::process::Command;
@@ -214,19 +214,19 @@ fn compare(world: &Team) -> Result<()> {
             println!("{line}");
         }
     };
-    report("operation  roots        values     MPI µs     put µs     get µs  MPI/put  MPI/get");
+    report("operation  roots        values     MPI µs     put µs     get µs  put/MPI  get/MPI");
     let mut least = f64::INFINITY;
     for operation in [Operation::Broadcast, Operation::Reduce, Operation::Resend] {
         for shape in [Shape::Contiguous, Shape::Strided, Shape::Scattered] {
             for count in COUNTS {
                 let [mpi, put, get] = measure(world, operation, shape, count)?.map(|s| s * 1e6);
-                least = least.min(mpi / put);
+                least = least.min(put / mpi);
                 report(&format!(
                     "{:<10} {:<10} {count:>8} {mpi:>10.2} {put:>10.2} {get:>10.2} {:>8.2} {:>8.2}",
                     format!("{operation:?}"),
                     format!("{shape:?}"),
-                    mpi / put,
-                    mpi / get
+                    put / mpi,
+                    get / mpi
                 ));
             }
         }
