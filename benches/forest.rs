@@ -215,12 +215,12 @@ fn compare(world: &Team) -> Result<()> {
         }
     };
     report("operation  roots        values     MPI µs     put µs     get µs  put/MPI  get/MPI");
-    let mut least = f64::INFINITY;
+    let mut most = 0.0_f64;
     for operation in [Operation::Broadcast, Operation::Reduce, Operation::Resend] {
         for shape in [Shape::Contiguous, Shape::Strided, Shape::Scattered] {
             for count in COUNTS {
                 let [mpi, put, get] = measure(world, operation, shape, count)?.map(|s| s * 1e6);
-                least = least.min(put / mpi);
+                most = most.max(put / mpi);
                 report(&format!(
                     "{:<10} {:<10} {count:>8} {mpi:>10.2} {put:>10.2} {get:>10.2} {:>8.2} {:>8.2}",
                     format!("{operation:?}"),
@@ -231,7 +231,7 @@ fn compare(world: &Team) -> Result<()> {
             }
         }
     }
-    report(&format!("least MPI/put: {least:.2} (the target is 1.00)"));
+    report(&format!("largest put/MPI: {most:.2} (the target is 1.00)"));
     Ok(())
 }
 

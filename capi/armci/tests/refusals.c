@@ -6,6 +6,7 @@
 #include <limits.h>
 #include <pthread.h>
 #include <semaphore.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "check.h"
@@ -80,6 +81,12 @@ int MPI_Abort(MPI_Comm comm, int status) {
     if (!is_expected) return PMPI_Abort(comm, status);
     CHECK(comm == MPI_COMM_WORLD && status != 0);
     sem_post(&stopped);
+    for (;;) pause();
+}
+
+/* The library ends the process from another thread if MPI_Abort takes long, so that is stopped too. */
+void _exit(int status) {
+    if (syscall(SYS_gettid) == getpid()) syscall(SYS_exit_group, status);
     for (;;) pause();
 }
 
