@@ -13,6 +13,10 @@ use crate::{Element, Error, Part, Pending, Remote, Result, Scope, Word};
 
 type IndexList<'a, 'b> = &'a mut dyn Iterator<Item = &'b [usize]>;
 
+/// Starts the transfer of some of an owner's elements, which have these places among the values.
+type Starter<'a, 'scope, 'env, T> =
+    dyn FnMut(Remote<T>, &'env [usize]) -> Result<Pending<'scope, ()>> + 'a;
+
 /// A list of indices, sorted by owner. Each owner's entries keep their order.
 struct Sorted {
     /// In the owners' storage.
@@ -54,7 +58,7 @@ impl<T: Element> Storage<T> {
         &self,
         indices: IndexList,
         len: usize,
-        start: &mut dyn FnMut(Remote<T>, &'env [usize]) -> Result<Pending<'scope, ()>>,
+        start: &mut Starter<'_, 'scope, 'env, T>,
     ) -> Result<PendingPieces<'scope>> {
         let sorted = Sorted::new(&self.grid, self.team.size(), indices)?;
         let (local, remote) = (len, sorted.slots.len());

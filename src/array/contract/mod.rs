@@ -159,8 +159,8 @@ impl<T: Float> Contraction<'_, T> {
             if let Some((Step { tile, .. }, _)) = present.as_ref().filter(|at| at.0.is_first) {
                 product = Some(match is_summed {
                     true => Panel::packed(space, 2, result, tile, &mut scratch),
-                    // SAFETY: the scope ends at once.
                     false => {
+                        // SAFETY: the scope ends at once.
                         team.scope(|scope| unsafe { self.fetch(scope, 2, tile, &mut scratch) })?
                     }
                 });

@@ -152,8 +152,8 @@ impl Queue {
                 slot
             }
         };
-        // SAFETY: an operation is freed only after the domain is closed, and reused once complete.
         if self.backlogs.contains_key(&rank)
+            // SAFETY: an operation is freed only after the domain is closed, and reused once complete.
             || !unsafe { self.domain.post(slot.0.cast(), address) }?
         {
             self.backlogs.entry(rank).or_default().push_back(slot);
