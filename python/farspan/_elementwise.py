@@ -26,7 +26,7 @@ def apply(ufunc: np.ufunc, inputs: Sequence[Any], options: dict[str, Any]) -> An
     """Collective. `ufunc(*inputs, **options)`."""
     outs = options.pop("out", ())
     if ufunc is np.matmul and not options:
-        return _einsum.matmul(*inputs, out=outs[0] if outs else None)
+        return _einsum.matmul(inputs[0], inputs[1], out=outs[0] if outs else None)
     if ufunc.signature or "where" in options or outs and (ufunc.nout > 1 or not _arrays(outs)):
         return NotImplemented
     # Python's numbers stay as they are, since they do not widen the result.
@@ -111,8 +111,9 @@ def _block(source: Any, target: _array.Array, into: NDArray[Any] | None = None) 
     block = np.empty(lengths, patch.dtype) if into is None else into
     futures = []
     for pairs in itertools.product(*slices):
-        theirs, ours = tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs)
-        futures.append(patch.array.get_async(patch.patch(theirs).key, out=block[(*ours, ...)]))
+        theirs = tuple(pair[0] for pair in pairs)
+        ours: Any = (*(pair[1] for pair in pairs), ...)
+        futures.append(patch.array.get_async(patch.patch(theirs).key, out=block[ours]))
     for future in futures:
         future.result()
     return block

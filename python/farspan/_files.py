@@ -39,7 +39,7 @@ def _dtype_of(path: str) -> np.dtype[Any]:
         # Opening a pipe could wait for ever.
         if os.path.isfile(path):
             with open(path, "rb") as file:
-                is_first_version = np.lib.format.read_magic(file) == (1, 0)  # type: ignore[no-untyped-call]
+                is_first_version = np.lib.format.read_magic(file) == (1, 0)
                 read: Any = np.lib.format.read_array_header_2_0
                 read = np.lib.format.read_array_header_1_0 if is_first_version else read
                 dtype: np.dtype[Any] = read(file)[2].newbyteorder("=")

@@ -25,6 +25,7 @@ impl From<farspan::Team> for Team {
 }
 
 /// The elements of `array`, which a method of [`Team`] may ask for once.
+#[expect(clippy::mut_from_ref, reason = "the memory is NumPy's")]
 fn elements<'a, T: Element>(array: &'a Bound<PyUntypedArray>) -> PyResult<&'a mut [T]> {
     // SAFETY: the package passes each call an array of its own, and the call makes one slice of it.
     let bytes = unsafe { packed_bytes(array) }?;
