@@ -52,6 +52,12 @@ impl Recipient {
         Ok((recipient, listener))
     }
 
+    /// Ties the token to `sender`, so that a file left queued by an earlier round is passed over.
+    fn of_sender(mut self, sender: u32) -> Self {
+        (self.token.iter_mut().zip(sender.to_ne_bytes())).for_each(|(byte, mask)| *byte ^= mask);
+        self
+    }
+
     /// Returns the connection without waiting: the kernel keeps the file until it is received.
     fn send(&self, file: &OwnedFd) -> io::Result<OwnedFd> {
         let (socket, address) = self.open_socket()?;
@@ -120,7 +126,7 @@ pub(super) fn share(boot: &(dyn Boot + 'static), candidates: &[u32]) -> Result<N
             .transpose();
         if let Ok(Some(file)) = &made {
             for &rank in &waiting[1..] {
-                match recipients[rank as usize].send(file) {
+                match recipients[rank as usize].of_sender(me).send(file) {
                     Ok(connection) => connections.push((rank as usize, connection)),
                     Err(cause) => failure = Some(cause),
                 }
@@ -131,7 +137,7 @@ pub(super) fn share(boot: &(dyn Boot + 'static), candidates: &[u32]) -> Result<N
         if let Some(file) = boot.agree(made)? {
             held = Some((me, file));
         } else if let (None, Some((own, listener))) = (&held, &listening) {
-            match own.receive(listener) {
+            match own.of_sender(waiting[0]).receive(listener) {
                 Ok((file, connection)) => {
                     held = Some((waiting[0], file));
                     connections.push((waiting[0] as usize, connection));
@@ -178,6 +184,7 @@ mod tests {
         net::connect(&silent, &address).unwrap();
         let token = [7; 16];
         Recipient { token, ..recipient }.send(&wrong).unwrap();
+        recipient.of_sender(1).send(&wrong).unwrap();
         recipient.send(&right).unwrap();
 
         let inode = |file| fs::fstat(file).unwrap().st_ino;

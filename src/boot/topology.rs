@@ -8,8 +8,9 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::process::{Pid, test_kill_process};
+use rustix::process::{Pid, PidfdFlags, pidfd_open, test_kill_process};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::{Boot, node_file, prepare_descriptors, random, say};
@@ -90,16 +91,25 @@ impl RankInfo {
 
 /// A way to tell whether another process of this machine is alive.
 pub(super) enum Process {
+    /// For kernels before 5.3. A dead process counts as alive until its parent has reaped it.
     Pid(Pid),
-    /// An idle connection to a process in another pid namespace.
-    Connection(OwnedFd),
+    /// Readable once it has died: a pidfd, or an idle connection to another pid namespace.
+    Descriptor(OwnedFd),
 }
 
 impl Process {
+    fn open(pid: Pid) -> Self {
+        prepare_descriptors();
+        pidfd_open(pid, PidfdFlags::empty()).map_or(Self::Pid(pid), Self::Descriptor)
+    }
+
     pub(super) fn has_died(&self) -> bool {
         match self {
             Self::Pid(pid) => test_kill_process(*pid) == Err(Errno::SRCH),
-            Self::Connection(socket) => rustix::io::read(socket, &mut [0]) != Err(Errno::AGAIN),
+            Self::Descriptor(file) => {
+                let watched = &mut [PollFd::new(file, PollFlags::IN)];
+                poll(watched, Some(&Timespec::default())) == Ok(1)
+            }
         }
     }
 }
@@ -167,10 +177,10 @@ impl Topology {
         let next = (rank + 1..all.len())
             .chain(0..rank)
             .find(|&other| pid_space(other) == pid_space(rank))
-            .and_then(|next| Some((next, Process::Pid(Pid::from_raw(all[next].pid as i32)?))));
+            .and_then(|next| Some((next, Process::open(Pid::from_raw(all[next].pid as i32)?))));
         let hidden = (shared.connections.into_iter())
             .filter(|&(other, _)| pid_space(other) != pid_space(rank))
-            .map(|(other, socket)| (other, Process::Connection(socket)));
+            .map(|(other, socket)| (other, Process::Descriptor(socket)));
         Ok(Self {
             rank,
             node_of,
@@ -266,6 +276,23 @@ pub(crate) fn name_ranks(ranks: impl IntoIterator<Item = usize>) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_process_has_died_before_it_is_reaped() {
+        use rustix::process::{WaitId, WaitIdOptions, waitid};
+        let mut child = (std::process::Command::new("sleep").arg("60").spawn()).unwrap();
+        let pid = Pid::from_child(&child);
+        let process = Process::open(pid);
+        assert!(!process.has_died());
+        child.kill().unwrap();
+        waitid(
+            WaitId::Pid(pid),
+            WaitIdOptions::EXITED | WaitIdOptions::NOWAIT,
+        )
+        .unwrap();
+        assert!(process.has_died());
+        child.wait().unwrap();
+    }
 
     #[test]
     fn interleaved_hosts_split_into_runs() {

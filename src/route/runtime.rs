@@ -63,8 +63,10 @@ impl Runtime {
         let counters = Arc::new(Counters::new(options.stats));
         let start = || Network::start(&environment, &transports, &topology, &counters);
         let network = (topology.nodes.len() > 1).then(start).transpose();
-        let network =
-            boot.agree(network.map_err(Error::starting("starting the progress engine")))?;
+        let started = network.as_ref().ok().cloned().flatten();
+        let network = boot
+            .agree(network.map_err(Error::starting("starting the progress engine")))
+            .inspect_err(|_| disconnect(started.as_deref(), &control, &transports))?;
         for (range, segment) in options.globals.iter().zip(&globals) {
             let name = Some("the global variables");
             (observer.iter()).for_each(|observer| observer.allocated(segment, name, range.start));
@@ -216,10 +218,12 @@ impl Runtime {
         if let Some(observer) = &self.observer {
             observer.finish(&*self.boot)?;
         }
-        drop(lock(&self.failure_detector).take());
-        // Servers stop last: another rank may still be completing its writes.
+        // After a mismatch there is no last barrier, so another rank may still compute, and die.
         self.boot.gather(0_u8)?;
-        self.disconnect();
+        drop(lock(&self.failure_detector).take());
+        // Servers stop last, and a detector would take that for a death.
+        self.boot.gather(0_u8)?;
+        disconnect(self.network.as_deref(), &self.control, &self.transports);
         // A window that outlives the job keeps the arena mapped, but need not keep these pages.
         self.reclaim()?;
         lock(&self.heap).trim_cache(0);
@@ -233,19 +237,17 @@ impl Runtime {
         self.boot.leave();
         Ok(())
     }
+}
 
-    /// Stops the threads, and lets go of connections and registrations.
-    fn disconnect(&self) {
-        self.network.iter().for_each(|network| network.stop());
-        self.control.stop();
-        self.transports
-            .iter()
-            .for_each(|transport| transport.stop());
-    }
+/// Stops the threads, and lets go of connections and registrations.
+fn disconnect(network: Option<&Network>, control: &Control, transports: &Transports) {
+    network.iter().for_each(|network| network.stop());
+    control.stop();
+    transports.iter().for_each(|transport| transport.stop());
 }
 
 impl Drop for Runtime {
     fn drop(&mut self) {
-        self.disconnect();
+        disconnect(self.network.as_deref(), &self.control, &self.transports);
     }
 }
