@@ -1,5 +1,5 @@
 //! Active sets. Collectives with different `pSync` arrays may run at the same time, so a set becomes
-//! a team for each array on their first use together, and stays one.
+//! a team for each array on their first use together, and stays one while the array's memory lasts.
 
 use std::collections::HashMap;
 use std::ffi::c_int;
@@ -48,6 +48,12 @@ impl ActiveSets {
         let team = teams.insert(self.subsets.team(&members, sync)?, 0);
         lock(&self.known).insert((set, sync), team);
         Ok(team)
+    }
+
+    /// Drops the teams of each `pSync` that `is_freed`, so that a loop of allocations leaks none.
+    pub fn forget(&self, teams: &Teams, is_freed: impl Fn(u64) -> bool) -> Result<()> {
+        (lock(&self.known).extract_if(|&(_, sync), _| is_freed(sync)))
+            .try_for_each(|(_, team)| teams.remove(team))
     }
 }
 

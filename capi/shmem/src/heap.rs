@@ -134,8 +134,8 @@ impl Heap {
         self.objects.get(&address).copied().ok_or_else(unknown)
     }
 
-    /// Collective, once no PE uses the object.
-    pub fn free(&mut self, memory: &SymmetricMemory, object: Object) -> Result<()> {
+    /// Collective, once no PE uses the object. Returns the number of its region, if that goes too.
+    pub fn free(&mut self, memory: &SymmetricMemory, object: Object) -> Result<Option<usize>> {
         self.objects.remove(&object.address);
         if object.is_pooled {
             memory
@@ -144,11 +144,12 @@ impl Heap {
             let gap = (self.free).give(object.position..object.position + object.bytes);
             // One empty pool stays, for a program that allocates and frees in a loop.
             if gap.len() < POOL_BYTES || self.free.count(POOL_BYTES) == 1 {
-                return Ok(());
+                return Ok(None);
             }
             self.free.cut(gap.clone(), gap);
         }
-        self.release(memory, object.position / SPACING)
+        let number = object.position / SPACING;
+        self.release(memory, number).map(|()| Some(number))
     }
 
     /// A barrier, which fails unless all PEs give the same arguments: their heaps would differ

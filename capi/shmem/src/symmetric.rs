@@ -61,6 +61,11 @@ impl<'a> Location<'a> {
         (!self.region.starts.contains(&None)).then_some(name)
     }
 
+    /// The number of the region that a result of [`name`](Self::name) lies in.
+    pub fn region_of(name: u64) -> usize {
+        (name >> 40) as usize
+    }
+
     /// Whether it is in a pool, and the bytes from `below` it to `above` it are not in one object.
     #[inline(always)]
     pub fn leaves_object(self, below: usize, above: usize) -> bool {

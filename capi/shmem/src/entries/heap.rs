@@ -6,9 +6,9 @@ use farspan::raw::{Contents, lock};
 use farspan::{Error, Result};
 
 use crate::call::Call;
-use crate::heap::Object;
+use crate::heap::{Heap, Object};
 use crate::library::Library;
-use crate::symmetric::GRANULE;
+use crate::symmetric::{GRANULE, Location};
 
 fn unless_full(call: &Call, outcome: Result<Object>) -> Result<Option<Object>> {
     match outcome {
@@ -40,6 +40,14 @@ fn allocate(call: &Call, bytes: usize, alignment: usize, contents: Contents) -> 
     Ok(first)
 }
 
+fn release(library: &Library, heap: &mut Heap, object: Object) -> Result<()> {
+    let Some(region) = heap.free(&library.memory, object)? else {
+        return Ok(());
+    };
+    let is_freed = |sync| Location::region_of(sync) == region;
+    library.active_sets.forget(&library.teams, is_freed)
+}
+
 fn free(address: *mut u8) -> Result<()> {
     if address.is_null() {
         return Ok(());
@@ -48,7 +56,7 @@ fn free(address: *mut u8) -> Result<()> {
     let mut heap = lock(&library.heap);
     let object = heap.object(address.addr())?;
     heap.agree(Some(object), 0, 0)?;
-    heap.free(&library.memory, object)
+    release(library, &mut heap, object)
 }
 
 fn resize(call: &Call, address: *mut u8, bytes: usize) -> Result<*mut u8> {
@@ -71,7 +79,7 @@ fn resize(call: &Call, address: *mut u8, bytes: usize) -> Result<*mut u8> {
     // SAFETY: they are two live objects, each at least this long.
     unsafe { moved.copy_from_nonoverlapping(address, bytes.min(old.bytes)) };
     library.world().sync()?;
-    heap.free(&library.memory, old).map(|()| moved)
+    release(library, &mut heap, old).map(|()| moved)
 }
 
 entries! {

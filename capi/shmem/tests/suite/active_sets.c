@@ -42,9 +42,21 @@ static void barriers(void) {
     shmem_sync(0, 0, pes, sync_words);
 }
 
+/* Each block is too large for a pool, so its team goes when it is freed. */
+static void sync_arrays_come_and_go(void) {
+    for (int round = 0; round < 3; round++) {
+        long *block = shmem_calloc(1 << 16, sizeof(long));
+        block[0] = round;
+        shmem_long_sum_to_all(block, block, 1, SET, block + 1, block + 1024);
+        CHECK(block[0] == round * size);
+        shmem_free(block);
+    }
+}
+
 void test_active_sets(void) {
     start = me % 2, size = (pes + 1 - start) / 2, place = me / 2;
     barriers();
+    sync_arrays_come_and_go();
     MOVES(32)
     MOVES(64)
     SIGNED_TYPES(INTEGER)
