@@ -11,7 +11,7 @@ use super::buffer::{Lend, with_transfer};
 use super::transfer::signal_op;
 use super::{Atomic, Context, Destination, Remote, Source, Word};
 use crate::memory::lock;
-use crate::progress::{Poll, Wakeup};
+use crate::progress::Wakeup;
 use crate::route::{Action, Mode, Rmw, SignalOp, Ticket, Tickets, Transfer};
 use crate::{Result, Signal};
 
@@ -61,17 +61,16 @@ impl Context {
         test: fn(&H) -> Result<bool>,
     ) -> Result<usize> {
         let mut first = 0;
-        let mut poll = |_| {
+        let is_over = || {
             for (index, handle) in handles.iter().enumerate() {
                 if test(handle)? {
                     first = index;
-                    return Ok(Poll::Ready);
+                    return Ok(true);
                 }
             }
-            Ok(Poll::Idle)
+            Ok(false)
         };
-        let what = || "any of several transfers".to_owned();
-        (self.runtime().waiter).wait(Wakeup::Doorbell, &what, &mut poll)?;
+        (self.router).wait_until(Wakeup::Doorbell, "any of several transfers", is_over)?;
         Ok(first)
     }
 }

@@ -51,6 +51,10 @@ impl<S: Sleeper> Handover<S> {
         let mut state = lock(&self.state);
         state.drivers -= 1;
         if state.drivers > 0 {
+            // Its rounds may have undone the arming of another driver, which is about to leave.
+            if will_return {
+                self.sleeper.set_alarm();
+            }
             return;
         }
         if !state.due.is_empty() {

@@ -52,13 +52,7 @@ impl<B> Request<B> {
 
     /// Waits until it is complete. If the wait is interrupted, the transfer goes on.
     pub fn wait(&self) -> Result<()> {
-        let (mut outcome, what) = (Ok(false), || "a transfer".to_owned());
-        let is_over = || {
-            outcome = self.test();
-            !matches!(outcome, Ok(false))
-        };
-        (self.context.runtime().waiter).until(Wakeup::Interruptible, &what, is_over)?;
-        outcome.map(drop)
+        (self.context.router).wait_until(Wakeup::Interruptible, "a transfer", || self.test())
     }
 
     /// Waits until it is complete, and gives the buffer back.

@@ -235,6 +235,13 @@ impl Outstanding {
             .or_else(|error| unless_ended_whole(network, coverage, error).map(|()| true))
     }
 
+    /// A number that changes whenever something moves to or from a node with unfenced operations.
+    pub(super) fn moves(&self, runtime: &Runtime) -> u64 {
+        let nodes: Vec<_> = lock(&self.state).nodes.keys().copied().collect();
+        let moves = |node| runtime.network().with_peer(node, |peer| Ok(peer.moves));
+        nodes.into_iter().flat_map(moves).sum()
+    }
+
     /// Waits until the buffers of `coverage` are reusable.
     pub(super) fn wait(&self, runtime: &Runtime, coverage: Coverage) -> Result<()> {
         if !self.is_busy() {

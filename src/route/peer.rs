@@ -36,6 +36,8 @@ struct Queue {
     posted: u64,
     /// Somebody waits for the requests up to this one to take effect.
     wanted: u64,
+    /// Somebody waits for the requests up to this one to leave, so none is held back for a burst.
+    awaited: u64,
     completion: Completion,
 }
 
@@ -201,6 +203,7 @@ impl Peer {
     ) -> io::Result<()> {
         let applied = self.applied();
         let queue = &mut self.queues[lane as usize];
+        let is_awaited = is_awaited || queue.posted < queue.awaited;
         let Some(channel) = &mut queue.channel else {
             return Ok(());
         };
@@ -284,6 +287,7 @@ impl Peer {
         };
         for lane in lanes() {
             let queue = &mut self.queues[lane as usize];
+            queue.awaited = (queue.awaited).max(goal.posted[lane as usize].min(queue.submitted));
             if goal.applied {
                 queue.wanted = queue.wanted.max(goal.posted[lane as usize]);
             }

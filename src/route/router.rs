@@ -12,6 +12,7 @@ use super::request::Request;
 use super::select::Lane;
 use super::server::protocol::{Task, WordOp};
 use super::{Mode, Rmw, Route, Runtime, Shape, Target, Ticket, Tickets, Transfer, shm};
+use crate::progress::{Poll, Wakeup};
 use crate::{Error, Result};
 
 pub(crate) struct Router {
@@ -283,6 +284,30 @@ impl Router {
         tickets.iter().try_fold(true, |all, ticket| {
             Ok(self.test_with(ticket, waker.filter(|_| all))? && all)
         })
+    }
+
+    /// Waits until `is_over`, which tests some of the transfers. The time-out starts anew whenever
+    /// any of them moves.
+    pub(crate) fn wait_until(
+        &self,
+        wakeup: Wakeup,
+        what: &str,
+        mut is_over: impl FnMut() -> Result<bool>,
+    ) -> Result<()> {
+        let (waiter, mut seen) = (&self.runtime.waiter, None);
+        let mut poll = |_| {
+            if is_over()? {
+                return Ok(Poll::Ready);
+            }
+            let moves = (waiter.timeout).map(|_| self.outstanding.moves(&self.runtime));
+            let has_moved = std::mem::replace(&mut seen, moves) != moves;
+            Ok(if has_moved {
+                Poll::Progress
+            } else {
+                Poll::Idle
+            })
+        };
+        waiter.wait(wakeup, &|| what.to_owned(), &mut poll)
     }
 
     /// Waits until the buffers of all operations on `member` are reusable.

@@ -9,6 +9,31 @@ use std::time::Duration;
 use farspan::{Compare, Error, Options};
 use support::{Suite, assert_world};
 
+/// The transfers take twice the time-out, which counts only the time without progress.
+fn a_moving_transfer_outlasts_the_timeout() {
+    let pause = Duration::from_millis(100);
+    let job = settings().server_delay(pause).timeout(20 * pause);
+    job.run(|world| {
+        assert_world(world);
+        let (window, done) = (world.allocate::<u8>(1 << 18)?, world.allocate::<u64>(1)?);
+        if world.rank() == 0 {
+            let puts = world.start(vec![1; 1 << 18], |scope, data| {
+                let data = &**data;
+                (0..40).try_for_each(|_| scope.put(window.at(1, ..)?, data).map(drop))
+            })?;
+            farspan::Handle::wait_any(&mut vec![puts])?;
+            world.fetch_add(done.at(1, 0)?, 1)?;
+        }
+        while world.rank() == 1 && world.fetch_add(done.at(1, 0)?, 0)? == 0 {
+            std::thread::sleep(pause);
+        }
+        world.barrier()?;
+        assert_eq!(world.get_value(window.at(1, 7)?)?, 1);
+        Ok(())
+    })
+    .unwrap();
+}
+
 /// A later `run` rejoins the same processes, and what outlives a job refuses to work.
 fn runs_repeat() {
     let (mut window, world, processes, handle) = farspan::run(|world| {
@@ -112,6 +137,12 @@ fn main() -> std::process::ExitCode {
             });
         })
         .judged_by(|job| job.run().assert_failed(&["FARSPAN_TIMEOUT", "barrier"])),
+        Suite::program(
+            "slow_transfer",
+            &[2],
+            a_moving_transfer_outlasts_the_timeout,
+        )
+        .only_on(&["tcp"]),
         Suite::cases(
             "footprint",
             &[3],
