@@ -12,13 +12,15 @@ use crate::transport::{
 const LEN: usize = 256 << 10;
 const ROUNDS: usize = 200;
 
-pub(super) fn run(ring: Ring, transport: &dyn Transport, arena: &Arc<Arena>) -> io::Result<()> {
+/// Calls `before_refusal` at the last moment at which nothing may have failed.
+pub(super) fn run(
+    ring: Ring,
+    transport: &dyn Transport,
+    arena: &Arc<Arena>,
+    before_refusal: &dyn Fn(),
+) -> io::Result<()> {
     let mut heap = Heap::new(arena.clone(), 0, ring.boot.size());
-    let mut allocate = || {
-        heap.allocate(LEN, Contents::Zero, 1)
-            .expect("memory")
-            .key
-    };
+    let mut allocate = || heap.allocate(LEN, Contents::Zero, 1).expect("memory").key;
     let [exposed, local] = [allocate(), allocate()];
     let [own, local] = [exposed, local].map(|key| arena.span(key).expect("a live allocation"));
     let expose = |open| transport.expose(exposed, open)?.recv().expect("an outcome");
@@ -68,6 +70,7 @@ pub(super) fn run(ring: Ring, transport: &dyn Transport, arena: &Arc<Arena>) -> 
 
     ring.barrier();
     expose(false)?;
+    before_refusal();
     origin.a_closed_allocation_is_refused();
     Ok(())
 }

@@ -19,7 +19,9 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
 use crate::boot::{self, Boot, Control, Topology};
 use crate::memory::Arena;
-use crate::transport::{Endpoint, Environment, Interest, Readiness, SharedEndpoint, Transport, Transports};
+use crate::transport::{
+    Endpoint, Environment, Interest, Readiness, SharedEndpoint, Transport, Transports,
+};
 use crate::{Link, Options, Result};
 
 /// No wait of a test is near this long, so one that reaches it has lost its wake-up.
@@ -51,11 +53,13 @@ pub fn run(ranks: usize, link: Option<Link>, has_direct: Option<bool>) -> Result
     };
     let drivers: Vec<_> = transports.iter().filter_map(Driver::start).collect();
     messages::run(ring, &*transports.messages)?;
-    if let Some(transport) = &transports.direct {
-        direct::run(ring, &**transport, environment.arena)?;
+    let check_drivers = || assert!(!drivers.iter().any(|it| it.thread.is_finished()));
+    match &transports.direct {
+        Some(transport) => direct::run(ring, &**transport, environment.arena, &check_drivers)?,
+        None => check_drivers(),
     }
     ring.barrier();
-    drivers.into_iter().try_for_each(Driver::stop)?;
+    drivers.into_iter().for_each(Driver::stop);
     control::run(ring, environment.control)?;
     transports.iter().for_each(|transport| transport.stop());
     boot.leave();
@@ -87,10 +91,11 @@ impl Driver {
         })
     }
 
-    fn stop(self) -> io::Result<()> {
+    /// A refused write may have broken the connection under a message, so an error is no fault.
+    fn stop(self) {
         self.is_over.store(true, Ordering::SeqCst);
         self.waker.wake();
-        self.thread.join().expect("the shared endpoint's thread")
+        let _ = self.thread.join().expect("the shared endpoint's thread");
     }
 }
 
