@@ -47,6 +47,8 @@ mod waits;
 unsafe extern "C" {
     /// In entries.c.in: what the C library has to do when this one first starts.
     safe fn farspan_shmem_first_start();
+    /// There too: registers the exit handler that notes the status.
+    safe fn farspan_shmem_ask_for_exit_status();
 }
 
 /// Prints the routine's name and `cause`, and ends the job.

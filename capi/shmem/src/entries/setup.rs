@@ -16,6 +16,18 @@ use crate::teams::TeamHandle;
 static MY_PE: AtomicI32 = AtomicI32::new(-1);
 static N_PES: AtomicI32 = AtomicI32::new(-1);
 
+/// An exit handler that a shared library's constructor registers runs after the destructors, too
+/// late to give them the status. `exit` first drops its thread's values, so this registers it again.
+struct AtThreadEnd;
+
+impl Drop for AtThreadEnd {
+    fn drop(&mut self) {
+        super::farspan_shmem_ask_for_exit_status();
+    }
+}
+
+thread_local!(static AT_THREAD_END: AtThreadEnd = const { AtThreadEnd });
+
 fn known(number: &AtomicI32) -> Result<c_int> {
     match number.load(Relaxed) {
         -1 => Err(invalid!("called before shmem_init")),
@@ -33,6 +45,7 @@ fn initialize(call: &Call) -> Result<()> {
     N_PES.store(world.size() as c_int, Relaxed);
     FIRST.call_once(|| {
         super::farspan_shmem_first_start();
+        let _ = AT_THREAD_END.try_with(|_| ());
         raw::set_interrupt_check(|| {
             Library::running().inspect(|library| library.global_exit.flush_if_asked());
             false
