@@ -9,7 +9,8 @@ ABI_VERSION := 1
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 SYSTEM_LIBS := -lpthread -ldl -lm
 comma := ,
-MPI_LIBS := $(strip $(MPI_LINK) $(addprefix -Wl$(comma)-rpath$(comma),$(MPI_RPATH)))
+MPI_RUN_PATH := $(addprefix -Wl$(comma)-rpath$(comma),$(MPI_RPATH))
+MPI_LIBS := $(strip $(MPI_LINK) $(MPI_RUN_PATH))
 # A wrapper's own -I comes before -isystem. Naming /usr/include would break the C++ headers.
 MPI_CFLAGS := $(addprefix -isystem,$(filter-out /usr/include,$(MPI_INCLUDE)))
 
@@ -44,8 +45,8 @@ pkg_config = $(FILL_IN) -e 's|@NAME@|$1|; s|@DESCRIPTION@|$2|; s|@CFLAGS@|$3|; s
 	capi/library.pc.in >"$(ROOT)/lib/pkgconfig/$1.pc"
 
 # Were the wrapper of another MPI to add its library after ours, the linker would drop it as unused,
-# and mpi_check.c could not see the mistake.
-PROGRAM_MPI_LIBS := $(MPI_LIBS) -Wl,--no-as-needed
+# and mpi_check.c could not see the mistake. Nor could it if our -L led that wrapper's -lmpi to ours.
+PROGRAM_MPI_LIBS := -Wl,--no-as-needed $(MPI_LIBRARY) $(MPI_RUN_PATH)
 SHARED_LIBS = -L$${libdir} -Wl,-rpath,$${libdir} -l$1 $(if $3,$(PROGRAM_MPI_LIBS))
 STATIC_LIBS := $(SYSTEM_LIBS) $(PROGRAM_MPI_LIBS)
 
