@@ -36,18 +36,26 @@ macro_rules! exports {
         const _: () = {
             $(#[inline(never)] #[doc = stringify!($done)])?
             unsafe extern "C" fn call($($argument: $type),*) $(-> $answer)? {
-                let attempt = move || -> farspan::Result<_> { $body };
-                let error = match std::panic::catch_unwind(std::panic::AssertUnwindSafe(attempt)) {
-                    Ok(Ok(value)) => return $crate::export::Answer::answer(value),
-                    Ok(Err(error)) => Some(error),
-                    Err(_) => None,
+                // The copies keep the arguments in registers on the path of a success.
+                macro_rules! fail {
+                    ($error:expr) => {
+                        $crate::export::fail(
+                            stringify!($name),
+                            &[$((stringify!($argument), &{ $argument })),*],
+                            $error,
+                        )
+                    };
+                }
+                // A `Result` that left the closure would be copied whole, which takes as long as a
+                // short transfer.
+                let attempt = move || match (move || -> farspan::Result<_> { $body })() {
+                    Ok(value) => value,
+                    Err(error) => fail!(Some(error)),
                 };
-                // The copies keep the arguments in registers on the path above.
-                $crate::export::fail(
-                    stringify!($name),
-                    &[$((stringify!($argument), &{ $argument })),*],
-                    error,
-                )
+                match std::panic::catch_unwind(std::panic::AssertUnwindSafe(attempt)) {
+                    Ok(value) => $crate::export::Answer::answer(value),
+                    Err(_) => fail!(None),
+                }
             }
 
             #[unsafe(export_name = stringify!($name))]

@@ -17,6 +17,8 @@ use crate::transport::{Interest, MessageEndpoint};
 
 /// How long a small request waits for the rest of its burst.
 const BURST_TIME: Duration = Duration::from_micros(300);
+/// A longer burst leaves in parts, so that its target works on one while the next is being made.
+const BURST_BYTES: usize = 8 << 10;
 /// How long an aggregate that nobody waits for goes on gathering.
 const GATHERING_TIME: Duration = Duration::from_millis(100);
 /// The most that moves each way in one step, after which other connections get their turn. Long
@@ -177,6 +179,7 @@ impl Channel for Connection {
         let urgency = match request.urgency {
             _ if self.needs_room => Urgency::Now,
             Urgency::Soon if is_first_get => Urgency::Now,
+            Urgency::Soon if self.framing.outbox.bytes().len() >= BURST_BYTES => Urgency::Now,
             urgency => urgency,
         };
         if Some(urgency) > self.urgency {
