@@ -64,7 +64,7 @@ int main(int argc, char **argv) {
     BEST((GA_Copy(c, x), GA_Lu_solve('N', a, x)));
     GA_Add(&one, x, &(double){-1}, a, x);
     check(GA_Ddot(x, x) < 1e-12);
-    BEST(GA_Diag_std(a, x, values));
+    BEST(GA_Diag_std_seq(a, x, values));
     GA_Terminate();
     return MPI_Finalize();
 }

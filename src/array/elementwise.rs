@@ -32,7 +32,12 @@ impl<T: Element> Patch<'_, T> {
         other: &Patch<U>,
         mut each: impl FnMut(T, U) -> T,
     ) -> Result<()> {
-        Sweep::WRITE.three(self, Some(other), None, &mut |row: Row<T, U>| {
+        let sweep = Sweep::WRITE.without_repeats();
+        sweep.three(self, Some(other), None, &mut |row: Row<T, U>| {
+            if let [only] = row.second {
+                let only = only.get();
+                return (row.own.iter()).for_each(|own| own.set(each(own.get(), only)));
+            }
             for (own, other) in row.own.iter().zip(row.second) {
                 own.set(each(own.get(), other.get()));
             }

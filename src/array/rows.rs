@@ -72,22 +72,30 @@ impl RowPlace<'_> {
 pub(super) struct Sweep {
     writes: bool,
     indexed: bool,
+    repeats: bool,
 }
 
 impl Sweep {
     pub(super) const READ: Self = Self {
         writes: false,
         indexed: false,
+        repeats: true,
     };
     /// For use while the first patch is borrowed mutably on all ranks.
     pub(super) const WRITE: Self = Self {
         writes: true,
-        indexed: false,
+        ..Self::READ
     };
 
     /// Rows then run along one axis, rather than through as many as are contiguous.
     pub(super) const fn indexed(mut self) -> Self {
         self.indexed = true;
+        self
+    }
+
+    /// An operand that is the same all along a row then gives only that one element.
+    pub(super) const fn without_repeats(mut self) -> Self {
+        self.repeats = false;
         self
     }
 
@@ -127,7 +135,10 @@ impl Sweep {
                 ];
                 let rows = Rows::new(&tile, &strides, !self.indexed);
                 rows.for_each(&mut |outer, offsets| {
-                    let row = |side: usize| (offsets[side], rows.steps[side], rows.len);
+                    let row = |side: usize| match rows.steps[side] {
+                        0 if side > 0 && !self.repeats => (offsets[side], 1, 1),
+                        step => (offsets[side], step, rows.len),
+                    };
                     let (order, tile) = (&order[..], &tile[..]);
                     // SAFETY: each row lies in the tile that its reader has just loaded.
                     unsafe {
@@ -152,9 +163,8 @@ impl Sweep {
 fn tile_sides(tile: &[Indices], operands: [Option<&Mapping>; 2], most: usize) -> Axes<usize> {
     let mut shape = lengths(tile);
     let inner = shape.iter().rposition(|&len| len > 1);
-    let mut fastest = operands
-        .iter()
-        .flatten()
+    let mut fastest = (operands.iter().flatten())
+        .filter(|at| inner.is_some_and(|inner| !at.repeats(inner)))
         .flat_map(|at| at.fastest_axis(tile));
     let Some(axis) = fastest.find(|&axis| Some(axis) != inner) else {
         return tiles::sides(&shape, most);

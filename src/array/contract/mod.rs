@@ -8,6 +8,8 @@ mod panel;
 mod pattern;
 mod plan;
 
+use std::ops::Range;
+
 use panel::Panel;
 pub(super) use pattern::Pattern;
 use plan::{Space, Step, work};
@@ -21,6 +23,9 @@ use crate::{Element, Op, Result, Scope};
 
 /// The largest result of which every rank may hold a copy.
 const SUMMED_ELEMENTS: usize = 1 << 20;
+/// faer is fastest on factors in the result's order. From this many rows and columns on, that is
+/// worth transposing a panel as it is fetched.
+const REORDERED_SIDE: usize = 512;
 /// What it costs to fetch an element, and to add one up over the ranks, in multiplications.
 const FETCH_COST: f64 = 32.0;
 const SUM_COST: f64 = 256.0;
@@ -113,6 +118,11 @@ impl<T: Float> Contraction<'_, T> {
         Ok((Sharing::ALL[best], shares[best].take().unwrap_or_default()))
     }
 
+    fn is_column_major(&self, side: usize, tile: &[Indices]) -> bool {
+        let fastest = self.patches[side].mapping.fastest_axis(tile);
+        fastest.is_some_and(|axis| self.space.matrix(side)[0].contains(&axis))
+    }
+
     /// The panel of a `side`, which has its elements once the scope has ended.
     ///
     /// # Safety
@@ -125,10 +135,15 @@ impl<T: Float> Contraction<'_, T> {
         scratch: &mut Vec<T>,
     ) -> Result<Panel<T>> {
         let patch = &self.patches[side];
-        if let Some(panel) = Panel::in_place(&self.space, side, patch, tile) {
+        let reuses = |axes: &Range<usize>| tiles::volume(&tile[axes.clone()]) >= REORDERED_SIDE;
+        let is_wide = reuses(&self.space.rows) && reuses(&self.space.columns);
+        let is_column_major = self.is_column_major(if is_wide { 2 } else { side }, tile);
+        if is_column_major == self.is_column_major(side, tile)
+            && let Some(panel) = Panel::in_place(&self.space, side, patch, tile)
+        {
             return Ok(panel);
         }
-        let panel = Panel::packed(&self.space, side, patch, tile, scratch);
+        let panel = Panel::packed(&self.space, side, is_column_major, tile, scratch);
         if side < 2 || self.beta != T::default() {
             // SAFETY: the panel lies in `scratch`, and has the tile's elements.
             unsafe { patch.start(scope, PatchAction::Get, tile, &panel.block) }?;
@@ -158,7 +173,9 @@ impl<T: Float> Contraction<'_, T> {
             let is_done = next.is_none();
             if let Some((Step { tile, .. }, _)) = present.as_ref().filter(|at| at.0.is_first) {
                 product = Some(match is_summed {
-                    true => Panel::packed(space, 2, result, tile, &mut scratch),
+                    true => {
+                        Panel::packed(space, 2, self.is_column_major(2, tile), tile, &mut scratch)
+                    }
                     false => {
                         // SAFETY: the scope ends at once.
                         team.scope(|scope| unsafe { self.fetch(scope, 2, tile, &mut scratch) })?

@@ -52,16 +52,16 @@ impl<T: Float> Panel<T> {
         Self::new(space, side, tile, patch.reach(tile)?)
     }
 
-    /// Room in `scratch`, in the order that is nearer to that of the patch.
+    /// Room in `scratch`.
     pub(super) fn packed(
         space: &Space,
         side: usize,
-        patch: &Patch<T>,
+        is_column_major: bool,
         tile: &[Indices],
         scratch: &mut Vec<T>,
     ) -> Self {
         let [mut outer, mut inner] = space.matrix(side);
-        if (patch.mapping.fastest_axis(tile)).is_some_and(|axis| outer.contains(&axis)) {
+        if is_column_major {
             std::mem::swap(&mut outer, &mut inner);
         }
         let (mut strides, mut len) = (Axes::from_elem(0, tile.len()), 1);
