@@ -53,15 +53,15 @@ pub fn the_same_node_path_allocates_nothing(world: &Team) -> Result<()> {
     Ok(())
 }
 
-/// How often the server thread has been given a core, if this process has one.
-fn server_wakeups() -> Option<u64> {
+/// How often the engine's thread has been given a core, if this process has one.
+fn engine_wakeups() -> Option<u64> {
     let mut tasks = std::fs::read_dir("/proc/self/task")
         .unwrap()
         .flatten()
         .map(|task| task.path());
     let server = tasks.find(|task| {
         std::fs::read_to_string(task.join("comm"))
-            .is_ok_and(|name| name.starts_with("farspan-server"))
+            .is_ok_and(|name| name.starts_with("farspan-engine"))
     })?;
     let status = std::fs::read_to_string(server.join("status")).unwrap();
     let switches = status
@@ -85,17 +85,21 @@ pub fn an_idle_job_is_cheap(world: &Team) -> Result<()> {
         world.get(window.at(rank, &rows)?, &mut values)?;
     }
     world.barrier()?;
-    // MPI's own memory is not ours to count.
-    if std::env::var_os("FARSPAN_TEST_LAUNCHER").is_none() {
+    // The memory of MPI or of a libfabric provider is not ours to count.
+    let has_mpi = std::env::var_os("FARSPAN_TEST_LAUNCHER").is_some();
+    if !has_mpi && !support::route_name().starts_with("fabric") {
         let resident = support::status_kib("RssAnon") + support::status_kib("RssShmem");
         println!("resident: {resident} KiB");
         assert!(resident < 16 << 10, "{resident} KiB");
     }
+    let is_alone = world.node_of(world.size() - 1)? == world.node_of(0)?
+        && world.node_of(1)? == world.node_of(0)?;
+    assert_eq!(engine_wakeups().is_none(), is_alone);
     // Other ranks may still be sending, so a quiet spell is looked for.
     let sleeps_through = |_| {
-        let before = server_wakeups();
+        let before = engine_wakeups();
         std::thread::sleep(Duration::from_millis(100));
-        before != Some(u64::MAX) && server_wakeups() == before
+        before != Some(u64::MAX) && engine_wakeups() == before
     };
     assert!(support::is_polled() || (0..50).any(sleeps_through));
     world.barrier()
