@@ -77,8 +77,8 @@ def main() -> None:
         world.abort("run this on two ranks of one node")
     model = np.random.default_rng(0).random((SIDE, SIDE))
     a = farspan.array(model, distribution=farspan.Distribution(lengths=[[0, SIDE], [SIDE]]))
-    window = MPI.Win.Allocate(model.nbytes, model.itemsize)
-    window.tomemory()[:] = model
+    window = MPI.Win.Allocate(model.nbytes, model.itemsize, comm=MPI.COMM_WORLD)
+    np.frombuffer(window.tomemory())[:] = model.ravel()
     window.Lock_all()
     world.barrier()
     if world.rank == 0:
