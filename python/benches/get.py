@@ -78,7 +78,7 @@ def main() -> None:
     model = np.random.default_rng(0).random((SIDE, SIDE))
     a = farspan.array(model, distribution=farspan.Distribution(lengths=[[0, SIDE], [SIDE]]))
     window = MPI.Win.Allocate(model.nbytes, model.itemsize, comm=MPI.COMM_WORLD)
-    np.frombuffer(window.tomemory())[:] = model.ravel()
+    window.tomemory()[:] = model.tobytes()
     window.Lock_all()
     world.barrier()
     if world.rank == 0:
