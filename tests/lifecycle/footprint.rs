@@ -92,9 +92,8 @@ pub fn an_idle_job_is_cheap(world: &Team) -> Result<()> {
         println!("resident: {resident} KiB");
         assert!(resident < 16 << 10, "{resident} KiB");
     }
-    let is_alone = world.node_of(world.size() - 1)? == world.node_of(0)?
-        && world.node_of(1)? == world.node_of(0)?;
-    assert_eq!(engine_wakeups().is_none(), is_alone);
+    let is_one_node = (0..world.size()).all(|rank| window.as_ptr(rank).is_some());
+    assert_eq!(engine_wakeups().is_none(), is_one_node);
     // Other ranks may still be sending, so a quiet spell is looked for.
     let sleeps_through = |_| {
         let before = engine_wakeups();

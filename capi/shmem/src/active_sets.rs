@@ -8,6 +8,7 @@ use std::sync::Mutex;
 use farspan::raw::{SubsetTeams, lock};
 use farspan::{Result, Team};
 
+use crate::symmetric::Location;
 use crate::teams::{TeamHandle, Teams};
 
 pub struct ActiveSets {
@@ -50,9 +51,9 @@ impl ActiveSets {
         Ok(team)
     }
 
-    /// Drops the teams of each `pSync` that `is_freed`, so that a loop of allocations leaks none.
-    pub fn forget(&self, teams: &Teams, is_freed: impl Fn(u64) -> bool) -> Result<()> {
-        (lock(&self.known).extract_if(|&(_, sync), _| is_freed(sync)))
+    /// Drops the teams whose `pSync` lay in a freed `region`, so that a loop of allocations leaks none.
+    pub fn forget(&self, teams: &Teams, region: usize) -> Result<()> {
+        (lock(&self.known).extract_if(|&(_, sync), _| Location::region_of(sync) == region))
             .try_for_each(|(_, team)| teams.remove(team))
     }
 }

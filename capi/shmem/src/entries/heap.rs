@@ -8,7 +8,7 @@ use farspan::{Error, Result};
 use crate::call::Call;
 use crate::heap::{Heap, Object};
 use crate::library::Library;
-use crate::symmetric::{GRANULE, Location};
+use crate::symmetric::GRANULE;
 
 fn unless_full(call: &Call, outcome: Result<Object>) -> Result<Option<Object>> {
     match outcome {
@@ -41,11 +41,10 @@ fn allocate(call: &Call, bytes: usize, alignment: usize, contents: Contents) -> 
 }
 
 fn release(library: &Library, heap: &mut Heap, object: Object) -> Result<()> {
-    let Some(region) = heap.free(&library.memory, object)? else {
-        return Ok(());
-    };
-    let is_freed = |sync| Location::region_of(sync) == region;
-    library.active_sets.forget(&library.teams, is_freed)
+    match heap.free(&library.memory, object)? {
+        Some(region) => library.active_sets.forget(&library.teams, region),
+        None => Ok(()),
+    }
 }
 
 fn free(address: *mut u8) -> Result<()> {
