@@ -2,6 +2,9 @@
 
 use std::os::fd::{AsRawFd, IntoRawFd};
 
+use std::os::fd::AsFd;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags, open};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit, setrlimit};
@@ -31,4 +34,10 @@ pub(crate) fn prepare_descriptors() {
         limit.current = Some(limit.maximum.unwrap_or(u64::MAX).min(2 * soft));
         let _ = setrlimit(Resource::Nofile, limit);
     }
+}
+
+/// Whether `descriptor` can be read, or has reached its end, right now.
+pub(crate) fn is_readable(descriptor: impl AsFd) -> bool {
+    let watched = &mut [PollFd::new(&descriptor, PollFlags::IN)];
+    poll(watched, Some(&Timespec::default())) == Ok(1)
 }

@@ -22,7 +22,7 @@ use std::time::Duration;
 use bytemuck::{Pod, Zeroable};
 pub use control::offered_addresses;
 pub(crate) use control::{Control, Service};
-pub(crate) use descriptors::prepare_descriptors;
+pub(crate) use descriptors::{is_readable, prepare_descriptors};
 pub use environment::{check_launched_alone, mpi_launcher_variable};
 pub(crate) use failure::FailureDetector;
 pub use process::flush_c_streams;

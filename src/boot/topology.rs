@@ -8,12 +8,11 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, pidfd_open, test_kill_process};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
-use super::{Boot, node_file, prepare_descriptors, random, say};
+use super::{Boot, is_readable, node_file, prepare_descriptors, random, say};
 use crate::{Error, Options, Result};
 
 /// Changes whenever the wire protocol, the arena's layout or a start-up record does.
@@ -106,10 +105,7 @@ impl Process {
     pub(super) fn has_died(&self) -> bool {
         match self {
             Self::Pid(pid) => test_kill_process(*pid) == Err(Errno::SRCH),
-            Self::Descriptor(file) => {
-                let watched = &mut [PollFd::new(file, PollFlags::IN)];
-                poll(watched, Some(&Timespec::default())) == Ok(1)
-            }
+            Self::Descriptor(file) => is_readable(file),
         }
     }
 }

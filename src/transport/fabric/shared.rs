@@ -6,10 +6,9 @@ use std::sync::{Arc, Mutex};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-
 use super::stall::StallDetector;
 use super::worker::{Wakeup, Worker};
+use crate::boot::is_readable;
 use crate::memory::lock;
 use crate::transport::{Endpoint, Interest, Readiness, SharedEndpoint};
 
@@ -40,13 +39,6 @@ impl FabricShared {
             deadline: None,
             stalls,
         }
-    }
-
-    fn is_readable(&self) -> bool {
-        self.descriptor().is_some_and(|descriptor| {
-            let mut watched = [PollFd::from_borrowed_fd(descriptor, PollFlags::IN)];
-            poll(&mut watched, Some(&Timespec::default())) == Ok(1)
-        })
     }
 }
 
@@ -84,7 +76,8 @@ impl SharedEndpoint for FabricShared {
         let (mut worker, now) = (lock(&self.worker), Instant::now());
         let was_armed = std::mem::take(&mut worker.sleeper.is_armed);
         // Another rank's read or write completes nothing here. Only the descriptor shows it.
-        let has_event = now - worker.last_traffic > RECENT && self.is_readable();
+        let has_event =
+            now - worker.last_traffic > RECENT && self.descriptor().is_some_and(is_readable);
         worker.poll(None)?;
         if has_event {
             worker.last_traffic = now;
