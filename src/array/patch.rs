@@ -71,8 +71,9 @@ macro_rules! selections {
 
         /// With the axes in this order: axis `n` of the result is axis `order[n]` of this patch.
         pub fn permuted(mut self, order: impl AsRef<[usize]>) -> Result<Self> {
-            check_order(order.as_ref(), self.shape())?;
-            self $($patch)*.mapping = self $($patch)*.mapping.permuted(order.as_ref());
+            let order = order.as_ref();
+            check_order(order, self.shape())?;
+            self $($patch)*.mapping = self $($patch)*.mapping.permuted(order);
             Ok(self)
         }
 
