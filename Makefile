@@ -38,11 +38,12 @@ include capi/library.mk $(wildcard capi/*/install.mk cli/install.mk)
 
 # The mpi crate asks the wrapper for `-show`, which not all have, and prefers the MPI that
 # MPI_PKG_CONFIG or CRAY_MPICH_DIR names. This stand-in leaves it no MPI but the one found above.
+# Without a version, the cudarc crate would ask any nvcc for one, and fail at one that it does not know.
 all:
 	mkdir -p $(TARGET_DIR)
 	printf '%s\n' '#!/bin/sh' '[ "$$1" != -show ] || exec echo cc -I$(MPI_INCLUDE) $(MPI_LINK)' \
 		'exec $(if $(CRAY_MPICH_DIR),env CRAY_MPICH_DIR=$(CRAY_MPICH_DIR) )$(MPICC_PATH) "$$@"' >$(TARGET_DIR)/mpicc
 	chmod +x $(TARGET_DIR)/mpicc
-	env -u MPI_PKG_CONFIG -u CRAY_MPICH_DIR MPICC=$(abspath $(TARGET_DIR))/mpicc \
+	env -u MPI_PKG_CONFIG -u CRAY_MPICH_DIR MPICC=$(abspath $(TARGET_DIR))/mpicc CUDARC_CUDA_VERSION=12000 \
 		$(CARGO) build --locked --profile $(PROFILE) --target-dir $(TARGET_DIR) \
 		$(addprefix -p ,$(PACKAGES)) --features "$(FEATURES)"

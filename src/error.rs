@@ -95,6 +95,10 @@ pub enum Error {
         /// What happened.
         cause: String,
     },
+    /// The GPU or its driver is missing, has refused a call, or has failed. After a failed kernel,
+    /// every later call on that GPU fails too.
+    #[error("GPU error: {0}")]
+    Device(String),
     /// A window, team or context was used after its job had ended.
     #[error("the job has ended")]
     Ended,

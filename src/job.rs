@@ -122,6 +122,8 @@ impl Job {
     /// good for nothing afterwards but to be dropped.
     pub fn finish(&self) -> Result<()> {
         self.world.runtime().quiesce()?;
+        #[cfg(feature = "cuda")]
+        self.world.runtime().synchronize_devices()?;
         // A program that has handled a mismatch on the world still meets the others in `stop`.
         if !self.world.has_failed() {
             self.world.meet("the end of the job")?;

@@ -25,6 +25,8 @@ mod access;
 #[cfg(feature = "array")]
 pub mod array;
 mod boot;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod error;
 pub mod forest;
 mod job;

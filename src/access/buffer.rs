@@ -10,6 +10,8 @@ use super::selection::Checked;
 use super::{Bytes, BytesMut, Remote, Selection};
 use crate::route::{Action, Shape, SignalOp, Transfer};
 use crate::{Error, Result};
+#[cfg(feature = "cuda")]
+use {super::DeviceSlice, crate::memory::device::Device};
 
 /// `len` elements from `start`, of which those of `selection` are borrowed for `'a`.
 pub struct LocalSide<'a, T> {
@@ -17,6 +19,9 @@ pub struct LocalSide<'a, T> {
     len: usize,
     is_writable: bool,
     selection: Selection<'a>,
+    /// The GPU that has them, unless they are in host memory.
+    #[cfg(feature = "cuda")]
+    device: Option<&'static Device>,
 }
 
 impl<T> LocalSide<'_, T> {
@@ -27,6 +32,8 @@ impl<T> LocalSide<'_, T> {
             len,
             is_writable,
             selection: (..).into(),
+            #[cfg(feature = "cuda")]
+            device: None,
         }
     }
 
@@ -55,6 +62,10 @@ pub trait Source<T>: Lend<T> {}
 /// [`Strided`] elements.
 #[diagnostic::on_unimplemented(note = "pass `&mut` a slice, array or vector of `{T}`")]
 pub trait Destination<T>: Source<T> + LendMut<T> {}
+
+/// The local side of an operation on a stream: a [`DeviceSlice`], or a [`Part`] of one.
+#[cfg(feature = "cuda")]
+pub trait DeviceLocal<T>: Destination<T> {}
 
 /// Implements the traits for a kind of buffer, and for a [`Part`] of it.
 macro_rules! buffer {
@@ -94,6 +105,11 @@ buffer!([T: Element] Bytes<'_>: Source; |this| {
 });
 buffer!([T: Element] BytesMut<'_>: Source, LendMut, Destination; |this| {
     LocalSide::whole(this.as_ptr().cast(), this.len() / size_of::<T>(), true)
+});
+#[cfg(feature = "cuda")]
+buffer!([T] DeviceSlice<'_, T>: Source, LendMut, Destination, DeviceLocal; |this| LocalSide {
+    device: Some(this.device),
+    ..LocalSide::whole(std::ptr::without_provenance(this.device_ptr() as usize), this.len(), true)
 });
 buffer!(@alone [T] Strided<&T>: Source; |this| this.side(false));
 buffer!(@alone [T] Strided<&mut T>: Source, LendMut, Destination; |this| this.side(true));
@@ -240,7 +256,11 @@ pub(super) fn with_transfer<'local, T: Pod, R>(
     let base = local.start.wrapping_add(selected.base()).cast();
     // SAFETY: the shape's local side is the selection, which was checked against the memory that
     // `local` borrows. For a get that borrow is mutable.
-    run(unsafe { Transfer::from_raw(action, remote.base(), base, shape, signal) }?)
+    let transfer = unsafe { Transfer::from_raw(action, remote.base(), base, shape, signal) }?;
+    // SAFETY: a device slice is aligned, and valid on its GPU.
+    #[cfg(feature = "cuda")]
+    let transfer = unsafe { transfer.on(local.device) };
+    run(transfer)
 }
 
 fn list<'a, T>(src: Checked<'a>, dst: Checked<'a>) -> Result<Vector<'a>> {

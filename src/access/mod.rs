@@ -4,6 +4,8 @@ mod allocation;
 mod atomic;
 mod buffer;
 mod context;
+#[cfg(feature = "cuda")]
+mod device;
 mod handle;
 mod internal;
 mod mailbox;
@@ -20,6 +22,8 @@ pub use allocation::Allocation;
 pub use atomic::{Atomic, Word};
 pub use buffer::{Destination, Part, Source, Strided};
 pub use context::Context;
+#[cfg(feature = "cuda")]
+pub(crate) use device::StreamBarrier;
 pub use handle::Handle;
 pub(crate) use internal::InternalPut;
 pub(crate) use mailbox::Mailbox;
@@ -32,3 +36,8 @@ pub(crate) use view::{Bytes, BytesMut, Combiner};
 pub use watch::{Compare, Watch};
 pub(crate) use window::assert_storable;
 pub use window::{Remote, Window};
+#[cfg(feature = "cuda")]
+pub use {
+    buffer::DeviceLocal,
+    device::{DeviceBuffer, DeviceSlice, DeviceWindow, Stream},
+};

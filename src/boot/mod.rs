@@ -181,6 +181,23 @@ impl dyn Boot {
         process::exit(status, || self.abort_job(status))
     }
 
+    /// Runs `call` under `FARSPAN_TIMEOUT`, which is `limit`. `what` completes "waiting for ...".
+    #[cfg(feature = "cuda")]
+    pub(crate) fn timed<R>(
+        &self,
+        limit: Option<Duration>,
+        what: &str,
+        call: impl FnOnce() -> R,
+    ) -> R {
+        watchdog::run(
+            limit,
+            Some(self.rank()),
+            &|| what.to_owned(),
+            &|| self.abort_job(1),
+            call,
+        )
+    }
+
     /// Runs a collective `call` of the job's start or end under `FARSPAN_TIMEOUT`, which is `limit`.
     /// `step` completes the sentence "waiting for all ranks to ...".
     pub(crate) fn with_timeout<R>(

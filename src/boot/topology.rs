@@ -120,6 +120,9 @@ pub(crate) struct Topology {
     pub(crate) one_network: bool,
     /// The ranks on this machine, of whatever node: they draw on the same memory.
     pub(crate) machine_ranks: usize,
+    /// This rank's place among those.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    pub(crate) machine_index: usize,
     /// This machine runs more ranks than they have cores.
     pub(crate) crowded: bool,
     /// The node's shared-memory file, which is empty until the arena is made in it.
@@ -183,6 +186,10 @@ impl Topology {
             nodes,
             one_network: all.iter().all(|one| one.host == here),
             machine_ranks: same_machine().count(),
+            machine_index: all[..rank]
+                .iter()
+                .filter(|one| one.host.kernel == here.kernel)
+                .count(),
             crowded: same_machine().count() > cores as usize,
             watched: next.into_iter().chain(hidden).collect(),
             node_file: Arc::new(shared.file),

@@ -31,12 +31,11 @@ pub(super) struct LinkBuffers {
     pub staging: usize,
 }
 
-/// Collective. A window, and the buffers in it of each link of `graph`.
+/// Collective. A window, and the buffers in it of each link of `graph`, for values of `unit` bytes.
 pub(super) fn allocate(
     graph: &Graph,
-    element: ElementType,
-    block: usize,
-    protocol: Protocol,
+    (element, block, protocol): (ElementType, usize, Protocol),
+    unit: usize,
 ) -> Result<(Window<u8>, Vec<LinkBuffers>)> {
     let team = &graph.team;
     // Sizes saturate, and the allocation then refuses them on every member.
@@ -50,7 +49,7 @@ pub(super) fn allocate(
     let mut buffers = Vec::with_capacity(graph.links.len());
     for link in &graph.links {
         let values = link.leaves.len().max(link.roots.len());
-        let message_bytes = values.saturating_mul(block).saturating_mul(element.bytes());
+        let message_bytes = values.saturating_mul(unit);
         let header_bytes = match protocol {
             // The signal then brings the message along in its cache line.
             Protocol::Put if message_bytes <= CACHE_LINE - SIGNAL_BYTES => SIGNAL_BYTES,
@@ -84,7 +83,12 @@ pub(super) fn allocate(
         block,
         protocol as usize,
     ];
-    let mut collective = team.begin(Call::named("Forest::channel"))?;
+    let name = if unit == 0 && block != 0 {
+        "device_channel"
+    } else {
+        "Forest::channel"
+    };
+    let mut collective = team.begin(Call::named(name))?;
     exchange_offsets(&mut collective, terms, &mut buffers)?;
     Ok((collective.allocate(total)?, buffers))
 }

@@ -92,7 +92,28 @@ impl Rounds {
         block: usize,
         protocol: Protocol,
     ) -> Result<Self> {
-        let (window, buffers) = buffers::allocate(graph, element, block, protocol)?;
+        let unit = block.saturating_mul(element.bytes());
+        Self::with_unit(graph, (element, block, protocol), unit)
+    }
+
+    /// Rounds that only signal, for a channel that moves its values by itself.
+    #[cfg(feature = "cuda")]
+    pub fn without_messages(
+        graph: &Arc<Graph>,
+        element: ElementType,
+        block: usize,
+        protocol: Protocol,
+    ) -> Result<Self> {
+        Self::with_unit(graph, (element, block, protocol), 0)
+    }
+
+    fn with_unit(
+        graph: &Arc<Graph>,
+        terms: (ElementType, usize, Protocol),
+        unit: usize,
+    ) -> Result<Self> {
+        let ((window, buffers), (element, _, protocol)) =
+            (buffers::allocate(graph, terms, unit)?, terms);
         Ok(Self {
             graph: graph.clone(),
             window,
@@ -102,7 +123,7 @@ impl Rounds {
             buffers,
             protocol,
             element,
-            unit: block.saturating_mul(element.bytes()),
+            unit,
             round: 0,
             kind: RoundKind::Broadcast,
             state: RoundState::Idle,
@@ -111,21 +132,17 @@ impl Rounds {
 
     /// Checks that `values` holds every index of `side`.
     pub fn check(&self, kind: RoundKind, side: Indexing, values: &[u8]) -> Result<()> {
-        let extent = self.graph.extent(side);
-        if values.len() >= extent.saturating_mul(self.unit) {
-            return Ok(());
+        // A division would cost more than a small round's other checks.
+        let shift = self.element.bytes().trailing_zeros();
+        (self.graph).check_len(kind.name(), side, values.len() >> shift, self.unit >> shift)
+    }
+
+    /// The number of the next round, once the neighbours are done with the one two before it.
+    pub fn next_round(&mut self) -> Result<u64> {
+        if self.state != RoundState::Idle {
+            self.recover()?;
         }
-        let name = match side {
-            Indexing::Roots => "roots",
-            Indexing::Leaves => "leaves",
-            Indexing::Slots => "slots",
-        };
-        Err(Error::Invalid(format!(
-            "{}: the slice of {} elements is too short for {extent} {name} in blocks of {}",
-            kind.name(),
-            values.len() / self.element.bytes(),
-            self.unit / self.element.bytes()
-        )))
+        Ok(self.round + 1)
     }
 
     /// Starts a round. `values` is not used after the call.
@@ -168,7 +185,7 @@ impl Rounds {
     }
 
     /// Tells the neighbours that no more rounds will come, so that they fail rather than hang.
-    fn close(&mut self) {
+    pub fn close(&mut self) {
         if std::mem::replace(&mut self.state, RoundState::Closed) == RoundState::Closed {
             return;
         }
@@ -253,10 +270,7 @@ impl Rounds {
 
     fn send(&mut self, kind: RoundKind, values: &[u8], stage_own: bool) -> Result<()> {
         self.check(kind, kind.source(), values)?;
-        if self.state != RoundState::Idle {
-            self.recover()?;
-        }
-        (self.round, self.kind) = (self.round + 1, kind);
+        (self.round, self.kind) = (self.next_round()?, kind);
         let sent = if self.any_off_node {
             // Messages to other nodes go first, to travel while those within the node are copied.
             self.graph.team.scope(|scope| {

@@ -73,13 +73,26 @@ impl Graph {
         })
     }
 
-    /// More than any index of a pattern on `side`.
-    pub fn extent(&self, side: Indexing) -> usize {
-        match side {
-            Indexing::Roots => self.roots,
-            Indexing::Leaves => self.leaves,
-            Indexing::Slots => self.slots,
+    /// Checks that `len` elements hold a block for every index of `side`.
+    #[inline]
+    pub fn check_len(
+        &self,
+        operation: &str,
+        side: Indexing,
+        len: usize,
+        block: usize,
+    ) -> Result<()> {
+        let (extent, name) = match side {
+            Indexing::Roots => (self.roots, "roots"),
+            Indexing::Leaves => (self.leaves, "leaves"),
+            Indexing::Slots => (self.slots, "slots"),
+        };
+        if len >= extent.saturating_mul(block) {
+            return Ok(());
         }
+        Err(Error::invalid(format!(
+            "{operation}: the slice of {len} elements is too short for {extent} {name} in blocks of {block}"
+        )))
     }
 
     pub fn pattern(&self, link: usize, side: Indexing) -> &Pattern {

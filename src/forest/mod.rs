@@ -28,6 +28,8 @@
 
 mod buffers;
 mod channel;
+#[cfg(feature = "cuda")]
+mod device;
 mod exchange;
 mod graph;
 mod kernels;
@@ -36,6 +38,8 @@ mod pattern;
 use std::sync::Arc;
 
 pub use channel::{Channel, Fetching, InFlight};
+#[cfg(feature = "cuda")]
+pub use device::{DeviceChannel, DeviceInFlight};
 use graph::Graph;
 pub use kernels::Combine;
 

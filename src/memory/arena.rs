@@ -83,6 +83,8 @@ pub(crate) struct Arena {
     chunks: Option<Mutex<MappedChunks>>,
     ranks: usize,
     file: Arc<OwnedFd>,
+    #[cfg(feature = "cuda")]
+    pub(crate) device_parts: super::device::DeviceParts,
 }
 
 // SAFETY: the mapping belongs to the process, not to a thread.
@@ -143,6 +145,8 @@ impl Arena {
             chunks: Some(Mutex::default()),
             ranks,
             file,
+            #[cfg(feature = "cuda")]
+            device_parts: Default::default(),
         };
         let tables = 0..arena.first_chunk() * CHUNK_BYTES;
         if is_limited {
@@ -211,7 +215,8 @@ impl Arena {
     /// A team checks [`mappable_bytes`](Self::mappable_bytes) before it allocates, so this fails
     /// only in a data server that is not a member, or if another thread has taken the room since.
     #[inline]
-    pub(crate) fn map_segment(&self, &Segment { offset, bytes, .. }: &Segment) {
+    pub(crate) fn map_segment(&self, segment: &Segment) {
+        let (offset, bytes) = (segment.offset, segment.host_bytes());
         if offset + bytes > self.accessible.load(Acquire) {
             self.unmap_unused();
             if let Err(cause) = self.make_accessible(offset..offset + bytes) {
@@ -258,9 +263,9 @@ impl Arena {
         }
     }
 
-    /// The memory of the live allocation `key`, for a registration.
+    /// The host memory of the live allocation `key`, for a registration.
     pub(crate) fn span(&self, key: Key) -> Option<Span<'static>> {
-        let segment = self.table().find(key)?.0;
+        let segment = Some(self.table().find(key)?.0).filter(|it| !it.is_on_device())?;
         // SAFETY: `find` has mapped it, and its owner ends its registrations before it frees it.
         Some(unsafe { Span::new(self.base.add(segment.offset), segment.bytes, true) })
     }

@@ -2,6 +2,8 @@
 
 mod arena;
 mod atomic;
+#[cfg(feature = "cuda")]
+pub(crate) mod device;
 mod doorbell;
 mod free_list;
 mod globals;

@@ -20,13 +20,19 @@ pub(crate) struct Key {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Segment {
-    /// Where it starts in its node's arena.
+    /// Where it starts in its node's arena. For device memory, that has only a record of it.
     pub(crate) offset: usize,
     pub(crate) bytes: usize,
     pub(crate) key: Key,
-    /// 1 if other nodes can reach it without a server, else 0.
-    exposed: u64,
+    flags: u64,
 }
+
+/// Other nodes can reach the segment without a server.
+const EXPOSED: u64 = 1;
+/// The memory kind. No length has this bit, so a slot keeps the two together.
+const ON_DEVICE: u64 = 1 << 63;
+/// What a segment in device memory takes of the arena.
+pub(super) const RECORD_BYTES: usize = 128;
 
 impl Segment {
     pub(crate) fn new(offset: usize, bytes: usize, key: Key) -> Self {
@@ -34,16 +40,30 @@ impl Segment {
             offset,
             bytes,
             key,
-            exposed: 0,
+            flags: 0,
         }
     }
 
     pub(crate) fn is_exposed(&self) -> bool {
-        self.exposed != 0
+        self.flags & EXPOSED != 0
     }
 
     pub(crate) fn set_exposed(&mut self) {
-        self.exposed = 1;
+        self.flags |= EXPOSED;
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_on_device(&self) -> bool {
+        cfg!(feature = "cuda") && self.flags & ON_DEVICE != 0
+    }
+
+    /// Its length in the arena.
+    #[inline(always)]
+    pub(super) fn host_bytes(&self) -> usize {
+        match self.is_on_device() {
+            true => RECORD_BYTES,
+            false => self.bytes,
+        }
     }
 }
 
@@ -88,6 +108,14 @@ impl<'a> Table<'a> {
         Segment::new(place.start, place.len(), Key { slot, generation })
     }
 
+    /// Makes `record`, which no other rank knows yet, stand for `bytes` of device memory.
+    #[cfg(feature = "cuda")]
+    pub(super) fn move_to_device(&self, record: Segment, bytes: usize) -> Segment {
+        let entry = &self.slots[record.key.slot as usize];
+        entry.bytes.store(bytes as u64 | ON_DEVICE, Release);
+        self.entry(record.key).expect("the record is live").0
+    }
+
     /// The key of the live allocation in `slot`.
     pub(crate) fn key(&self, slot: u32) -> Key {
         let generation = self.slots[slot as usize].generation.load(Acquire);
@@ -107,13 +135,14 @@ impl<'a> Table<'a> {
         let entry = self.slots[..self.used.load(Relaxed) as usize].get(key.slot as usize)?;
         let live = || key.generation % 2 == 1 && entry.generation.load(Acquire) == key.generation;
         live().then_some(())?;
-        let (offset, bytes) = (
-            entry.offset.load(Acquire) as usize,
-            entry.bytes.load(Acquire) as usize,
-        );
+        let (offset, bytes) = (entry.offset.load(Acquire), entry.bytes.load(Acquire));
+        let segment = Segment {
+            flags: bytes & ON_DEVICE,
+            ..Segment::new(offset as usize, (bytes & !ON_DEVICE) as usize, key)
+        };
         let owner = self.blocks.get(entry.owner.load(Acquire) as usize)?;
         // The second look shows that the fields belong together.
-        live().then_some((Segment::new(offset, bytes, key), owner))
+        live().then_some((segment, owner))
     }
 
     /// Takes one holder off an allocation, and says whether that was the last. Its owner frees it

@@ -218,7 +218,7 @@ impl Waiter {
     }
 
     /// A caller may hold a driver even if this wait has never made one.
-    fn hand_back(&self) {
+    pub(crate) fn hand_back(&self) {
         self.engine
             .iter()
             .for_each(|engine| engine.hand_back(false));

@@ -10,11 +10,14 @@
 //! | `page_cache.rs` | Short transfers on this node that skip the search for their window |
 //! | `operations.rs` | Starting an operation, and waiting for its ticket or for a word |
 //! | `owning.rs` | Requests that own their buffers, and guards that own their mutexes |
+//! | `device.rs` | Device memory by its address, and operations on a stream |
 //! | `host.rs` | What the faces ask about this machine |
 //!
 //! [`set_interrupt_check`] lets a face end waits, or act during them.
 
 mod address_map;
+#[cfg(feature = "cuda")]
+mod device;
 mod host;
 mod jobs;
 mod operations;
@@ -23,8 +26,10 @@ mod page_cache;
 mod windows;
 
 pub use address_map::{AddressMap, HINT_BYTES, Mapping};
+#[cfg(feature = "cuda")]
+pub use device::*;
 pub use farspan_accumulate::{ElementType, Reduction, Update};
-pub use farspan_strided::{Level, Places, Plan, Vector, copy, pack, unpack};
+pub use farspan_strided::{Level, Places, Plan, Reach, Vector, copy, pack, unpack};
 pub use host::*;
 pub use jobs::*;
 pub use operations::*;

@@ -69,9 +69,14 @@ impl PageCache {
         self.0.iter().for_each(|entry| entry.store(0, Relaxed));
     }
 
-    /// Whether a short transfer is known to lie within a live part of the world rank `rank`.
+    /// Whether a short transfer is known to lie within a live part of the world rank `rank`, and to
+    /// have its local side in host memory.
     #[inline(always)]
     fn covers(&self, remote: *const u8, bytes: usize, rank: usize) -> bool {
+        #[cfg(feature = "cuda")]
+        if super::may_have_device_memory() {
+            return false;
+        }
         let (address, entry) = (
             remote.addr(),
             self.entry(remote.addr()).load(Relaxed) as usize,

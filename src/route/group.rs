@@ -20,10 +20,17 @@ unsafe impl Send for Member {}
 unsafe impl Sync for Member {}
 
 impl Member {
+    /// A copy of a member on another node. It has no block, so it needs no group.
+    #[cfg(feature = "cuda")]
+    pub(super) fn off_node(&self) -> Self {
+        assert!(self.block.is_none());
+        Self { ..*self }
+    }
+
     /// Its block in the arena, if it is on this node.
     #[inline(always)]
     pub(crate) fn block(&self) -> Option<&RankBlock> {
-        // SAFETY: members live only in a `Group`, which keeps the arena mapped.
+        // SAFETY: members with a block live only in a `Group`, which keeps the arena mapped.
         self.block.map(|block| unsafe { block.as_ref() })
     }
 }

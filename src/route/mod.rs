@@ -1,5 +1,7 @@
 //! The way of one operation: validate it, select its route, and keep each target's order.
 
+#[cfg(feature = "cuda")]
+mod device;
 mod direct;
 mod group;
 mod network;
@@ -18,6 +20,8 @@ mod stats;
 mod ticket;
 mod transfer;
 
+#[cfg(feature = "cuda")]
+pub use device::DeviceStream;
 pub(crate) use group::Group;
 pub(crate) use router::Router;
 pub(crate) use runtime::Runtime;

@@ -134,16 +134,21 @@ impl Observed<'_> {
             ..
         } = *transfer;
         let (is_get, blocking) = (effect == Effect::GET, mode == Mode::Blocking);
-        let payload = (shape.bytes() != 0).then(|| region(shape, is_get, remote.offset));
+        // Streams order device memory in ways that the checker cannot see.
+        let is_checked = shape.bytes() != 0 && !remote.target.is_on_device();
+        let payload = is_checked.then(|| region(shape, is_get, remote.offset));
+        let signal = signal.filter(|signal| !signal.word.target.is_on_device());
         let releases_at = match (signal, shape) {
             (Some(SignalOp { word, op }), _) => Some(word.word(op.bytes())),
             // Programs wait for flags that plain puts set.
-            (None, Shape::Contiguous(bytes @ 1..=LONGEST_WORD)) if effect == Effect::PUT => {
+            (None, Shape::Contiguous(bytes @ 1..=LONGEST_WORD))
+                if effect == Effect::PUT && is_checked =>
+            {
                 Some(remote.word(bytes))
             }
             _ => None,
         };
-        let lends = payload.is_some() && !is_get && !blocking;
+        let lends = is_checked && !is_get && !blocking && !transfer.is_from_device();
         CheckedOperation {
             context: self.context,
             target: remote.target.member.world_rank,
@@ -175,14 +180,15 @@ impl Observed<'_> {
         start: &dyn Fn() -> Result<Ticket>,
     ) -> Result<Ticket> {
         let (blocking, bytes, fetches) = (mode == Mode::Blocking, op.bytes(), !previous.is_null());
+        let is_checked = !word.target.is_on_device();
         let describe = || CheckedOperation {
             context: self.context,
             target: word.target.member.world_rank,
             role: if fetches { Role::Read } else { Role::Signal },
             blocking,
-            accesses: vec![word.atomic_access(op)],
+            accesses: Vec::from_iter(is_checked.then(|| word.atomic_access(op))),
             buffer: None,
-            releases_at: (op.kind != AtomicKind::Fetch).then(|| word.word(bytes)),
+            releases_at: (is_checked && op.kind != AtomicKind::Fetch).then(|| word.word(bytes)),
             is_flag: false,
         };
         let traffic = Traffic {
@@ -194,7 +200,7 @@ impl Observed<'_> {
             blocking,
         };
         let ticket = self.operation(traffic, &describe, start)?;
-        if fetches && self.observer.is_checking() {
+        if fetches && is_checked && self.observer.is_checking() {
             // What the word tells can be collected only once it has been read.
             let node = Coverage::Node(word.target.member.node as usize);
             self.router.outstanding.wait(&self.router.runtime, node)?;

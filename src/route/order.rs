@@ -12,12 +12,13 @@ use std::task::Waker;
 use smallvec::SmallVec;
 
 use super::direct::IN_PLACE_BYTES;
+use super::group::Member;
 use super::network::Network;
 use super::peer::{Goal, Peer};
 use super::request::{Request, Urgency};
 use super::select::{LANES, Lane};
 use super::server::protocol::Task;
-use super::{Mode, Runtime, Target, Ticket};
+use super::{Mode, Runtime, Ticket};
 use crate::memory::lock;
 use crate::progress::{Poll, Wakeup};
 use crate::{Error, Result};
@@ -76,15 +77,15 @@ impl Outstanding {
     pub(super) fn issue(
         &self,
         runtime: &Runtime,
-        target: Target,
+        target: &Member,
         (lane, mode): (Lane, Mode),
         requests: &mut [Request],
     ) -> Result<(Ticket, u64)> {
-        let (network, node) = (runtime.network(), target.member.node as usize);
-        let rank_bit = 1 << (target.world_rank() % 64);
+        let (network, node) = (runtime.network(), target.node as usize);
+        let rank_bit = 1 << (target.world_rank % 64);
         let last = requests.last().expect("an operation has a request");
         let (bytes, is_read) = (last.local.bytes(), matches!(last.task, Task::Read(_)));
-        let fetches = last.local.region().is_some() && !matches!(last.task, Task::Write { .. });
+        let fetches = last.local.is_in_place() && !matches!(last.task, Task::Write { .. });
         let is_signalled = last.after != [0; LANES]
             || matches!(
                 last.task,

@@ -7,6 +7,8 @@ use std::sync::Arc;
 
 use farspan_strided::{self as strided, Places, Plan, Vector};
 
+#[cfg(feature = "cuda")]
+use super::device::Stage;
 use super::transfer::check_shape;
 use super::{Action, Rmw, Shape, Transfer};
 use crate::memory::{Arena, Segment, Span, Updater};
@@ -131,7 +133,11 @@ impl Side {
 
     /// Cuts `range`, of a side that is not strided, into shapes. `each` gets their offsets in the
     /// side and in the range.
-    fn for_each_shape(&self, range: Range<usize>, mut each: impl FnMut(Shape, usize, usize)) {
+    pub(super) fn for_each_shape(
+        &self,
+        range: Range<usize>,
+        mut each: impl FnMut(Shape, usize, usize),
+    ) {
         let mut position = range.start;
         while position < range.end {
             let (left, packed) = (range.end - position, position - range.start);
@@ -166,15 +172,6 @@ pub(super) struct Region {
 unsafe impl Send for Region {}
 
 impl Region {
-    /// The local side of `transfer`. Of a vector it takes only `pieces`.
-    #[inline(always)]
-    pub(super) fn local(transfer: &Transfer<'_, 'static>, pieces: Range<usize>) -> Self {
-        let is_source = !matches!(transfer.action, Action::Get);
-        let (side, skipped) = Side::of(transfer.shape, is_source, pieces);
-        let base = transfer.local.wrapping_add(skipped);
-        Self { base, side }
-    }
-
     /// The place for the value that `rmw` fetches, if it does.
     pub(super) fn fetched(rmw: &Rmw<'_, 'static>) -> Option<Self> {
         let (base, rows) = (rmw.previous, Rows::Contiguous(rmw.op.bytes()));
@@ -187,19 +184,33 @@ impl Region {
 
     /// # Safety
     /// `bytes` stay borrowed until the request that gets the region is complete.
-    pub(super) unsafe fn destination(bytes: &mut [u8]) -> Self {
-        let side = Side {
-            rows: Rows::Contiguous(bytes.len()),
-            is_source: false,
+    pub(super) unsafe fn of(bytes: Span, is_source: bool) -> Self {
+        let rows = Rows::Contiguous(bytes.len());
+        let base = match is_source {
+            true => bytes.as_ptr().cast_mut(),
+            false => bytes.as_mut_ptr(),
         };
-        Self {
-            base: bytes.as_mut_ptr(),
-            side,
+        let side = Side { rows, is_source };
+        Self { base, side }
+    }
+
+    /// Whether `side`, from `offset` on, is within `segment` and aligned for `action`.
+    #[inline(always)]
+    pub(super) fn fits(segment: &Segment, offset: usize, side: &Side, action: Action) -> bool {
+        assert_eq!(side.is_source, matches!(action, Action::Get));
+        let check = |shape: Shape| check_shape(action, shape, offset, segment.bytes).is_ok();
+        match &side.rows {
+            Rows::Contiguous(bytes) => check(Shape::Contiguous(*bytes)),
+            Rows::Strided(plan) => check(Shape::Strided(plan)),
+            Rows::Listed {
+                piece_bytes,
+                offsets,
+            } => check(Shape::Vector(&side.vector(*piece_bytes, offsets))),
         }
     }
 
-    /// What another node asks of the live allocation `segment`, if that is within it and aligned
-    /// for `action`. The caller stops using it once the allocation is no longer live.
+    /// What is asked of the live allocation `segment` in host memory, if that [`fits`](Self::fits).
+    /// The caller stops using it once the allocation is no longer live.
     #[inline(always)]
     pub(super) fn requested(
         arena: &Arena,
@@ -208,16 +219,8 @@ impl Region {
         side: Side,
         action: Action,
     ) -> Option<Self> {
-        assert_eq!(side.is_source, matches!(action, Action::Get));
-        let check = |shape: Shape| check_shape(action, shape, offset, segment.bytes).ok();
-        match &side.rows {
-            Rows::Contiguous(bytes) => check(Shape::Contiguous(*bytes)),
-            Rows::Strided(plan) => check(Shape::Strided(plan)),
-            Rows::Listed {
-                piece_bytes,
-                offsets,
-            } => check(Shape::Vector(&side.vector(*piece_bytes, offsets))),
-        }?;
+        assert!(!segment.is_on_device());
+        Self::fits(segment, offset, &side, action).then_some(())?;
         let base = arena
             .base()
             .wrapping_add(segment.offset)
@@ -298,8 +301,17 @@ impl Region {
         }
     }
 
+    /// Accumulates `packed` from `position` on if there is an `updater`, and else stores it.
+    #[inline(always)]
+    pub(super) fn store(&self, position: usize, packed: Span, updater: Option<Updater>) {
+        match updater {
+            Some(mut updater) => self.accumulate(position, packed, &mut updater),
+            None => self.unpack(position, packed),
+        }
+    }
+
     /// Accumulates `packed` from `position` on, into a region that was `requested` for that.
-    pub(super) fn accumulate(&self, position: usize, packed: Span, updater: &mut Updater) {
+    fn accumulate(&self, position: usize, packed: Span, updater: &mut Updater) {
         let (range, from) = (self.range(position, packed, false), packed.as_ptr());
         let is_cut_well = |at: usize| at.is_multiple_of(GRANULE) || at == self.bytes();
         assert!(is_cut_well(range.start) && is_cut_well(range.end));
@@ -320,10 +332,14 @@ impl Region {
 }
 
 /// The data of a request or a reply.
+#[derive(Clone)]
 pub(super) enum Payload {
     /// The first so many of these bytes.
     Copied([u8; GRANULE], usize),
     InPlace(Region),
+    /// In device memory.
+    #[cfg(feature = "cuda")]
+    Staged(Stage),
 }
 
 impl Payload {
@@ -335,36 +351,61 @@ impl Payload {
         Self::Copied(bytes, value.len())
     }
 
-    /// The source `region`. If it is a single element at most, it is copied and not read again.
+    /// The local side of `transfer`. Of a vector it takes only `pieces`.
     #[inline(always)]
-    pub(super) fn from_source(region: Region) -> Self {
-        let (mut bytes, len) = ([0; GRANULE], region.bytes());
-        let Some(copy) = bytes.get_mut(..len) else {
-            return Self::InPlace(region);
+    pub(super) fn local(transfer: &Transfer<'_, 'static>, pieces: Range<usize>) -> Self {
+        let is_source = !matches!(transfer.action, Action::Get);
+        let (side, skipped) = Side::of(transfer.shape, is_source, pieces);
+        let base = transfer.local.wrapping_add(skipped);
+        #[cfg(feature = "cuda")]
+        if let Some(device) = transfer.device {
+            // SAFETY: the transfer's local side is valid on its GPU until the request is complete.
+            return Self::Staged(unsafe {
+                Stage::new(device, (base.addr() as u64, side), None, None)
+            });
+        }
+        Self::InPlace(Region { base, side })
+    }
+
+    /// A source in host memory that is a single element at most is copied, and not read again.
+    #[inline(always)]
+    pub(super) fn copied_if_small(self) -> Self {
+        let (mut bytes, len) = ([0; GRANULE], self.bytes());
+        let Some((region, copy)) = self.region().zip(bytes.get_mut(..len)) else {
+            return self;
         };
         region.pack(0, copy.into());
         Self::Copied(bytes, len)
+    }
+
+    pub(super) fn is_in_place(&self) -> bool {
+        !matches!(self, Self::Copied(..))
     }
 
     pub(super) fn bytes(&self) -> usize {
         match self {
             Self::Copied(_, len) => *len,
             Self::InPlace(region) => region.bytes(),
+            #[cfg(feature = "cuda")]
+            Self::Staged(stage) => stage.bytes(),
         }
     }
 
+    /// Its place, if that is in host memory.
     pub(super) fn region(&self) -> Option<&Region> {
         match self {
-            Self::Copied(..) => None,
             Self::InPlace(region) => Some(region),
+            _ => None,
         }
     }
 
-    /// Fills `packed` from `position` on.
+    /// Fills `packed` from `position` on, out of host memory.
     pub(super) fn pack(&self, position: usize, packed: Span) {
         match self {
             Self::Copied(bytes, _) => drop(packed.copy_from(bytes[position..].into())),
             Self::InPlace(region) => region.pack(position, packed),
+            #[cfg(feature = "cuda")]
+            Self::Staged(_) => unreachable!("the CPU cannot read device memory"),
         }
     }
 }

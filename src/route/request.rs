@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::region::{Payload, Region, Side};
 use super::select::LANES;
 use super::server::protocol::{MAX_PIECES, RemoteSide, Task, WordOp};
-use super::{Action, Rmw, Transfer};
+use super::{Action, Rmw, Shape, Transfer};
 
 /// When a request that has been posted to a data server is sent.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,9 +63,30 @@ impl Request {
         Self::new(Task::Atomic(WordOp::new(&rmw.word, rmw.op)), local)
     }
 
+    /// Hands `issue` the requests for `transfer`. The last one carries `signal`.
+    #[inline(always)]
+    pub(super) fn all_of<R>(
+        transfer: &Transfer<'_, 'static>,
+        signal: Option<WordOp>,
+        issue: impl FnOnce(&mut [Self]) -> R,
+    ) -> R {
+        match transfer.shape {
+            // The target has no time to spare for a transposition, so the origin does it.
+            Shape::Strided(plan) if let Some(sorted) = transfer.in_remote_order(plan) => {
+                let shape = Shape::of(&sorted);
+                let sorted = Transfer { shape, ..*transfer };
+                issue(&mut [Self::transfer(&sorted, 0..1, signal)])
+            }
+            Shape::Vector(list) if list.bytes() > 0 => {
+                issue(&mut Self::batches(transfer, list.count(), signal))
+            }
+            _ => issue(&mut [Self::transfer(transfer, 0..1, signal)]),
+        }
+    }
+
     /// The request for `transfer`. Of an address list it takes only `pieces`.
     #[inline(always)]
-    pub(super) fn transfer(
+    fn transfer(
         transfer: &Transfer<'_, 'static>,
         pieces: Range<usize>,
         signal: Option<WordOp>,
@@ -77,9 +98,9 @@ impl Request {
             offset: transfer.remote.offset + skipped,
             side,
         };
-        let local = Region::local(transfer, pieces);
+        let local = Payload::local(transfer, pieces);
         let update = match transfer.action {
-            Action::Get => return Self::new(Task::Read(remote), Payload::InPlace(local)),
+            Action::Get => return Self::new(Task::Read(remote), local),
             Action::Put => None,
             Action::Accumulate(update) => Some(*update),
         };
@@ -89,12 +110,12 @@ impl Request {
                 update,
                 signal,
             },
-            Payload::from_source(local),
+            local.copied_if_small(),
         )
     }
 
     /// The requests for a long address list. The last one carries `signal`.
-    pub(super) fn batches(
+    fn batches(
         transfer: &Transfer<'_, 'static>,
         count: usize,
         signal: Option<WordOp>,

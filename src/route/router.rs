@@ -11,7 +11,7 @@ use super::region::{Payload, Region};
 use super::request::Request;
 use super::select::Lane;
 use super::server::protocol::{Task, WordOp};
-use super::{Mode, Rmw, Route, Runtime, Shape, Target, Ticket, Tickets, Transfer, shm};
+use super::{Mode, Rmw, Route, Runtime, Target, Ticket, Tickets, Transfer, shm};
 use crate::progress::{Poll, Wakeup};
 use crate::{Error, Result};
 
@@ -94,10 +94,11 @@ impl Router {
         let start = || match lane {
             Some(_) if transfer.shape.bytes() == 0 && transfer.signal.is_none() => Ok(Ticket::DONE),
             Some(lane) => self.queue(transfer, lane, mode),
-            None => {
-                shm::transfer(transfer);
-                Ok(Ticket::DONE)
-            }
+            None if shm::transfer(transfer) => Ok(Ticket::DONE),
+            None => cfg_select! {
+                feature = "cuda" => super::device::transfer(&self.runtime, transfer).map(|()| Ticket::DONE),
+                _ => unreachable!("all memory is the host's"),
+            },
         };
         match self.observed().filter(|_| mode != Mode::Internal) {
             Some(observed) => observed.transfer(transfer, (route, mode), &start),
@@ -110,7 +111,7 @@ impl Router {
         let issue = |lane, requests: &mut [Request]| {
             (self.outstanding).issue(
                 &self.runtime,
-                transfer.remote.target,
+                transfer.remote.target.member,
                 (lane, mode),
                 requests,
             )
@@ -118,18 +119,7 @@ impl Router {
         let mut signal = (transfer.signal).map(|signal| WordOp::new(&signal.word, signal.op));
         // A signal is an atomic, which only a CPU does, so it follows a direct put through the server.
         let trailing = signal.take_if(|_| lane.is_direct());
-        let (ticket, number) = match transfer.shape {
-            // The target has no time to spare for a transposition, so the origin does it.
-            Shape::Strided(plan) if let Some(sorted) = transfer.in_remote_order(plan) => {
-                let shape = Shape::of(&sorted);
-                let sorted = Transfer { shape, ..*transfer };
-                issue(lane, &mut [Request::transfer(&sorted, 0..1, signal)])
-            }
-            Shape::Vector(list) if list.bytes() > 0 => {
-                issue(lane, &mut Request::batches(transfer, list.count(), signal))
-            }
-            _ => issue(lane, &mut [Request::transfer(transfer, 0..1, signal)]),
-        }?;
+        let (ticket, number) = Request::all_of(transfer, signal, |requests| issue(lane, requests))?;
         let Some(word) = trailing else {
             return Ok(ticket);
         };
@@ -170,10 +160,17 @@ impl Router {
             if shm::rmw(rmw) {
                 return Ok(Ticket::DONE);
             }
+            #[cfg(feature = "cuda")]
+            if route == Route::Shm {
+                return super::device::rmw(&self.runtime, rmw).map(|()| Ticket::DONE);
+            }
             let requests = &mut [Request::atomic(rmw)];
-            Ok((self
-                .outstanding
-                .issue(&self.runtime, target, (Lane::Small, mode), requests)?)
+            Ok((self.outstanding.issue(
+                &self.runtime,
+                target.member,
+                (Lane::Small, mode),
+                requests,
+            )?)
             .0)
         };
         match self.observed().filter(|_| mode != Mode::Internal) {
@@ -200,25 +197,31 @@ impl Router {
             return Ok(was_last.expect("a held allocation is live"));
         }
         // SAFETY: the request blocks, so it is complete or dropped before `was_last` is read.
-        let answer = Payload::InPlace(unsafe { Region::destination(&mut was_last) });
+        let answer = Payload::InPlace(unsafe { Region::of((&mut was_last[..]).into(), false) });
         let requests = &mut [Request::new(Task::Release(key), answer)];
         (self.outstanding).issue(
             &self.runtime,
-            target,
+            target.member,
             (Lane::Small, Mode::Internal),
             requests,
         )?;
         Ok(was_last != [0])
     }
 
-    #[cold]
-    fn admit(&self, target: Target, route: Route, mode: Mode) -> Result<()> {
+    /// Fails unless `target` is of this job, and that is running.
+    pub(super) fn check_target(&self, target: Target) -> Result<()> {
         self.runtime.check_running()?;
         if target.arena != self.runtime.arena.base() {
             return Err(Error::invalid(
                 "the window belongs to another job than the context",
             ));
         }
+        Ok(())
+    }
+
+    #[cold]
+    pub(super) fn admit(&self, target: Target, route: Route, mode: Mode) -> Result<()> {
+        self.check_target(target)?;
         if mode != Mode::Internal {
             self.runtime.counters.operation(route);
         }

@@ -34,6 +34,8 @@ pub(crate) struct Runtime {
     transports: Transports,
     /// `None` in a job of one node.
     pub(super) network: Option<Arc<Network>>,
+    #[cfg(feature = "cuda")]
+    pub(super) proxy: super::device::Proxy,
     control: Arc<Control>,
     failure_detector: Mutex<Option<FailureDetector>>,
     local_index: usize,
@@ -92,6 +94,8 @@ impl Runtime {
             counters,
             transports,
             network,
+            #[cfg(feature = "cuda")]
+            proxy: Default::default(),
             control,
             failure_detector: Mutex::new(Some(failure_detector)),
             boot,
@@ -184,6 +188,10 @@ impl Runtime {
     #[inline]
     pub(crate) fn reclaim(&self) -> Result<()> {
         self.arena.unmap_unused();
+        #[cfg(feature = "cuda")]
+        if self.arena.device_parts.should_collect() {
+            self.collect_device_parts()?;
+        }
         if !self.block().has_released() {
             return Ok(());
         }
@@ -194,6 +202,10 @@ impl Runtime {
     /// Frees an allocation of this rank's that no rank will touch again.
     pub(crate) fn free(&self, slot: u32) -> Result<()> {
         let key = self.arena.table().key(slot);
+        #[cfg(feature = "cuda")]
+        if self.arena.device_parts.release(&self.arena, key) {
+            return Ok(());
+        }
         self.observer
             .iter()
             .for_each(|observer| observer.freed(key));
@@ -220,12 +232,17 @@ impl Runtime {
         }
         // After a mismatch there is no last barrier, so another rank may still compute, and die.
         self.boot.gather(0_u8)?;
+        // CUDA wants every mapping closed before its memory is freed.
+        #[cfg(feature = "cuda")]
+        (self.arena.device_parts).clear(&self.arena, &self.heap, false)?;
         drop(lock(&self.failure_detector).take());
         // Servers stop last, and a detector would take that for a death.
         self.boot.gather(0_u8)?;
         disconnect(self.network.as_deref(), &self.control, &self.transports);
         // A window that outlives the job keeps the arena mapped, but need not keep these pages.
         self.reclaim()?;
+        #[cfg(feature = "cuda")]
+        (self.arena.device_parts).clear(&self.arena, &self.heap, true)?;
         lock(&self.heap).trim_cache(0);
         if self.options.stats {
             say(&format!(

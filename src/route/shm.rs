@@ -6,7 +6,7 @@ use super::transfer::check_word;
 use super::{Action, Rmw, Transfer};
 use crate::memory::{Arena, AtomicKind, AtomicOp, RankBlock, Segment, Updater, deliver};
 
-/// Carries out `transfer` if its target is on this node, and says whether it is.
+/// Carries out `transfer` if all of it is in this node's host memory, and says whether it is.
 #[inline(always)]
 pub(super) fn transfer(transfer: &Transfer) -> bool {
     let Transfer {
@@ -17,9 +17,12 @@ pub(super) fn transfer(transfer: &Transfer) -> bool {
         signal,
         ..
     } = *transfer;
-    let Some(owner) = remote.target.member.block() else {
+    let Some(owner) = remote.target.host_owner() else {
         return false;
     };
+    if transfer.is_from_device() || signal.is_some_and(|signal| signal.word.target.is_on_device()) {
+        return false;
+    }
     // SAFETY: a `Transfer` has a valid local side, and its remote side and signal are aligned and
     // within allocations of one rank, which this process has mapped since that rank has a block.
     unsafe {
@@ -45,10 +48,10 @@ pub(super) fn transfer(transfer: &Transfer) -> bool {
     true
 }
 
-/// Carries out `rmw` if its target is on this node, and says whether it is.
+/// Carries out `rmw` if its word is in this node's host memory, and says whether it is.
 #[inline(always)]
 pub(super) fn rmw(rmw: &Rmw) -> bool {
-    let Some(owner) = rmw.word.target.member.block() else {
+    let Some(owner) = rmw.word.target.host_owner() else {
         return false;
     };
     // SAFETY: the word of an `Rmw` is aligned and within an allocation, which this process has
@@ -70,6 +73,7 @@ pub(super) fn requested_atomic(
     offset: usize,
     op: &AtomicOp,
 ) -> Option<u64> {
+    assert!(!segment.is_on_device());
     check_word(offset, op.bytes(), segment.bytes).ok()?;
     // SAFETY: the word is aligned and within a live allocation, which the table has mapped.
     Some(unsafe { atomic(op, arena.base().add(segment.offset + offset), owner) })

@@ -9,7 +9,9 @@ use farspan_strided::{LayoutError, Plan, Reach};
 
 use super::Shape;
 use super::group::Member;
-use crate::memory::{AtomicKind, AtomicOp, Segment};
+#[cfg(feature = "cuda")]
+use crate::memory::device::{Device, driver_may_be_loaded};
+use crate::memory::{AtomicKind, AtomicOp, RankBlock, Segment};
 use crate::{Error, Result};
 
 /// One rank's part of an allocation.
@@ -39,11 +41,22 @@ impl<'a> Target<'a> {
         self.member.world_rank as usize
     }
 
-    /// Its first byte, if it is on this node.
+    /// Its owner's block, if it is in this node's host memory.
+    #[inline(always)]
+    pub(super) fn host_owner(&self) -> Option<&'a RankBlock> {
+        self.member.block().filter(|_| !self.is_on_device())
+    }
+
+    /// Whether it is in device memory.
+    #[inline(always)]
+    pub fn is_on_device(&self) -> bool {
+        self.segment.is_on_device()
+    }
+
+    /// Its first byte, if it is in this node's host memory.
     #[inline(always)]
     pub fn mapped(&self) -> Option<*mut u8> {
-        self.member
-            .block()
+        self.host_owner()
             .map(|_| self.arena.wrapping_add(self.segment.offset))
     }
 
@@ -65,7 +78,7 @@ pub struct Place<'a> {
 }
 
 impl Place<'_> {
-    /// Its address, which means nothing unless the target is on this node.
+    /// Its address, which means nothing unless the target is in this node's host memory.
     #[inline(always)]
     pub(super) fn address(&self) -> *mut u8 {
         self.target
@@ -162,6 +175,9 @@ pub struct Transfer<'a, 'local> {
     pub(super) remote: Place<'a>,
     /// The base of the shape's local side.
     pub(super) local: *mut u8,
+    /// The GPU that has the local side, unless that is in host memory.
+    #[cfg(feature = "cuda")]
+    pub(super) device: Option<&'static Device>,
     /// Which bytes move. Its source is the remote side for a get, else the local side.
     pub(super) shape: Shape<'a>,
     pub(super) signal: Option<SignalOp<'a>>,
@@ -217,23 +233,69 @@ impl<'a, 'local> Transfer<'a, 'local> {
             action,
             remote,
             local,
+            #[cfg(feature = "cuda")]
+            device: None,
             shape,
             signal,
             borrow: PhantomData,
         })
     }
 
+    /// As [`from_raw`](Self::from_raw), for a C program's pointer, which may be into device memory.
+    ///
+    /// # Safety
+    /// The same, where device memory counts as readable and writable.
+    #[inline(always)]
+    pub unsafe fn from_any_pointer(
+        action: Action<'a>,
+        remote: Place<'a>,
+        local: *mut u8,
+        shape: Shape<'a>,
+        signal: Option<SignalOp<'a>>,
+    ) -> Result<Self> {
+        // SAFETY: the local side is valid, and is marked below if the CPU cannot reach it.
+        let transfer = unsafe { Self::from_raw(action, remote, local, shape, signal) }?;
+        #[cfg(feature = "cuda")]
+        if driver_may_be_loaded() {
+            // The copy keeps the original in registers on the other path.
+            let device = Self { ..transfer }.find_device()?;
+            return Ok(Self { device, ..transfer });
+        }
+        Ok(transfer)
+    }
+
+    /// Says where the local side is.
+    ///
+    /// # Safety
+    /// It is valid on `device`, and aligned for an accumulate, or else it is in host memory.
+    #[cfg(feature = "cuda")]
+    #[inline(always)]
+    pub(crate) unsafe fn on(self, device: Option<&'static Device>) -> Self {
+        Self { device, ..self }
+    }
+
+    /// Whether its local side is in device memory.
+    #[inline(always)]
+    pub fn is_from_device(&self) -> bool {
+        cfg_select! {
+            feature = "cuda" => self.device.is_some(),
+            _ => false,
+        }
+    }
+
     /// Lends the local side until the transfer is complete, so that it can be non-blocking.
     ///
     /// # Safety
-    /// The borrow lasts until its ticket is complete. A put or accumulate of at most 16 bytes is
-    /// copied when it is submitted, and needs the borrow no longer.
+    /// The borrow lasts until its ticket is complete. A put or accumulate of at most 16 bytes of
+    /// host memory is copied when it is submitted, and needs the borrow no longer.
     #[inline(always)]
     pub unsafe fn lend(self) -> Transfer<'a, 'static> {
         Transfer {
             action: self.action,
             remote: self.remote,
             local: self.local,
+            #[cfg(feature = "cuda")]
+            device: self.device,
             shape: self.shape,
             signal: self.signal,
             borrow: PhantomData,

@@ -30,7 +30,7 @@ impl Collective<'_> {
 }
 
 impl Team {
-    fn call_on(&self, name: &str, window: &Allocation) -> Result<Call> {
+    pub(crate) fn call_on(&self, name: &str, window: &Allocation) -> Result<Call> {
         if !window.belongs_to(self) {
             return Err(Error::invalid(format!(
                 "{name}: the window was allocated by another team"

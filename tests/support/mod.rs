@@ -14,6 +14,7 @@
 #![allow(dead_code, reason = "each test program uses a part")]
 
 mod job;
+pub mod layouts;
 
 use std::process::ExitCode;
 

@@ -17,8 +17,8 @@ pub struct Segments<'a> {
     pub remote: &'a [usize],
 }
 
-/// Consecutive segments of one length in one allocation. They make one transfer, which applies
-/// them in order.
+/// Consecutive segments of one length in one allocation, and in one kind of local memory. They make
+/// one transfer, which applies them in order.
 pub struct Run<'a> {
     bytes: usize,
     /// Not empty.
@@ -97,11 +97,22 @@ pub fn runs<'a>(
                 None => memory.part(first, target).map_err(explain)?,
             };
             let is_inside = |address: &&usize| part.contains(**address);
-            let count = rest.remote.iter().take_while(is_inside).count();
+            let mut count = rest.remote.iter().take_while(is_inside).count();
+            let mut last = last.filter(|last| last.bytes == rest.bytes);
+            if raw::may_have_device_memory() {
+                // A transfer reports the address that cannot be looked up.
+                let gpu_of = |address: &usize| raw::gpu_of(*address).ok();
+                let gpu = gpu_of(&rest.local[0]);
+                count = rest.local[..count]
+                    .iter()
+                    .take_while(|it| gpu_of(it) == gpu)
+                    .count();
+                last.take_if(|last| gpu_of(&last.local[0]) != gpu);
+            }
             let mut leading = rest;
             (leading.local, rest.local) = rest.local.split_at(count);
             (leading.remote, rest.remote) = rest.remote.split_at(count);
-            match last.filter(|last| last.bytes == leading.bytes) {
+            match last {
                 Some(last) => {
                     last.local.to_mut().extend(leading.local);
                     last.remote.to_mut().extend(leading.remote);

@@ -19,7 +19,7 @@ pub struct ContextHandle(usize);
 
 impl ContextHandle {
     pub const INVALID: Self = Self(0);
-    const DEFAULT: Self = Self(1);
+    pub const DEFAULT: Self = Self(1);
 }
 
 /// Dropping one completes its operations.

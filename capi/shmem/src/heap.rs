@@ -4,9 +4,11 @@
 //! region's number, plus an offset.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 
-use farspan::raw::{self, Contents, FreeList};
+use farspan::cuda::Gpu;
+use farspan::raw::{self, Allocation, Contents, FreeList};
 use farspan::{Op, Result, Team};
 
 use crate::symmetric::{GRANULE, Region, SymmetricMemory};
@@ -28,6 +30,8 @@ pub struct Object {
 
 pub struct Heap {
     world: Team,
+    /// Once there has been an object in device memory.
+    gpu: Option<Gpu>,
     /// The address of each region, by its number.
     regions: BTreeMap<usize, usize>,
     regions_made: usize,
@@ -41,6 +45,7 @@ impl Heap {
     pub fn new(world: &Team, globals: usize) -> Self {
         Self {
             world: world.clone(),
+            gpu: None,
             regions: BTreeMap::new(),
             regions_made: globals,
             free: FreeList::default(),
@@ -66,6 +71,18 @@ impl Heap {
             starts.resize(self.world.size(), 0);
             self.world.fcollect(&[start - first], &mut starts)?;
         }
+        Ok(self.insert(memory, allocation, start..start + bytes, starts, granules))
+    }
+
+    /// Returns the position of the region, which has these `addresses` on this PE.
+    fn insert(
+        &mut self,
+        memory: &SymmetricMemory,
+        allocation: Allocation,
+        addresses: Range<usize>,
+        starts: Vec<usize>,
+        granules: usize,
+    ) -> usize {
         self.regions_made += 1;
         let region = Region {
             allocation,
@@ -73,16 +90,45 @@ impl Heap {
             starts: starts.into_iter().map(Some).collect(),
             objects: (0..granules).map(|_| 0.into()).collect(),
         };
-        memory.insert(start..start + bytes, region);
-        self.regions.insert(self.regions_made, start);
-        Ok(self.regions_made * SPACING)
+        self.regions.insert(self.regions_made, addresses.start);
+        memory.insert(addresses, region);
+        self.regions_made * SPACING
+    }
+
+    /// Collective. A zeroed object in device memory, of `bytes` that are not 0.
+    pub fn allocate_on_device(
+        &mut self,
+        memory: &SymmetricMemory,
+        gpu: &Gpu,
+        bytes: usize,
+    ) -> Result<Object> {
+        let allocation = raw::allocate_on_device(self.gpu.insert(gpu.clone()), bytes)?;
+        let address = allocation
+            .device_ptr(self.world.rank())
+            .expect("it has memory") as usize;
+        let object = Object {
+            address,
+            bytes,
+            is_pooled: false,
+            position: self.insert(memory, allocation, address..address + bytes, Vec::new(), 0),
+        };
+        self.objects.insert(address, object);
+        Ok(object)
     }
 
     /// Collective.
     fn release(&mut self, memory: &SymmetricMemory, number: usize) -> Result<()> {
         let start = self.regions.remove(&number).expect("a live region");
         let region = memory.regions.remove(start).and_then(Arc::into_inner);
-        raw::free(&self.world, region.expect("the map held it").allocation)
+        let allocation = region.expect("the map held it").allocation;
+        match self
+            .gpu
+            .as_ref()
+            .filter(|_| allocation.own().is_on_device())
+        {
+            Some(gpu) => raw::free_on_device(gpu, allocation),
+            None => raw::free(&self.world, allocation),
+        }
     }
 
     /// Collective.

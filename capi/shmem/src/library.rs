@@ -2,8 +2,9 @@
 
 use std::fmt::Display;
 use std::iter::zip;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
+use farspan::cuda::Gpu;
 use farspan::raw::{self, AddressMap, Job, Singleton, lock};
 use farspan::{Options, Result, Team};
 
@@ -27,6 +28,8 @@ pub struct Library {
     pub teams: Teams,
     pub active_sets: ActiveSets,
     pub heap: Mutex<Heap>,
+    /// Opened by the first routine that needs it.
+    pub gpu: OnceLock<Gpu>,
     pub global_exit: GlobalExit,
     debugging: bool,
     process: u32,
@@ -54,6 +57,14 @@ impl Library {
     #[inline(always)]
     pub fn world(&self) -> &Team {
         self.job.world()
+    }
+
+    /// Collective, unless the GPU is open.
+    pub fn open_gpu(&self) -> Result<&Gpu> {
+        match self.gpu.get() {
+            Some(gpu) => Ok(gpu),
+            None => Gpu::new(self.world()).map(|gpu| self.gpu.get_or_init(|| gpu)),
+        }
     }
 
     /// Explains, under `SHMEM_DEBUG`, a failure that the program sees only as a return value.
@@ -103,6 +114,7 @@ impl Library {
             teams: Teams::new(world, Handles(teams))?,
             active_sets: ActiveSets::new(world)?,
             heap: Mutex::new(Heap::new(world, globals)),
+            gpu: OnceLock::new(),
             global_exit: GlobalExit::new(world)?,
             debugging: environment::is_debugging(),
             process: std::process::id(),

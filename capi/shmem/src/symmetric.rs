@@ -49,10 +49,33 @@ impl<'a> Location<'a> {
         }
     }
 
-    /// The same as a pointer, if that PE shares this one's memory.
+    /// The same as a pointer, if that PE shares this one's memory. It may be a device pointer.
     pub fn pointer_on(self, pe: usize) -> Option<*mut u8> {
-        let first = self.region.allocation.target(pe).ok()?.mapped()?;
+        let allocation = &self.region.allocation;
+        let on_device = || {
+            Some(std::ptr::without_provenance_mut(
+                allocation.device_ptr(pe)? as usize
+            ))
+        };
+        let first = allocation.target(pe).ok()?.mapped().or_else(on_device)?;
         Some(first.wrapping_add(self.offset_on(pe)?))
+    }
+
+    #[inline(always)]
+    pub fn is_on_device(self) -> bool {
+        self.region.allocation.own().is_on_device()
+    }
+
+    /// Refuses device memory, for a word that the CPU has to watch.
+    #[inline(always)]
+    pub fn check_on_host(self) -> Result<()> {
+        if self.is_on_device() {
+            return Err(invalid!(
+                "the variable is in device memory, where only shmemx_signal_wait_until_on_stream \
+                 can wait for it: take it from shmem_malloc"
+            ));
+        }
+        Ok(())
     }
 
     /// A number for it that is the same on every PE, if all have a counterpart.
@@ -128,11 +151,11 @@ impl SymmetricMemory {
         self.find(address).ok_or_else(|| not_symmetric(address))
     }
 
-    /// Fails unless `bytes` at `address` are symmetric.
+    /// Fails unless `bytes` at `address` are symmetric, and locates them if there are any.
     #[inline(always)]
-    pub fn check(&self, address: usize, bytes: usize) -> Result<()> {
+    pub fn check(&self, address: usize, bytes: usize) -> Result<Option<Location<'_>>> {
         if bytes == 0 {
-            return Ok(());
+            return Ok(None);
         }
         let location = self.locate(address)?;
         if bytes > location.room || location.leaves_object(0, bytes) {
@@ -140,7 +163,7 @@ impl SymmetricMemory {
                 "{bytes} bytes at {address:#x} reach past the end of a symmetric object"
             ));
         }
-        Ok(())
+        Ok(Some(location))
     }
 
     /// Whether `bytes` at `address` are a constant that `pe` has too.

@@ -241,6 +241,9 @@ impl Channel for Connection {
         if let Some(until) = self.responder.paused_until {
             link.disarm();
             link.source.poll_by(until);
+        } else if std::mem::take(&mut self.framing.awaits_device) {
+            link.disarm();
+            link.source.keep_polling();
         } else if self.urgency == Some(Urgency::Now)
             || self.needs_room
             || self.responder.has_replies()

@@ -13,7 +13,7 @@ use crate::transport::MessageEndpoint;
 /// The size of each buffer: small enough that packing, sending and applying overlap in cache.
 const BUFFER_BYTES: usize = 64 << 10;
 /// From here on, consecutive bytes go between the endpoint and their place without a copy.
-const UNBUFFERED_BYTES: usize = 32 << 10;
+pub(super) const UNBUFFERED_BYTES: usize = 32 << 10;
 
 /// A queue of bytes. It restarts whenever it empties, so small traffic touches one page.
 pub(super) struct ByteQueue {
@@ -52,6 +52,13 @@ impl ByteQueue {
         self.filled.end += bytes.len();
     }
 
+    /// Appends the `bytes` that `write` gives, for which there is room.
+    #[inline(always)]
+    pub(super) fn fill(&mut self, bytes: usize, write: impl FnOnce(Span)) {
+        write(self.spare(bytes).into());
+        self.filled.end += bytes;
+    }
+
     pub(super) fn consume(&mut self, bytes: usize) {
         self.filled.start += bytes;
         if self.filled.is_empty() {
@@ -61,7 +68,7 @@ impl ByteQueue {
 }
 
 /// How much of the `rest` of a payload to move through `available` bytes of a buffer.
-fn portion(rest: usize, available: usize) -> usize {
+pub(super) fn portion(rest: usize, available: usize) -> usize {
     if rest <= available {
         rest
     } else {
@@ -83,6 +90,8 @@ pub(super) struct Framing {
     may_send: usize,
     may_receive: usize,
     moved: bool,
+    /// A payload waits for a GPU, which gives no event, so the connection has to be polled.
+    pub(super) awaits_device: bool,
     /// Messages handed to the endpoint since this was last reset.
     pub(super) messages: u64,
 }
@@ -96,6 +105,7 @@ impl Framing {
             may_send: step_bytes,
             may_receive: step_bytes,
             moved: false,
+            awaits_device: false,
             messages: 0,
         })
     }
@@ -108,7 +118,7 @@ impl Framing {
     }
 
     /// Offers the outbox and then `more` to the endpoint, and returns how much of `more` it took.
-    fn send(&mut self, more: Span) -> io::Result<usize> {
+    pub(super) fn send(&mut self, more: Span) -> io::Result<usize> {
         let more = more.slice(..more.len().min(self.may_send));
         let queued = self.outbox.bytes().len();
         if self.may_send == 0 || queued + more.len() == 0 {
@@ -146,6 +156,10 @@ impl Framing {
     /// Moves `position` through `payload` as far as it can, and returns whether it is at the end.
     /// The last part may stay in the outbox.
     pub(super) fn emit(&mut self, payload: &Payload, position: &mut usize) -> io::Result<bool> {
+        #[cfg(feature = "cuda")]
+        if let Payload::Staged(stage) = payload {
+            return self.emit_staged(stage, position);
+        }
         while *position < payload.bytes() {
             let rest = payload.bytes() - *position;
             let moved = match payload
@@ -156,8 +170,7 @@ impl Framing {
                 None => {
                     self.make_room(rest.min(UNBUFFERED_BYTES))?;
                     let bytes = portion(rest, self.outbox.room());
-                    payload.pack(*position, self.outbox.spare(bytes).into());
-                    self.outbox.filled.end += bytes;
+                    (self.outbox).fill(bytes, |room| payload.pack(*position, room));
                     bytes
                 }
             };
@@ -191,26 +204,27 @@ impl Framing {
         Ok(received > 0)
     }
 
-    /// Moves `position` through the destination `region` as far as bytes have come, and returns
-    /// whether it is at the end. With `updater` they are accumulated.
+    /// Moves `position` through the destination `into` as far as bytes have come, and returns
+    /// whether all are in place. With `updater` they are accumulated.
     pub(super) fn absorb<'a>(
         &mut self,
-        region: &Region,
+        into: &Payload,
         position: &mut usize,
         updater: impl Fn() -> Option<Updater<'a>>,
     ) -> io::Result<bool> {
+        let region = match into {
+            Payload::Copied(..) => return Ok(true),
+            Payload::InPlace(region) => region,
+            #[cfg(feature = "cuda")]
+            Payload::Staged(stage) => return self.absorb_staged(stage, position),
+        };
         while *position < region.bytes() {
             let (rest, buffered) = (region.bytes() - *position, self.inbox.bytes());
             let run = long_run(region, *position).filter(|_| updater().is_none());
             // Emptying the inbox lets the next read of a long run do without it.
             let bytes = run.map_or(portion(rest, buffered.len()), |_| buffered.len().min(rest));
             if bytes > 0 {
-                match updater() {
-                    Some(mut updater) => {
-                        region.accumulate(*position, buffered[..bytes].into(), &mut updater)
-                    }
-                    None => region.unpack(*position, buffered[..bytes].into()),
-                }
+                region.store(*position, buffered[..bytes].into(), updater());
                 self.inbox.consume(bytes);
                 *position += bytes;
             } else if let Some(run) = run.filter(|_| self.may_receive > 0) {

@@ -10,6 +10,8 @@ mod fuzz;
 pub(super) mod protocol;
 mod requester;
 mod responder;
+#[cfg(feature = "cuda")]
+mod staging;
 
 use std::io;
 use std::sync::{Arc, Mutex};

@@ -5,15 +5,15 @@ use std::io;
 
 use super::framing::Framing;
 use super::protocol::{MAX_UNANSWERED_BYTES, Refusal, Task, reply};
-use crate::route::region::Region;
+use crate::route::region::Payload;
 use crate::route::request::{Completion, Request};
 
 struct ExpectedReply {
     number: u64,
     /// The length of the request's header, which the server keeps until it has replied.
     header_bytes: usize,
-    /// Where the reply's payload goes, if it has one.
-    into: Option<Region>,
+    /// Where the reply's payload goes.
+    into: Payload,
 }
 
 #[derive(Default)]
@@ -61,7 +61,7 @@ impl Requester {
             ..
         } = request;
         let is_write = matches!(task, Task::Write { .. });
-        let into = local.region().filter(|_| !is_write);
+        let into = Some(&*local).filter(|local| !is_write && local.is_in_place());
         let wants_reply = request.acknowledged || into.is_some();
         let header_bytes = task.encoded_bytes();
         if posted.is_none() {
@@ -75,7 +75,7 @@ impl Requester {
         let position = posted.get_or_insert(0);
         self.is_sending = is_write && !framing.emit(local, position)?;
         if wants_reply && !self.is_sending {
-            let (number, into) = (request.number, into.cloned());
+            let (number, into) = (request.number, into.cloned().unwrap_or(Payload::NONE));
             self.expected.push_back(ExpectedReply {
                 number,
                 header_bytes,
@@ -89,8 +89,8 @@ impl Requester {
     /// Takes as much of the next reply as has come, and returns whether that was all.
     pub(super) fn take_reply(&mut self, framing: &mut Framing) -> io::Result<bool> {
         if self.received.is_none() {
-            let into = self.expected.front().and_then(|next| next.into.as_ref());
-            let start_bytes = reply(into.map_or(0, Region::bytes)).len();
+            let start_bytes =
+                reply(self.expected.front().map_or(0, |next| next.into.bytes())).len();
             loop {
                 if let Some(refusal) = Refusal::in_reply(framing.inbox.bytes()) {
                     return Err(io::Error::other(format!(
@@ -106,9 +106,7 @@ impl Requester {
         let expected = self.expected.front();
         let expected = expected.ok_or_else(|| io::Error::other("it sent a reply to no request"))?;
         let position = self.received.get_or_insert(0);
-        if let Some(region) = &expected.into
-            && !framing.absorb(region, position, || None)?
-        {
+        if !framing.absorb(&expected.into, position, || None)? {
             return Ok(false);
         }
         (self.applied, self.received) = (expected.number, None);

@@ -13,13 +13,15 @@ use super::protocol::{
     MAX_UNANSWERED_BYTES, Purpose, Received, Refusal, RemoteSide, Task, WordOp, reply,
 };
 use crate::memory::{Arena, Key, RankBlock, Segment, Updater};
+#[cfg(feature = "cuda")]
+use crate::route::device::{DeviceAtomic, Stage};
 use crate::route::region::{Payload, Region};
 use crate::route::{Action, shm};
 
 /// A checked write whose payload is arriving.
 struct IncomingWrite {
     key: Key,
-    region: Region,
+    into: Payload,
     position: usize,
     update: Option<Update>,
     signal: Option<WordOp>,
@@ -34,12 +36,28 @@ struct PendingReply {
     key: Option<Key>,
 }
 
+impl PendingReply {
+    /// Fills in a word's previous value, if the payload has room for one.
+    #[inline(always)]
+    fn with_previous(self, previous: u64) -> Self {
+        let payload = match self.payload.bytes() {
+            8 => Payload::copy_of(&previous.to_ne_bytes()),
+            4 => Payload::copy_of(&(previous as u32).to_ne_bytes()),
+            _ => Payload::NONE,
+        };
+        Self { payload, ..self }
+    }
+}
+
 pub(super) struct Responder {
     arena: Arc<Arena>,
     delay: Option<Duration>,
     /// Under `FARSPAN_SERVER_DELAY`, when the next write may start.
     pub(super) paused_until: Option<Instant>,
     write: Option<IncomingWrite>,
+    /// An atomic or a signal that a GPU is doing, which later requests must follow.
+    #[cfg(feature = "cuda")]
+    on_device: Option<(DeviceAtomic, Option<PendingReply>)>,
     /// Replies wait here rather than stop the input, which may hold replies for the other half.
     replies: VecDeque<PendingReply>,
     unanswered_bytes: usize,
@@ -55,6 +73,8 @@ impl Responder {
             delay,
             paused_until: None,
             write: None,
+            #[cfg(feature = "cuda")]
+            on_device: None,
             replies: VecDeque::new(),
             unanswered_bytes: 0,
             sent: None,
@@ -62,7 +82,12 @@ impl Responder {
         }
     }
 
+    /// Whether a request has started, and is not done.
     pub(super) fn is_receiving(&self) -> bool {
+        #[cfg(feature = "cuda")]
+        if self.on_device.is_some() {
+            return true;
+        }
         self.write.is_some()
     }
 
@@ -77,7 +102,7 @@ impl Responder {
 
     /// Carries out as much of the next request as has come, and returns whether that was all.
     pub(super) fn take_request(&mut self, framing: &mut Framing) -> io::Result<bool> {
-        while self.write.is_none() {
+        while !self.is_receiving() {
             let Some(received) = Task::decode(framing.inbox.bytes())? else {
                 if framing.receive()? {
                     continue;
@@ -89,11 +114,24 @@ impl Responder {
             }
             framing.inbox.consume(received.header_bytes);
             self.start(received)?;
-            if self.write.is_none() {
+            if !self.is_receiving() {
                 return Ok(true);
             }
         }
-        self.apply_write(framing)
+        if self.write.is_some() && !self.apply_write(framing)? {
+            return Ok(false);
+        }
+        #[cfg(feature = "cuda")]
+        if let Some((atomic, reply)) = &mut self.on_device {
+            let Some(previous) = atomic.poll().map_err(io::Error::other)? else {
+                framing.awaits_device = true;
+                return Ok(false);
+            };
+            let reply = reply.take().map(|reply| reply.with_previous(previous));
+            self.on_device = None;
+            self.queue(reply);
+        }
+        Ok(true)
     }
 
     fn is_paused(&mut self, task: &Task) -> bool {
@@ -108,7 +146,7 @@ impl Responder {
 
     /// Refuses a request before any of it is carried out, or else does all but a write's payload.
     #[inline(always)]
-    fn start(&mut self, received: Received) -> Result<(), Refusal> {
+    fn start(&mut self, received: Received) -> io::Result<()> {
         let Received {
             task,
             wants_reply,
@@ -117,7 +155,7 @@ impl Responder {
         } = received;
         // An origin stops at the limit, so it overshoots by one header at most.
         if wants_reply && self.unanswered_bytes >= MAX_UNANSWERED_BYTES {
-            return Err(Refusal::Malformed);
+            return Err(Refusal::Malformed.into());
         }
         let reply = |payload, key| {
             let payload = if fetches { payload } else { Payload::NONE };
@@ -134,12 +172,8 @@ impl Responder {
                 None
             }
             Task::Atomic(word) => {
-                let previous = self.atomic(&word)?;
-                let payload = match word.op.wide {
-                    true => Payload::copy_of(&previous.to_ne_bytes()),
-                    false => Payload::copy_of(&(previous as u32).to_ne_bytes()),
-                };
-                reply(payload, None)
+                let room = Payload::copy_of(&[0; 8][..word.op.bytes()]);
+                self.atomic(&word, reply(room, None))?
             }
             Task::Release(key) => {
                 let was_last = self
@@ -153,10 +187,7 @@ impl Responder {
                 // A load could otherwise overtake the store of an earlier request.
                 fence(Ordering::SeqCst);
                 let key = remote.key;
-                reply(
-                    Payload::InPlace(self.region(remote, Action::Get)?),
-                    Some(key),
-                )
+                reply(self.payload(remote, Action::Get)?, Some(key))
             }
             Task::Write {
                 remote,
@@ -166,7 +197,7 @@ impl Responder {
                 signal.iter().try_for_each(|word| self.check_word(word))?;
                 self.write = Some(IncomingWrite {
                     key: remote.key,
-                    region: self.region(
+                    into: self.payload(
                         remote,
                         update.as_ref().map_or(Action::Put, Action::Accumulate),
                     )?,
@@ -185,7 +216,7 @@ impl Responder {
     fn apply_write(&mut self, framing: &mut Framing) -> io::Result<bool> {
         let IncomingWrite {
             key,
-            region,
+            into,
             position,
             update,
             ..
@@ -198,18 +229,20 @@ impl Responder {
                 update.as_ref()?,
             ))
         };
-        if !framing.absorb(region, position, updater)? {
+        if !framing.absorb(into, position, updater)? {
             return Ok(false);
         }
         fence(Ordering::Release);
         let write = self.write.take().expect("a write has started");
-        match write.signal {
-            Some(word) => drop(self.atomic(&word)?),
-            // Programs also wait on words that plain puts change.
-            None if write.position <= size_of::<u64>() => owner.doorbell.ring(),
-            None => {}
+        // Programs also wait on words that plain puts change.
+        if write.signal.is_none() && write.position <= size_of::<u64>() {
+            owner.doorbell.ring();
         }
-        self.queue(write.reply);
+        let reply = match write.signal {
+            Some(word) => self.atomic(&word, write.reply)?,
+            None => write.reply,
+        };
+        self.queue(reply);
         Ok(true)
     }
 
@@ -222,10 +255,17 @@ impl Responder {
     }
 
     #[inline(always)]
-    fn region(&self, remote: RemoteSide, action: Action) -> Result<Region, Refusal> {
-        let segment = find(&self.arena, remote.key)?.0;
-        Region::requested(&self.arena, &segment, remote.offset, remote.side, action)
-            .ok_or(Refusal::OutOfBounds)
+    fn payload(&self, remote: RemoteSide, action: Action) -> io::Result<Payload> {
+        let (arena, RemoteSide { key, offset, side }) = (&self.arena, remote);
+        let segment = find(arena, key)?.0;
+        #[cfg(feature = "cuda")]
+        if segment.is_on_device() {
+            let stage = Stage::requested(arena, &segment, (offset, side), action);
+            let stage = stage.map_err(io::Error::other)?;
+            return Ok(Payload::Staged(stage.ok_or(Refusal::OutOfBounds)?));
+        }
+        let region = Region::requested(arena, &segment, offset, side, action);
+        Ok(Payload::InPlace(region.ok_or(Refusal::OutOfBounds)?))
     }
 
     fn check_word(&self, word: &WordOp) -> Result<(), Refusal> {
@@ -234,10 +274,24 @@ impl Responder {
             .map_err(|_| Refusal::OutOfBounds)
     }
 
-    fn atomic(&self, word: &WordOp) -> Result<u64, Refusal> {
+    /// Applies `word` and returns its finished `reply`, unless a GPU has to do that first.
+    #[inline(always)]
+    fn atomic(
+        &mut self,
+        word: &WordOp,
+        reply: Option<PendingReply>,
+    ) -> io::Result<Option<PendingReply>> {
         let (segment, owner) = find(&self.arena, word.key)?;
-        shm::requested_atomic(&self.arena, (&segment, owner), word.offset, &word.op)
-            .ok_or(Refusal::OutOfBounds)
+        #[cfg(feature = "cuda")]
+        if segment.is_on_device() {
+            let fetches = reply.as_ref().is_some_and(|it| it.payload.bytes() != 0);
+            let atomic = DeviceAtomic::new(&self.arena, (&segment, word.offset), word.op, fetches);
+            self.on_device = Some((atomic.map_err(io::Error::other)?, reply));
+            return Ok(None);
+        }
+        let previous = shm::requested_atomic(&self.arena, (&segment, owner), word.offset, &word.op);
+        let previous = previous.ok_or(Refusal::OutOfBounds)?;
+        Ok(reply.map(|reply| reply.with_previous(previous)))
     }
 
     /// Encodes as many replies as there is room for.

@@ -88,7 +88,7 @@ impl Call {
     }
 
     /// Members must also agree on `arguments`, such as the patches of a call on arrays.
-    #[cfg(feature = "array")]
+    #[cfg(any(feature = "array", feature = "cuda"))]
     pub(crate) fn with_arguments(mut self, arguments: impl Hash) -> Self {
         let mut hasher = DefaultHasher::new();
         (self.operands, arguments).hash(&mut hasher);
@@ -106,7 +106,7 @@ impl Call {
         self
     }
 
-    pub(super) fn with_root(mut self, root: usize) -> Self {
+    pub(crate) fn with_root(mut self, root: usize) -> Self {
         self.root = root as u32;
         self
     }
@@ -134,7 +134,7 @@ impl Call {
         self
     }
 
-    pub(super) fn with_op(mut self, op: Op) -> Self {
+    pub(crate) fn with_op(mut self, op: Op) -> Self {
         self.op = op.code();
         self
     }

@@ -100,7 +100,7 @@ unsafe fn start(
         None => return library.rank(target).map(drop),
     };
     // SAFETY: the local side is empty, or not null and so lent until the transfer is complete.
-    let transfer = unsafe { Transfer::from_raw(action, remote, local, shape, signal) }?;
+    let transfer = unsafe { Transfer::from_any_pointer(action, remote, local, shape, signal) }?;
     let ticket = raw::submit(library.team(), transfer, completion.mode()?)?;
     completion.follow(library.team(), ticket)
 }
@@ -366,7 +366,7 @@ fn transfer_of<'a>(
 ) -> Result<Transfer<'a, 'static>> {
     let (remote, local) = (run.part.target.at(0), run.local[0] as Address);
     // SAFETY: a descriptor lends its local segments, and none of them is null.
-    unsafe { Transfer::from_raw(action, remote, local, Shape::Vector(vector), None) }
+    unsafe { Transfer::from_any_pointer(action, remote, local, Shape::Vector(vector), None) }
 }
 
 fn start_vector(

@@ -21,20 +21,33 @@ fn on_team(team: TeamHandle, run: impl FnOnce(&Team) -> Result<()>) -> Result<c_
     }
 }
 
-/// The caller's destination, which has to be symmetric.
+/// Runs a collective on the caller's source and destination, or on copies of those that are in device
+/// memory. The destination has to be symmetric.
 ///
 /// # Safety
-/// Nothing else uses it for `'a`.
-unsafe fn destination<'a>(dest: *mut u8, bytes: usize) -> Result<&'a mut [u8]> {
-    Library::get()?.memory.check(dest.addr(), bytes)?;
-    // SAFETY: symmetric memory is mapped and writable, and nothing else uses these bytes.
-    unsafe { array_mut("dest", dest, bytes) }
+/// The source is null or valid, and nothing else uses either meanwhile.
+#[inline(always)]
+unsafe fn on_host(
+    (source, source_bytes): (*const u8, usize),
+    (dest, dest_bytes): (*mut u8, usize),
+    run: impl FnOnce(*const u8, *mut u8) -> Result<()>,
+) -> Result<()> {
+    let (library, source) = (Library::get()?, (source.cast_mut(), source_bytes));
+    library.memory.check(dest.addr(), dest_bytes)?;
+    // SAFETY: neither is freed during the call.
+    unsafe {
+        raw::in_host_memory(library.world(), source, false, |source| {
+            raw::in_host_memory(library.world(), (dest, dest_bytes), true, |dest| {
+                run(source, dest)
+            })
+        })
+    }
 }
 
 /// The source, copied if it overlaps the destination, and the destination.
 ///
 /// # Safety
-/// The source is null or valid, and nothing else uses either for `'a`.
+/// They come from [`on_host`], and nothing else uses either for `'a`.
 unsafe fn buffers<'a>(
     (source, source_bytes): (*const u8, usize),
     (dest, dest_bytes): (*mut u8, usize),
@@ -46,7 +59,7 @@ unsafe fn buffers<'a>(
         input.to_mut();
     }
     // SAFETY: the input is a copy, or lies apart from the destination.
-    Ok((input, unsafe { destination(dest, dest_bytes)? }))
+    Ok((input, unsafe { array_mut("dest", dest, dest_bytes)? }))
 }
 
 /// The destination, filled from the source.
@@ -99,34 +112,46 @@ entries! { unsafe:
     ) -> c_int = on_team(team, |team| {
         world_pe(team, root)?;
         let (root, bytes) = (root as usize, call.size_of(count)?);
-        let data = match (team.rank() == root, to_root_too != 0) {
-            (true, true) => filled(source, dest, bytes)?,
-            // A broadcast only reads the root's buffer.
-            (true, false) => array_mut("source", source.cast_mut(), bytes)?,
-            (false, _) => destination(dest, bytes)?,
-        };
-        team.broadcast(root, data)
+        let (is_root, to_root_too) = (team.rank() == root, to_root_too != 0);
+        let (read, written) = (bytes * usize::from(is_root), bytes * usize::from(to_root_too || !is_root));
+        on_host((source, read), (dest, written), |source, dest| {
+            let data = match (is_root, to_root_too) {
+                (true, true) => filled(source, dest, bytes)?,
+                // A broadcast only reads the root's buffer.
+                (true, false) => array_mut("source", source.cast_mut(), bytes)?,
+                (false, _) => array_mut("dest", dest, bytes)?,
+            };
+            team.broadcast(root, data)
+        })
     });
 
     fn collect(call, team: TeamHandle, dest: *mut u8, source: *const u8, count: usize) -> c_int
         = on_team(team, |team| {
-            let all = team.collect(array("source", source, call.size_of(count)?)?)?;
-            destination(dest, all.len())?.copy_from_slice(&all);
-            Ok(())
+            let (bytes, mut all) = (call.size_of(count)?, Vec::new());
+            on_host((source, bytes), (dest, 0), |source, _| {
+                team.collect(array("source", source, bytes)?).map(|collected| all = collected)
+            })?;
+            on_host((source, 0), (dest, all.len()), |_, dest| {
+                array_mut("dest", dest, all.len()).map(|dest| dest.copy_from_slice(&all))
+            })
         });
 
     fn fcollect(call, team: TeamHandle, dest: *mut u8, source: *const u8, count: usize) -> c_int
         = on_team(team, |team| {
-            let total = call.size_of(count.saturating_mul(team.size()))?;
-            let (mine, all) = buffers((source, call.size_of(count)?), (dest, total))?;
-            team.fcollect(&mine, all)
+            let (total, bytes) = (call.size_of(count.saturating_mul(team.size()))?, call.size_of(count)?);
+            on_host((source, bytes), (dest, total), |source, dest| {
+                let (mine, all) = buffers((source, bytes), (dest, total))?;
+                team.fcollect(&mine, all)
+            })
         });
 
     fn alltoall(call, team: TeamHandle, dest: *mut u8, source: *const u8, count: usize) -> c_int
         = on_team(team, |team| {
             let bytes = call.size_of(count.saturating_mul(team.size()))?;
-            let (outgoing, incoming) = buffers((source, bytes), (dest, bytes))?;
-            team.all_to_all(&outgoing, incoming)
+            on_host((source, bytes), (dest, bytes), |source, dest| {
+                let (outgoing, incoming) = buffers((source, bytes), (dest, bytes))?;
+                team.all_to_all(&outgoing, incoming)
+            })
         });
 
     fn alltoalls(
@@ -144,33 +169,52 @@ entries! { unsafe:
             dst_stride: call.size_of(dest_stride as usize)? as isize,
         };
         let plan = Plan::new(call.bytes(), [level])?;
-        Library::get()?.memory.check(dest.addr(), plan.dst_reach().above)?;
-        let (mut outgoing, mut incoming) = (vec![0_u8; plan.bytes()], vec![0_u8; plan.bytes()]);
-        raw::copy(&plan.packing(), source, outgoing.as_mut_ptr());
-        team.all_to_all(&outgoing, &mut incoming)?;
-        raw::copy(&plan.unpacking(), incoming.as_ptr(), dest);
-        Ok(())
+        on_host((source, plan.src_reach().above), (dest, plan.dst_reach().above), |source, dest| {
+            let (mut outgoing, mut incoming) = (vec![0_u8; plan.bytes()], vec![0_u8; plan.bytes()]);
+            raw::copy(&plan.packing(), source, outgoing.as_mut_ptr());
+            team.all_to_all(&outgoing, &mut incoming)?;
+            raw::copy(&plan.unpacking(), incoming.as_ptr(), dest);
+            Ok(())
+        })
     });
 
     fn reduce(call, team: TeamHandle, dest: *mut u8, source: *const u8, count: usize) -> c_int
         = on_team(team, |team| {
             let (bytes, operand) = (call.size_of(count)?, operand(call, call.op));
-            if source == dest {
-                return raw::all_reduce(team, call.op, operand, None, destination(dest, bytes)?);
-            }
-            let (input, output) = buffers((source, bytes), (dest, bytes))?;
-            raw::all_reduce(team, call.op, operand, Some(&input), output)
+            on_host((source, bytes), (dest, bytes), |source, dest| {
+                if source == dest {
+                    return raw::all_reduce(team, call.op, operand, None, array_mut("dest", dest, bytes)?);
+                }
+                let (input, output) = buffers((source, bytes), (dest, bytes))?;
+                raw::all_reduce(team, call.op, operand, Some(&input), output)
+            })
         });
 
     fn inscan(call, team: TeamHandle, dest: *mut u8, source: *const u8, count: usize) -> c_int
-        = on_team(team, |team| {
-            let data = filled(source, dest, call.size_of(count)?)?;
-            raw::prefix_sum(team, operand(call, Op::Sum), data, true)
-        });
-
+        = on_team(team, |team| scan(call, team, (source, dest), count, true));
     fn exscan(call, team: TeamHandle, dest: *mut u8, source: *const u8, count: usize) -> c_int
-        = on_team(team, |team| {
-            let data = filled(source, dest, call.size_of(count)?)?;
-            raw::prefix_sum(team, operand(call, Op::Sum), data, false)
-        });
+        = on_team(team, |team| scan(call, team, (source, dest), count, false));
+}
+
+/// # Safety
+/// As for [`on_host`].
+unsafe fn scan(
+    call: &Call,
+    team: &Team,
+    (source, dest): (*const u8, *mut u8),
+    count: usize,
+    is_inclusive: bool,
+) -> Result<()> {
+    let bytes = call.size_of(count)?;
+    // SAFETY: both have `bytes`, and `on_host` has checked the destination.
+    unsafe {
+        on_host((source, bytes), (dest, bytes), |source, dest| {
+            raw::prefix_sum(
+                team,
+                operand(call, Op::Sum),
+                filled(source, dest, bytes)?,
+                is_inclusive,
+            )
+        })
+    }
 }

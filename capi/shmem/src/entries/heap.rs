@@ -40,6 +40,19 @@ fn allocate(call: &Call, bytes: usize, alignment: usize, contents: Contents) -> 
     Ok(first)
 }
 
+fn allocate_on_device(call: &Call, bytes: usize) -> Result<*mut u8> {
+    let library = Library::get()?;
+    if bytes == 0 {
+        return Ok(null_mut());
+    }
+    let mut heap = lock(&library.heap);
+    heap.agree(None, bytes, GRANULE)?;
+    let outcome =
+        (library.open_gpu()).and_then(|gpu| heap.allocate_on_device(&library.memory, gpu, bytes));
+    let address = unless_full(call, outcome)?.map_or(0, |object| object.address);
+    Ok(std::ptr::without_provenance_mut(address))
+}
+
 fn release(library: &Library, heap: &mut Heap, object: Object) -> Result<()> {
     match heap.free(&library.memory, object)? {
         Some(region) => library.active_sets.forget(&library.teams, region),
@@ -62,6 +75,11 @@ fn resize(call: &Call, address: *mut u8, bytes: usize) -> Result<*mut u8> {
     let library = Library::get()?;
     let mut heap = lock(&library.heap);
     let old = heap.object(address.addr())?;
+    if library.memory.locate(old.address)?.is_on_device() {
+        return Err(invalid!(
+            "{address:p} is in device memory, which cannot be resized"
+        ));
+    }
     heap.agree(Some(old), bytes, GRANULE)?;
     if (old.bytes / 2..=old.bytes).contains(&bytes) {
         return Ok(address);
@@ -83,6 +101,7 @@ fn resize(call: &Call, address: *mut u8, bytes: usize) -> Result<*mut u8> {
 
 entries! {
     fn malloc(call, bytes: usize) -> *mut u8 = allocate(call, bytes, GRANULE, Contents::Any);
+    fn malloc_device(call, bytes: usize) -> *mut u8 = allocate_on_device(call, bytes);
     fn calloc(call, count: usize, bytes: usize) -> *mut u8
         = allocate(call, count.saturating_mul(bytes), GRANULE, Contents::Zero);
     fn align(call, alignment: usize, bytes: usize) -> *mut u8 = {

@@ -10,6 +10,7 @@ use crate::library::Library;
 fn with_lock<T>(word: usize, run: impl FnOnce(&WordLock) -> Result<T>) -> Result<T> {
     let library = Library::before_wait()?;
     let (world, location) = (library.world(), library.memory.locate(word)?);
+    location.check_on_host()?;
     // The queues of an array of locks are spread over the PEs.
     let home = location.offset / size_of::<c_long>() % world.size();
     WordLock::new(world, home, &|pe| location.on(pe))

@@ -40,6 +40,7 @@ mod collectives;
 mod heap;
 mod locks;
 mod setup;
+mod streams;
 mod teams;
 mod transfers;
 mod waits;

@@ -1,16 +1,17 @@
 //! Puts, gets, accumulates and atomics, and ordering and completing them.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::{Ordering, fence};
 
 use farspan::raw::{
-    self, Action, AtomicOp, ElementType, Level, Mode, Place, Plan, Request, Rmw, Shape, SignalOp,
-    Ticket, Transfer, Update,
+    self, Action, AtomicOp, DeviceStream, ElementType, Level, Mode, Place, Plan, Reach, Request,
+    Rmw, Shape, SignalOp, Ticket, Transfer, Update,
 };
 use farspan::{Complex32, Complex64, Error, Result, Signal, bf16, f16};
 
 use super::array;
+use super::streams::stream_of;
 use crate::call::Call;
 use crate::contexts::{ContextEntry, ContextHandle};
 use crate::library::Library;
@@ -21,6 +22,23 @@ use crate::teams::world_pe;
 const MAX_LEVELS: usize = 8;
 /// A longer write gains too little from being batched in a session.
 const BATCHED_BYTES: usize = 2048;
+
+/// As in entries.c.in: the `sig_op` of a transfer on a stream that has no signal.
+const NO_SIGNAL: c_int = c_int::MIN;
+
+/// When a transfer takes place.
+#[derive(Clone, Copy)]
+enum Order<'a> {
+    Call(Mode),
+    Stream(&'a DeviceStream),
+}
+
+impl From<Mode> for Order<'_> {
+    #[inline(always)]
+    fn from(mode: Mode) -> Self {
+        Self::Call(mode)
+    }
+}
 
 /// The arguments that all transfers have.
 #[derive(Clone, Copy)]
@@ -34,14 +52,14 @@ struct Ends {
 impl Ends {
     /// # Safety
     /// The local side of `shape` is valid until the call returns, if it blocks, and else until the
-    /// next quiet.
+    /// next quiet, or until its stream has passed it.
     #[inline(always)]
     unsafe fn submit(
         self,
         action: Action,
         shape: Shape,
         signal: Option<(usize, Signal)>,
-        mode: Mode,
+        order: Order,
     ) -> Result<()> {
         let library = Library::get()?;
         let entry = library.contexts.get(self.context)?;
@@ -57,7 +75,9 @@ impl Ends {
             return match signal {
                 None if shape.bytes() == 0 => Ok(()),
                 // SAFETY: `local` is the destination of a get, which is valid for the shape.
-                _ if is_get => unsafe { get_constant(library, (remote, pe), local, shape) },
+                _ if is_get && matches!(order, Order::Call(_)) => unsafe {
+                    get_constant(library, (remote, pe), local, shape)
+                },
                 _ => Err(not_symmetric(remote)),
             };
         };
@@ -70,8 +90,8 @@ impl Ends {
         };
         let refused = |error| refused(shape.bytes(), remote, self.pe, error);
         let place = location.on(pe)?;
-        // SAFETY: the local side is valid for as long as `mode` lets the transfer last.
-        let transfer = unsafe { Transfer::from_raw(action, place, local, shape, signal) };
+        // SAFETY: the local side is valid for as long as `order` lets the transfer last.
+        let transfer = unsafe { Transfer::from_any_pointer(action, place, local, shape, signal) };
         let transfer = transfer.map_err(refused)?;
         let (below, above) = match shape {
             Shape::Strided(plan) if is_get => (plan.src_reach().below, plan.src_reach().above),
@@ -83,7 +103,11 @@ impl Ends {
                 "the bytes are not all in one object of the symmetric heap"
             )));
         }
-        if (mode == Mode::Blocking && !is_get && signal.is_none())
+        let mode = match order {
+            Order::Call(mode) => mode,
+            Order::Stream(stream) => return stream.submit(transfer),
+        };
+        if (mode == Mode::Blocking && !is_get && signal.is_none() && !transfer.is_from_device())
             && entry.is_batching()
             && let Shape::Contiguous(bytes @ 1..=BATCHED_BYTES) = shape
             && location.pointer_on(pe).is_none()
@@ -155,8 +179,22 @@ unsafe fn get_constant(
         return Err(not_symmetric(from));
     }
     // SAFETY: the source lies in a mapped segment of the executable, and `local` fits the plan.
-    unsafe { raw::copy(plan, std::ptr::with_exposed_provenance(from), local) };
-    Ok(())
+    unsafe {
+        let Reach { below, above } = plan.dst_reach();
+        raw::in_host_memory(
+            library.world(),
+            (local.wrapping_sub(below), below + above),
+            true,
+            |lowest| {
+                raw::copy(
+                    plan,
+                    std::ptr::with_exposed_provenance(from),
+                    lowest.add(below),
+                );
+                Ok(())
+            },
+        )
+    }
 }
 
 /// `counts[0]` contiguous elements, repeated `counts[n + 1]` times at the `n`th strides.
@@ -194,13 +232,33 @@ unsafe fn plan_of_levels(
 }
 
 #[inline(always)]
-fn signal(value: u64, op: c_int) -> Result<Signal> {
+pub(super) fn signal(value: u64, op: c_int) -> Result<Signal> {
     match op {
         0 => Ok(Signal::Set(value)),
         1 => Ok(Signal::Add(value)),
         _ => Err(invalid!(
             "sig_op is {op}, not SHMEM_SIGNAL_SET or SHMEM_SIGNAL_ADD"
         )),
+    }
+}
+
+/// # Safety
+/// `scale` points to a value of the routine's type.
+#[inline(always)]
+unsafe fn update(call: &Call, scale: *const u8) -> Update {
+    // SAFETY: each arm reads the routine's type.
+    unsafe {
+        match call.element() {
+            Some(ElementType::I32) => Update::add::<i32>(*scale.cast()),
+            Some(ElementType::I64) => Update::add::<i64>(*scale.cast()),
+            Some(ElementType::F16) => Update::add::<f16>(*scale.cast()),
+            Some(ElementType::Bf16) => Update::add::<bf16>(*scale.cast()),
+            Some(ElementType::F32) => Update::add::<f32>(*scale.cast()),
+            Some(ElementType::F64) => Update::add::<f64>(*scale.cast()),
+            Some(ElementType::C32) => Update::add::<Complex32>(*scale.cast()),
+            Some(ElementType::C64) => Update::add::<Complex64>(*scale.cast()),
+            other => unreachable!("{other:?} has no accumulate"),
+        }
     }
 }
 
@@ -211,7 +269,7 @@ macro_rules! transfers {
                 call, context: ContextHandle, dest: *mut u8, source: *const u8, count: usize, pe: c_int,
             ) = {
                 let shape = Shape::Contiguous(call.size_of(count)?);
-                Ends { context, dest, source, pe }.submit(Action::$action, shape, None, Mode::$mode)
+                Ends { context, dest, source, pe }.submit(Action::$action, shape, None, Mode::$mode.into())
             };
             fn $strided(
                 call, context: ContextHandle, dest: *mut u8, dest_strides: *const isize,
@@ -219,14 +277,14 @@ macro_rules! transfers {
                 pe: c_int,
             ) = {
                 let plan = plan_of_levels(call, counts, [dest_strides, source_strides], levels)?;
-                Ends { context, dest, source, pe }.submit(Action::$action, Shape::of(&plan), None, Mode::$mode)
+                Ends { context, dest, source, pe }.submit(Action::$action, Shape::of(&plan), None, Mode::$mode.into())
             };
             $(fn $signalled(
                 call, context: ContextHandle, dest: *mut u8, source: *const u8, count: usize,
                 word: usize, value: u64, op: c_int, pe: c_int,
             ) = {
                 let (shape, signal) = (Shape::Contiguous(call.size_of(count)?), signal(value, op)?);
-                Ends { context, dest, source, pe }.submit(Action::Put, shape, Some((word, signal)), Mode::$mode)
+                Ends { context, dest, source, pe }.submit(Action::Put, shape, Some((word, signal)), Mode::$mode.into())
             };)?
         )* }
     };
@@ -247,7 +305,7 @@ macro_rules! blocks {
                 dest_stride: isize, source_stride: isize, block: usize, blocks: usize, pe: c_int,
             ) = {
                 let plan = plan(call, &[block, blocks], &[dest_stride], &[source_stride])?;
-                Ends { context, dest, source, pe }.submit(Action::$action, Shape::of(&plan), None, Mode::Blocking)
+                Ends { context, dest, source, pe }.submit(Action::$action, Shape::of(&plan), None, Mode::Blocking.into())
             };
         )* }
     };
@@ -294,20 +352,10 @@ entries! { unsafe:
         call, context: ContextHandle, dest: *mut u8, dest_strides: *const isize, source: *const u8,
         source_strides: *const isize, scale: *const u8, counts: *const usize, levels: c_int, pe: c_int,
     ) = {
-        let update = match call.element() {
-            Some(ElementType::I32) => Update::add::<i32>(*scale.cast()),
-            Some(ElementType::I64) => Update::add::<i64>(*scale.cast()),
-            Some(ElementType::F16) => Update::add::<f16>(*scale.cast()),
-            Some(ElementType::Bf16) => Update::add::<bf16>(*scale.cast()),
-            Some(ElementType::F32) => Update::add::<f32>(*scale.cast()),
-            Some(ElementType::F64) => Update::add::<f64>(*scale.cast()),
-            Some(ElementType::C32) => Update::add::<Complex32>(*scale.cast()),
-            Some(ElementType::C64) => Update::add::<Complex64>(*scale.cast()),
-            other => unreachable!("{other:?} has no accumulate"),
-        };
+        let update = update(call, scale);
         let plan = plan_of_levels(call, counts, [dest_strides, source_strides], levels)?;
         let ends = Ends { context, dest, source, pe };
-        ends.submit(Action::Accumulate(&update), Shape::of(&plan), None, Mode::Blocking)
+        ends.submit(Action::Accumulate(&update), Shape::of(&plan), None, Mode::Blocking.into())
     };
 
     fn atomic(call, context: ContextHandle, word: usize, operand: u64, pe: c_int)
@@ -343,4 +391,23 @@ entries! {
     });
     fn quiet(call, context: ContextHandle)
         = Library::get()?.contexts.if_valid(context, |entry| entry.context.fence_all());
+}
+
+entries! { unsafe:
+    // `scale` is null unless it accumulates.
+    fn transfer_on_stream(
+        call, is_get: c_int, dest: *mut u8, dest_strides: *const isize, source: *const u8,
+        source_strides: *const isize, counts: *const usize, levels: c_int, scale: *const u8,
+        word: *const u64, value: u64, op: c_int, pe: c_int, stream: *mut c_void,
+    ) = {
+        let update = (!scale.is_null()).then(|| update(call, scale));
+        let action = if is_get != 0 { Action::Get } else { update.as_ref().map_or(Action::Put, Action::Accumulate) };
+        let signal = match op {
+            NO_SIGNAL => None,
+            _ => Some((word.addr(), signal(value, op)?)),
+        };
+        let (plan, stream) = (plan_of_levels(call, counts, [dest_strides, source_strides], levels)?, stream_of(stream)?);
+        let ends = Ends { context: ContextHandle::DEFAULT, dest, source, pe };
+        ends.submit(action, Shape::of(&plan), signal, Order::Stream(raw::untyped_stream(&stream)))
+    };
 }

@@ -43,11 +43,22 @@ macro_rules! with_type {
 #[inline(always)]
 fn check_words(call: &Call, words: *const u8, count: usize) -> Result<&'static Team> {
     let (library, bytes) = (Library::before_wait()?, call.bytes());
-    library.memory.check(words.addr(), call.size_of(count)?)?;
+    if let Some(location) = library.memory.check(words.addr(), call.size_of(count)?)? {
+        location.check_on_host()?;
+    }
     if words.addr() & (bytes - 1) != 0 {
         return Err(invalid!("{words:p} is not aligned to {bytes} bytes"));
     }
     Ok(library.world())
+}
+
+#[inline(always)]
+pub(super) fn comparison(cmp: c_int) -> Result<Compare> {
+    use Compare::*;
+    let known = [Eq, Ne, Gt, Ge, Lt, Le]
+        .get((cmp as usize).wrapping_sub(1))
+        .copied();
+    known.ok_or_else(|| invalid!("cmp is {cmp}, which is none of the SHMEM_CMP_ constants"))
 }
 
 #[inline(always)]
@@ -58,13 +69,7 @@ fn condition<T: Integer>(
     cmp: c_int,
     value: T,
 ) -> Result<Watch<'static, T>> {
-    use Compare::*;
-    let Some(&compare) = [Eq, Ne, Gt, Ge, Lt, Le].get((cmp as usize).wrapping_sub(1)) else {
-        return Err(invalid!(
-            "cmp is {cmp}, which is none of the SHMEM_CMP_ constants"
-        ));
-    };
-    let world = check_words(call, words, count)?;
+    let (compare, world) = (comparison(cmp)?, check_words(call, words, count)?);
     let words = std::ptr::slice_from_raw_parts(words.cast(), count);
     // SAFETY: the words are aligned and symmetric, and a program does not free what it waits for.
     Ok(unsafe { raw::watch(world, words, compare, value) })
