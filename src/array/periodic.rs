@@ -63,8 +63,9 @@ impl Pieces<'_> {
 impl<T: Element, D: Dimension> GlobalArray<T, D> {
     /// A copy of the patch, which may go round an axis more than once.
     pub fn get_periodic(&self, ranges: impl AsRef<[Range<isize>]>) -> Result<ndarray::Array<T, D>> {
-        let mut copy = zeros(&lengths(self.shape(), ranges.as_ref())?)?;
-        let selected = Selected::Periodic(ranges.as_ref());
+        let ranges = ranges.as_ref();
+        let mut copy = zeros(&lengths(self.shape(), ranges)?)?;
+        let selected = Selected::Periodic(ranges);
         self.storage.read(None, selected, copy.view_mut())?;
         Ok(copy)
     }

@@ -190,8 +190,10 @@ pub(super) fn zeros<T: Element, D: Dimension>(shape: &[usize]) -> Result<ndarray
 impl<T: Element, D: Dimension> GlobalArray<T, D> {
     /// A copy of `patch`.
     pub fn get<P: SliceArg<D>>(&self, patch: P) -> Result<ndarray::Array<T, P::OutDim>> {
-        let mut copy = zeros(&slices::shape(&self.storage.grid, patch.as_ref())?)?;
-        self.get_into(patch, &mut copy).map(|()| copy)
+        let patch = patch.as_ref();
+        let mut copy = zeros(&slices::shape(&self.storage.grid, patch)?)?;
+        (self.storage).read(None, Selected::Patch(patch), copy.view_mut())?;
+        Ok(copy)
     }
 
     /// Copies `patch` into a view, which holds the data on return.

@@ -55,6 +55,7 @@ fn main() -> std::process::ExitCode {
                 operands::matrix_operations_agree_with_ndarray,
                 operands::parts_of_one_array_are_operands_of_each_other,
                 operands::bad_operands_change_nothing,
+                operands::an_argument_is_read_once,
                 tensors::contractions_agree_with_a_loop,
                 tensors::every_sharing_of_work_agrees_with_a_loop,
                 tensors::matrices_multiply_vectors,

@@ -1,5 +1,7 @@
 //! Element-wise operations and reductions on patches.
 
+use std::cell::Cell;
+
 use farspan::array::ndarray::{Array2, ArrayD, Axis, Dimension, Zip};
 use farspan::array::{Distribution, GlobalArray, Norm, s};
 use farspan::{Complex32, Result, Team, bf16};
@@ -216,6 +218,28 @@ pub fn bad_operands_change_nothing(world: &Team) -> Result<()> {
     assert_refused(array.scale_rows(other.patch(s![0, ..])?), "the shape [6]");
     assert_refused(array.symmetrize(), "needs a square matrix");
     assert_eq!(array.norm(Norm::Max)?, 0.0);
+    Ok(())
+}
+
+/// Safe code may give another answer each time, so what is checked must be what is used.
+pub fn an_argument_is_read_once(world: &Team) -> Result<()> {
+    struct Changing<'a, T>(Cell<&'a [T]>, &'a [T]);
+    impl<T> AsRef<[T]> for Changing<'_, T> {
+        fn as_ref(&self) -> &[T] {
+            self.0.replace(self.1)
+        }
+    }
+    fn changing<'a, T>(first: &'a [T], later: &'a [T]) -> Changing<'a, T> {
+        Changing(Cell::new(first), later)
+    }
+    let mut array = GlobalArray::<f64, _>::new(world, [6, 4])?;
+    let permuted = array.as_patch_mut().permuted(changing(&[1, 0], &[0, 0]))?;
+    assert_eq!(permuted.shape(), [4, 6]);
+    let wide = array.t().broadcast(changing(&[2, 4, 6], &[9, 9]))?;
+    assert_eq!(wide.shape(), [2, 4, 6]);
+    let ranges = changing(&[0..2, 0..3], &[0..90, 0..90]);
+    assert_eq!(array.get_periodic(ranges)?, Array2::zeros([2, 3]));
+    assert_eq!(array.gather(&[changing(&[5, 3], &[99, 99])])?, [0.0]);
     Ok(())
 }
 

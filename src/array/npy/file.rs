@@ -54,10 +54,11 @@ impl<T: Element> NpyFile<T> {
 
     /// Collective. Checks the file as [`load_npy`](crate::array::GlobalArray::load_npy) does.
     pub fn open(team: &Team, path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
         let collective = &mut team.begin(Call::named("NpyFile::open").with_element(T::TYPE))?;
-        let opened = FileHeader::open(path.as_ref(), T::TYPE, None, false).map_err(Into::into);
-        let (header, _) = agree(collective, "open", path.as_ref(), opened)?;
-        Ok(Self::new(path.as_ref(), header.shape))
+        let opened = FileHeader::open(path, T::TYPE, None, false).map_err(Into::into);
+        let (header, _) = agree(collective, "open", path, opened)?;
+        Ok(Self::new(path, header.shape))
     }
 
     /// Collective. Makes a file of zeros, which replaces any old one. Most file systems give it
