@@ -3,7 +3,7 @@
 use std::ptr::null_mut;
 
 use cudarc::driver::sys;
-use farspan::cuda::Gpu;
+use farspan::cuda::{DeviceSlice, Gpu};
 use farspan::{Compare, Error, Result, Signal, Team};
 
 use crate::support::{Job, Suite};
@@ -142,7 +142,12 @@ fn a_failed_kernel_is_named(world: &Team) -> Result<()> {
     let gpu = Gpu::new(world)?;
     let (window, stream) = (gpu.allocate::<f64>(8)?, gpu.stream()?);
     if world.rank() == 1 {
+        let buffer = gpu.buffer::<u8>(1)?;
         fail_a_kernel(&gpu);
+        // SAFETY: the slice is not used.
+        let found = unsafe { DeviceSlice::<u8>::from_raw(buffer.as_slice().device_ptr(), 1) };
+        assert!(!found.is_err_and(|error| error.to_string().contains("not device memory")));
+        drop(buffer);
         assert_refused(stream.synchronize(), "CUDA_ERROR_");
         assert_refused(contents(&gpu, window.local()), "CUDA_ERROR_");
     }

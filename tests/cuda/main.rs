@@ -90,10 +90,13 @@ fn main() -> std::process::ExitCode {
                 streams::barriers_order_the_streams,
                 streams::the_programs_own_streams_and_memory_work,
                 streams::what_a_stream_cannot_do_is_refused,
+                streams::more_work_than_a_queue_holds_completes,
                 lifetimes::memory_outlasts_the_work_on_streams,
                 lifetimes::freed_and_dropped_windows_return_their_memory,
                 lifetimes::a_server_reaches_the_windows_of_other_teams,
                 lifetimes::an_impossible_request_fails_everywhere,
+                // It comes last, since after a graph has had a wait, no drop frees memory at once.
+                streams::a_graph_replays_what_was_captured,
             ],
         ),
         Suite::cases(

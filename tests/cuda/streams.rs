@@ -218,3 +218,77 @@ pub fn what_a_stream_cannot_do_is_refused(world: &Team) -> Result<()> {
     assert_eq!(contents(&gpu, on_device.local())?, [0, 0]);
     Ok(())
 }
+
+pub fn a_graph_replays_what_was_captured(world: &Team) -> Result<()> {
+    let (gpu, rank) = (Gpu::new(world)?, world.rank());
+    let (words, one, stream) = (
+        gpu.allocate::<u64>(2)?,
+        filled(&gpu, &[1_u64])?,
+        gpu.stream()?,
+    );
+    let (handle, mut graph, mut executable) = (stream.as_raw().cast(), null_mut(), null_mut());
+    use_context(&gpu);
+    // SAFETY: a context is current, the stream is live, and the results are writable.
+    unsafe {
+        sys::cuStreamBeginCapture_v2(
+            handle,
+            sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL,
+        )
+        .result()
+        .unwrap();
+        stream.signal(words.at(rank, 1)?, Signal::Add(1))?;
+        stream.wait_until(&words, 1, Compare::Ge, 1)?;
+        for target in 0..world.size() {
+            let outcome = stream.accumulate(words.at(target, 0)?, 1, one.as_slice());
+            match words.device_ptr(target) {
+                Some(_) => outcome?,
+                None => assert_refused(outcome, "an operation on another node cannot be captured"),
+            }
+        }
+        assert_refused(stream.barrier(), "a barrier cannot be captured");
+        assert_refused(
+            stream.synchronize(),
+            "a wait for the stream cannot be captured",
+        );
+        // The library's own stream goes on meanwhile, for this rank and for others.
+        assert_eq!(world.get_value(words.at((rank + 1) % world.size(), 0)?)?, 0);
+        world.barrier()?;
+        sys::cuStreamEndCapture(handle, &mut graph)
+            .result()
+            .unwrap();
+        sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0)
+            .result()
+            .unwrap();
+        (0..3).for_each(|_| sys::cuGraphLaunch(executable, handle).result().unwrap());
+        sys::cuCtxPopCurrent_v2(&mut null_mut()).result().unwrap();
+    }
+    gpu.barrier()?;
+    let neighbours = (0..world.size())
+        .filter_map(|rank| words.device_ptr(rank))
+        .count();
+    assert_eq!(contents(&gpu, words.local())?, [3 * neighbours as u64, 3]);
+    Ok(())
+}
+
+/// The driver blocks the caller while a stream's queue is full, and the work must go on meanwhile.
+pub fn more_work_than_a_queue_holds_completes(world: &Team) -> Result<()> {
+    const STEPS: u64 = 700;
+    let (gpu, next) = (Gpu::new(world)?, (world.rank() + 1) % world.size());
+    let (words, one, stream) = (
+        gpu.allocate::<u64>(2)?,
+        filled(&gpu, &[1_u64])?,
+        gpu.stream()?,
+    );
+    for step in 1..=STEPS {
+        stream.put_signal(
+            words.at(next, 0)?,
+            one.as_slice(),
+            words.at(next, 1)?,
+            Signal::Add(1),
+        )?;
+        stream.wait_until(&words, 1, Compare::Ge, step)?;
+    }
+    stream.synchronize()?;
+    assert_eq!(contents(&gpu, words.local())?, [1, STEPS]);
+    Ok(())
+}

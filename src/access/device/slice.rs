@@ -62,7 +62,7 @@ impl<'a, T: Pod> DeviceSlice<'a, T> {
     /// are aligned, and lie in one allocation of device or managed memory.
     ///
     /// # Safety
-    /// The memory is not freed, and the CPU holds no reference to it, until `'a` has ended and all
+    /// The memory stays mapped, and the CPU holds no reference to it, until `'a` has ended and all
     /// streams have passed the operations that use it.
     pub unsafe fn from_raw(device_ptr: u64, len: usize) -> Result<Self> {
         const { assert_storable::<T>() };

@@ -3,7 +3,7 @@
 use cudarc::driver::sys::CUipcMemHandle;
 
 use super::driver::cuda;
-use super::gpu::{Device, Uuid};
+use super::gpu::{Device, Queue, Uuid};
 use crate::memory::lock;
 use crate::{Error, Result};
 
@@ -133,29 +133,51 @@ impl DeviceMemory {
         )))
     }
 
-    /// Frees or unmaps it. The caller has waited for all work that uses it.
+    fn take_garbage(&mut self) -> Option<Garbage> {
+        let (address, is_imported) = (std::mem::take(&mut self.address), self.is_imported);
+        (address != 0).then_some(Garbage {
+            address,
+            is_imported,
+        })
+    }
+
+    /// Waits for all of the process's work on the GPU, and then frees or unmaps it.
     pub(super) fn release(mut self) -> Result<()> {
-        let (address, _current) = (std::mem::take(&mut self.address), self.device.queue()?);
-        // SAFETY: the address is of this kind, nothing uses it any more, and it is released once.
-        unsafe {
-            match address {
-                0 => Ok(()),
-                _ if self.is_imported => cuda!(cuIpcCloseMemHandle(address)),
-                _ => cuda!(cuMemFree_v2(address)),
-            }
-        }
+        let Some(garbage) = self.take_garbage() else {
+            return Ok(());
+        };
+        self.device.synchronize()?;
+        garbage.release(&self.device.queue()?)
     }
 }
 
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
-        if self.address != 0 {
-            let device = self.device;
-            lock(&device.garbage).push(std::mem::replace(self, Self::empty(device)));
+        if let Some(garbage) = self.take_garbage() {
+            lock(&self.device.garbage).push(garbage);
             // A rank that is on its way to report an error must not hang here.
-            if !device.may_be_waiting() && !std::thread::panicking() {
-                // After a failed kernel, the memory stays until the process ends.
-                let _ = device.synchronize();
+            if !self.device.may_be_waiting() && !std::thread::panicking() {
+                // A failed kernel is reported again by the next call.
+                let _ = self.device.synchronize();
+            }
+        }
+    }
+}
+
+/// Memory that only the work already on streams may still use.
+pub(super) struct Garbage {
+    address: u64,
+    is_imported: bool,
+}
+
+impl Garbage {
+    /// The caller has waited for that work.
+    pub(super) fn release(self, _current: &Queue) -> Result<()> {
+        // SAFETY: the address is of this kind, nothing uses it any more, and it is released once.
+        unsafe {
+            match self.is_imported {
+                true => cuda!(cuIpcCloseMemHandle(self.address)),
+                false => cuda!(cuMemFree_v2(self.address)),
             }
         }
     }

@@ -3,12 +3,12 @@
 use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Mutex, OnceLock};
 
 use cudarc::driver::sys::{self, CUdevice_attribute, CUstreamCaptureMode};
 
-use super::allocation::DeviceMemory;
+use super::allocation::Garbage;
 use super::driver::{self, check_query, cuda};
 use super::kernels::Kernels;
 use super::pinned::PinnedMemory;
@@ -40,8 +40,11 @@ pub(crate) struct Device {
     resources: OnceLock<Resources>,
     /// The waits that have been put on streams, and how many of them are known to be over.
     waits: [AtomicU64; 2],
-    /// Memory that could not be freed at once.
-    pub(super) garbage: Mutex<Vec<DeviceMemory>>,
+    /// A graph has a wait, and may be launched at any time.
+    has_captured_waits: AtomicBool,
+    /// Memory that is to be released once the GPU has been waited for. After a failed kernel it
+    /// stays until the process ends.
+    pub(super) garbage: Mutex<Vec<Garbage>>,
 }
 
 pub(super) struct Resources {
@@ -98,6 +101,7 @@ impl Device {
             context: Handle(context.cast()),
             resources: OnceLock::new(),
             waits: Default::default(),
+            has_captured_waits: AtomicBool::new(false),
             garbage: Mutex::default(),
         }));
         let queue = device.enter(null_mut())?;
@@ -117,6 +121,11 @@ impl Device {
     pub(super) fn serving(owner: Uuid) -> Result<&'static Self> {
         let in_use = lock(&OPENED).first().copied();
         in_use.map_or_else(|| Self::open(ordinal_of(owner)?.unwrap_or(0)), Ok)
+    }
+
+    /// The open GPU whose primary context this is, if any.
+    pub(super) fn of_context(context: *mut c_void) -> Option<&'static Self> {
+        (lock(&OPENED).iter().copied()).find(|device| device.context.0 == context)
     }
 
     pub(crate) fn ordinal(&self) -> usize {
@@ -188,16 +197,19 @@ impl Device {
     /// Whether a stream may be waiting for a signal, so that waiting for all might never end.
     pub(crate) fn may_be_waiting(&self) -> bool {
         self.waits[1].load(SeqCst) != self.waits[0].load(SeqCst)
+            || self.has_captured_waits.load(SeqCst)
     }
 
     /// Waits for all of the process's work on this GPU, and frees the memory that waited for that.
     pub(crate) fn synchronize(&'static self) -> Result<()> {
-        let (_current, waits) = (self.queue()?, self.waits[0].load(SeqCst));
+        let (current, waits) = (self.queue()?, self.waits[0].load(SeqCst));
         let garbage = std::mem::take(&mut *lock(&self.garbage));
         // SAFETY: the context is current.
         unsafe { cuda!(cuCtxSynchronize())? };
         self.waits[1].fetch_max(waits, SeqCst);
-        garbage.into_iter().try_for_each(DeviceMemory::release)
+        garbage
+            .into_iter()
+            .try_for_each(|memory| memory.release(&current))
     }
 }
 
@@ -264,13 +276,17 @@ impl Queue {
         })
     }
 
-    /// Refuses a stream that is being captured into a graph, for work that cannot be replayed.
-    pub(crate) fn check_not_capturing(&self, work: &str) -> Result<()> {
+    fn is_capturing(&self) -> Result<bool> {
         let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         let mut status = none;
         // SAFETY: the stream is live, and the result is writable.
         unsafe { cuda!(cuStreamIsCapturing(self.stream, &mut status))? };
-        if status != none {
+        Ok(status != none)
+    }
+
+    /// Refuses a stream that is being captured into a graph, for work that cannot be replayed.
+    pub(crate) fn check_not_capturing(&self, work: &str) -> Result<()> {
+        if self.is_capturing()? {
             return Err(Error::invalid(format!(
                 "{work} cannot be captured into a CUDA graph"
             )));
@@ -305,6 +321,7 @@ impl Queue {
         // SAFETY: the stream is live, and the word valid for long enough.
         unsafe { cuda!(cuStreamWaitValue64_v2(self.stream, word, value, flags))? };
         self.device.waits[0].fetch_add(1, SeqCst);
+        (self.device.has_captured_waits).fetch_or(self.is_capturing()?, SeqCst);
         Ok(())
     }
 }

@@ -159,7 +159,6 @@ impl DeviceParts {
             while !part.is_own && Arc::strong_count(&part.memory) > 1 {
                 std::thread::yield_now();
             }
-            part.memory.device.synchronize()?;
             // A window that outlives its job keeps its own part.
             Arc::into_inner(part.memory).map_or(Ok(()), DeviceMemory::release)?;
             let record = arena.record(&part.segment);

@@ -12,7 +12,8 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
 use cudarc::driver::sys::{self, CUpointer_attribute::*, CUresult};
 
-use super::{Device, driver};
+use super::Device;
+use super::driver::{self, cuda};
 use crate::{Error, Result};
 
 const MEMORY_TYPE_DEVICE: u32 = 2;
@@ -117,11 +118,18 @@ pub(crate) fn find_allocation(address: usize) -> Result<Option<(&'static Device,
             address as u64,
         )
     };
-    // It fails if the driver is not initialized or cannot be, and then there is no device memory.
-    if status != CUresult::CUDA_SUCCESS || kind != MEMORY_TYPE_DEVICE {
-        return Ok(None);
+    match status {
+        CUresult::CUDA_SUCCESS if kind == MEMORY_TYPE_DEVICE => {}
+        CUresult::CUDA_SUCCESS
+        | CUresult::CUDA_ERROR_NOT_INITIALIZED
+        | CUresult::CUDA_ERROR_INVALID_VALUE => return Ok(None),
+        // A driver that cannot start, or has ended, has no device memory either.
+        // SAFETY: the driver is loaded, and the result is writable.
+        _ if unsafe { cuda!(cuDeviceGetCount(&mut ordinal)) }.is_err() => return Ok(None),
+        failure => return driver::check("cuPointerGetAttributes", failure).map(|()| None),
     }
-    let device = Device::open(ordinal as usize)?;
+    // A neighbour's window lies on its owner's GPU, but is mapped for this rank's.
+    let device = Device::of_context(context).map_or_else(|| Device::open(ordinal as usize), Ok)?;
     if !context.is_null() && context != device.context.0 && is_managed == 0 {
         return Err(Error::invalid(format!(
             "the device memory at {address:#x} does not belong to the primary context of GPU {ordinal}"

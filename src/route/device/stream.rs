@@ -178,6 +178,8 @@ impl DeviceStream {
     pub fn synchronize(&self) -> Result<()> {
         // What the stream waits for may be the answer to a write that is still held back.
         self.router.flush()?;
-        self.router.runtime.complete(self.queue()?)
+        let queue = self.queue()?;
+        queue.check_not_capturing("a wait for the stream")?;
+        self.router.runtime.complete(queue)
     }
 }

@@ -9,6 +9,7 @@
 //
 // FARSPAN_TEST_GPUS       how many there are, of 1 GiB each; 1 by default
 // FARSPAN_TEST_GPU_LINK   what joins them: nvlink (default), pcie (no atomics) or none
+// FARSPAN_TEST_GPU_APART  if set, each stream has a queue of its own, and the newest runs first
 // FARSPAN_TEST_CUDA       the driver's version; 12000 by default
 #pragma once
 
@@ -21,6 +22,7 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <vector>
 
 typedef std::unique_lock<std::mutex> Lock;
 
@@ -40,7 +42,7 @@ struct CUctx_st {
     int device;
     bool is_retained = false;
     CUresult failure = CUDA_SUCCESS;
-    // By priority.
+    // The default stream's is number 0.
     std::map<int, Queue> queues;
 };
 
@@ -67,8 +69,8 @@ CUcontext current_context(const char *function);
     [[maybe_unused]] CUcontext context = current_context(__func__); \
     if (context->failure) return context->failure
 
-// Waits for all of the context's work, and returns its failure.
-CUresult synchronize(Lock &lock, CUcontext context);
+// Waits for the context's work so far, and returns its failure.
+CUresult synchronize(Lock &lock, CUcontext context, bool only_default_stream = false);
 CUresult submit(const char *function, CUcontext context, CUstream stream, std::function<bool()> run);
 void start_gpu_thread();
 

@@ -152,16 +152,18 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstr
     });
 }
 
+// It returns once it has read its source, and not once the data is in place.
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t bytes) {
-    ENTER_AND_SYNCHRONIZE;
-    memcpy(translate(context, to, bytes, 1), from, bytes);
-    return CUDA_SUCCESS;
+    ENTER;
+    return submit(__func__, context, nullptr, [=, copy = std::string(static_cast<const char *>(from), bytes)] {
+        return memcpy(translate(context, to, bytes, 1), copy.data(), bytes), true;
+    });
 }
 
 CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t bytes) {
-    ENTER_AND_SYNCHRONIZE;
-    memcpy(to, translate(context, from, bytes, 1), bytes);
-    return CUDA_SUCCESS;
+    ENTER;
+    submit(__func__, context, nullptr, [=] { return memcpy(to, translate(context, from, bytes, 1), bytes), true; });
+    return synchronize(lock, context, true);
 }
 
 CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr address) {
@@ -205,6 +207,8 @@ CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **results, CUdeviceptr address) {
     Lock lock(driver_mutex);
     if (!is_initialized()) return CUDA_ERROR_NOT_INITIALIZED;
+    for (int device = 0; device < gpu_count(); device++)
+        if (context_of(device)->failure) return context_of(device)->failure;
     Allocation unknown = {}, *found = find(address), &it = found ? *found : unknown;
     for (unsigned at = 0; at < count; at++) {
         auto give = [&](auto value) { memcpy(results[at], &value, sizeof value); };

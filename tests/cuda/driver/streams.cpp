@@ -2,6 +2,7 @@
 #include <atomic>
 #include <set>
 #include <thread>
+#include <utility>
 
 #include "driver.h"
 
@@ -10,12 +11,19 @@ using namespace std::chrono;
 const auto LONGEST_DELAY = 20ms;
 const unsigned QUERIES_PER_STEP = 3;
 const int GREATEST_PRIORITY = -5;
+// A call blocks while its queue is this long.
+const size_t QUEUE_DEPTH = 512;
 
 struct CUstream_st {
     CUcontext context;
-    int priority;
+    int priority = 0, queue = 0;
     // The number in its queue of its last work.
     uint64_t last = 0;
+    CUgraph capture = nullptr;
+};
+
+struct CUgraph_st {
+    std::vector<std::function<bool()>> work;
 };
 
 struct CUevent_st {
@@ -30,7 +38,7 @@ static auto &default_streams = *new std::map<CUcontext, CUstream_st>;
 
 static CUstream find(const char *function, CUcontext context, CUstream stream) {
     if (!stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD)
-        return &default_streams.try_emplace(context, CUstream_st{context, 0}).first->second;
+        return &default_streams.try_emplace(context, CUstream_st{context}).first->second;
     if (!streams.count(stream)) refuse(function, "the stream does not exist");
     return stream;
 }
@@ -60,16 +68,19 @@ void start_gpu_thread() {
         for (;; std::this_thread::sleep_for(2ms)) {
             Lock lock(driver_mutex);
             for (int device = 0; device < gpu_count(); device++)
-                for (auto &[priority, queue] : context_of(device)->queues)
+                for (auto &[number, queue] : context_of(device)->queues)
                     while (!queue.work.empty() && steady_clock::now() - queue.work.front().submitted > LONGEST_DELAY &&
                            step(context_of(device), queue)) {}
         }
     }).detach();
 }
 
-CUresult synchronize(Lock &lock, CUcontext context) {
-    std::map<Queue *, uint64_t> goals;
-    for (auto &[priority, queue] : context->queues) goals[&queue] = queue.submitted;
+CUresult synchronize(Lock &lock, CUcontext context, bool only_default_stream) {
+    for (CUstream stream : streams)
+        REQUIRE(!stream->capture || stream->context != context, "a stream of the context is being captured");
+    std::vector<std::pair<Queue *, uint64_t>> goals;
+    for (auto &[number, queue] : context->queues)
+        if (number == 0 || !only_default_stream) goals.emplace_back(&queue, queue.submitted);
     for (;;) {
         bool is_done = true;
         for (auto [queue, goal] : goals) {
@@ -90,7 +101,11 @@ static CUresult query(CUcontext context, Queue &queue, uint64_t last) {
 
 CUresult submit(const char *function, CUcontext context, CUstream stream, std::function<bool()> run) {
     stream = find_own(function, context, stream);
-    Queue &queue = context->queues[stream->priority];
+    if (stream->capture) return stream->capture->work.push_back(std::move(run)), CUDA_SUCCESS;
+    Queue &queue = context->queues[stream->queue];
+    // The caller holds the mutex.
+    while (queue.work.size() >= QUEUE_DEPTH && !context->failure)
+        if (!step(context, queue)) driver_mutex.unlock(), std::this_thread::sleep_for(50us), driver_mutex.lock();
     queue.work.push_back({std::move(run), steady_clock::now()});
     stream->last = ++queue.submitted;
     return CUDA_SUCCESS;
@@ -101,7 +116,40 @@ CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priori
     REQUIRE(flags == CU_STREAM_DEFAULT || flags == CU_STREAM_NON_BLOCKING, "there are no such flags");
     // A stream that waits for the default one is held up by it, whatever its priority.
     priority = flags == CU_STREAM_NON_BLOCKING ? std::max(GREATEST_PRIORITY, std::min(priority, 0)) : 0;
-    streams.insert(*stream = new CUstream_st{context, priority});
+    static int newest = GREATEST_PRIORITY;
+    int queue = getenv("FARSPAN_TEST_GPU_APART") && flags == CU_STREAM_NON_BLOCKING ? --newest : priority;
+    streams.insert(*stream = new CUstream_st{context, priority, queue});
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetPriority(CUstream stream, int *priority) {
+    ENTER;
+    *priority = find_own(__func__, context, stream)->priority;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+    ENTER;
+    REQUIRE(streams.count(stream) && !stream->capture, "the stream cannot begin a capture");
+    stream->capture = new CUgraph_st;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
+    ENTER;
+    REQUIRE(streams.count(stream) && stream->capture, "the stream is not being captured");
+    *graph = std::exchange(stream->capture, nullptr);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long) {
+    *executable = reinterpret_cast<CUgraphExec>(graph);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+    ENTER;
+    for (auto &run : reinterpret_cast<CUgraph>(executable)->work) submit(__func__, context, stream, run);
     return CUDA_SUCCESS;
 }
 
@@ -120,15 +168,15 @@ CUresult cuStreamGetCtx(CUstream stream, CUcontext *found) {
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
     ENTER;
-    find_own(__func__, context, stream);
-    *status = CU_STREAM_CAPTURE_STATUS_NONE;
+    *status = find_own(__func__, context, stream)->capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
     return CUDA_SUCCESS;
 }
 
 CUresult cuStreamQuery(CUstream stream) {
     ENTER;
     stream = find_own(__func__, context, stream);
-    return query(context, context->queues[stream->priority], stream->last);
+    REQUIRE(!stream->capture, "the stream is being captured");
+    return query(context, context->queues[stream->queue], stream->last);
 }
 
 static std::atomic<uint64_t> &word_at(const char *function, CUcontext context, CUdeviceptr address) {
@@ -168,9 +216,10 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     ENTER;
     REQUIRE(events.count(event), "the event does not exist");
     REQUIRE(event->context == context, "the event belongs to another context");
+    REQUIRE(!find(__func__, context, stream)->capture, "an event in a capture can never be queried");
     submit(__func__, context, stream, [] { return true; });
     stream = find(__func__, context, stream);
-    *event = {context, &context->queues[stream->priority], stream->last};
+    *event = {context, &context->queues[stream->queue], stream->last};
     return CUDA_SUCCESS;
 }
 
