@@ -299,6 +299,10 @@ impl Options {
             let value = format!("{}-{}", ports.start(), ports.end());
             return Err(bad("FARSPAN_PORTS", value, PORT_RANGE));
         }
+        if let Some(delay) = self.server_delay.filter(|delay| delay.as_secs() > 86_400) {
+            let value = delay.as_secs().to_string();
+            return Err(bad("FARSPAN_SERVER_DELAY", value, "at most 86400 seconds"));
+        }
         let seconds = self.silence_limit().as_secs();
         if !(2..=86_400).contains(&seconds) {
             let expected = "a whole number of seconds from 2 to 86400";

@@ -138,6 +138,14 @@ pub fn has_launcher() -> bool {
 }
 
 impl dyn Boot {
+    /// Runs `work`, and ends the job if it panics, after the hook has printed why. Unwinding out of a
+    /// wait, or out of anything that runs within one, would free buffers that requests still use.
+    #[inline(always)]
+    pub(crate) fn without_unwinding<R>(&self, place: &str, work: impl FnOnce() -> R) -> R {
+        std::panic::catch_unwind(std::panic::AssertUnwindSafe(work))
+            .unwrap_or_else(|_| self.abort(&format!("panicked in {place}")))
+    }
+
     /// Collective. Every rank's `mine`, in rank order.
     pub(crate) fn gather<T: Pod>(&self, mine: T) -> Result<Vec<T>> {
         let mut all = vec![T::zeroed(); self.size()];

@@ -45,6 +45,7 @@ struct Deferred {
 }
 
 pub(crate) struct Engine {
+    boot: Arc<dyn Boot>,
     pub(super) handover: Handover<EventSets>,
     pub(super) handlers: Mutex<BTreeMap<u64, Arc<dyn Handler>>>,
     pub(super) next_token: AtomicU64,
@@ -68,6 +69,7 @@ impl Engine {
         after_work: impl Fn() + Send + 'static,
     ) -> io::Result<Arc<Self>> {
         let engine = Arc::new(Self {
+            boot: boot.clone(),
             handover: Handover::new(EventSets::new()?),
             handlers: Mutex::default(),
             next_token: AtomicU64::new(TIMER + 1),
@@ -85,12 +87,9 @@ impl Engine {
             thread: Mutex::default(),
         });
         let running = engine.clone();
-        let run = std::panic::AssertUnwindSafe(move || running.run(after_work));
         // Without this thread the job could only hang.
-        let body = move || {
-            std::panic::catch_unwind(run)
-                .unwrap_or_else(|_| boot.abort("the progress thread panicked"))
-        };
+        let body =
+            move || boot.without_unwinding("the progress thread", || running.run(after_work));
         let thread = std::thread::Builder::new().name("farspan-engine".to_owned());
         *lock(&engine.thread) = Some(thread.spawn(body)?);
         Ok(engine)
@@ -135,7 +134,8 @@ impl Engine {
 
     fn poll_handler(&self, token: u64) -> bool {
         let handler = lock(&self.handlers).get(&token).cloned();
-        let worked = handler.is_some_and(|handler| handler.poll());
+        let poll = || handler.is_some_and(|handler| handler.poll());
+        let worked = self.boot.without_unwinding("the progress engine", poll);
         if worked {
             self.busiest.store(token, Ordering::Relaxed);
             lock(&self.deferred).last_work = Instant::now();

@@ -49,6 +49,8 @@ pub(crate) enum Wakeup {
     Silent,
     /// As `Silent`, for a wait that may fail when it is interrupted.
     Interruptible,
+    /// As `Silent`, for a library thread's wait for the program, which may take any time.
+    Untimed,
 }
 
 impl Wakeup {
@@ -56,7 +58,7 @@ impl Wakeup {
         match self {
             // Short enough to keep the application's MPI messages moving.
             Self::Doorbell | Self::Connection | Self::Members => Duration::from_millis(10),
-            Self::Silent | Self::Interruptible => Duration::from_millis(1),
+            Self::Silent | Self::Interruptible | Self::Untimed => Duration::from_millis(1),
         }
     }
 }
@@ -127,6 +129,15 @@ impl Waiter {
         what: &dyn Fn() -> String,
         awaited: PollFn,
     ) -> Result<()> {
+        (self.boot).without_unwinding("a wait", || self.poll_until_ready(wakeup, what, awaited))
+    }
+
+    fn poll_until_ready(
+        &self,
+        wakeup: Wakeup,
+        what: &dyn Fn() -> String,
+        awaited: PollFn,
+    ) -> Result<()> {
         let mut last_progress = Instant::now();
         let (mut last_work, mut last_mpi) = (last_progress, last_progress);
         let (mut noted, mut last_note) = (None, last_progress);
@@ -168,13 +179,13 @@ impl Waiter {
                 }
                 self.hand_back();
                 (driver, last_check) = (None, now);
-                // Unwinding would free buffers that the awaited requests still use.
-                let checked = std::panic::catch_unwind(check);
-                if checked.unwrap_or_else(|_| self.boot.abort("panicked in an interrupt check")) {
+                if self.boot.without_unwinding("an interrupt check", check) {
                     return Err(self.interrupt(wakeup, what()));
                 }
             }
-            if let Some(limit) = self.timeout.filter(|&limit| now - last_progress > limit) {
+            if let Some(limit) = self.timeout.filter(|&limit| now - last_progress > limit)
+                && wakeup != Wakeup::Untimed
+            {
                 self.time_out(limit, what());
             }
             if now - last_progress.max(last_mpi) > MPI_INTERVAL {

@@ -208,7 +208,8 @@ impl Network {
             return Err(self.link_error(node, cause.clone()));
         }
         let moves = peer.moves;
-        let outcome = step(&mut peer).map_err(|cause| {
+        let outcome = (self.boot).without_unwinding("a connection", || step(&mut peer));
+        let outcome = outcome.map_err(|cause| {
             let error = self.link_error(node, cause.to_string());
             // A process that has merely exited is for the launcher to report.
             let all_arrived = peer.has_reached(&peer.quiescence());

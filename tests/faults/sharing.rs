@@ -40,6 +40,17 @@ pub fn checks() -> Vec<Check> {
             &["shm"],
             full_in_one_rank,
         ),
+        Check::new(
+            "address_space::full_in_a_server",
+            4,
+            &["mixed"],
+            full_in_a_server,
+        )
+        .judged_by(|job| {
+            let outcome = job.run();
+            outcome.assert_failed(&["rank 0: panicked in ", "ulimit -v"]);
+            assert!(!outcome.stdout.contains("unwound"), "{outcome}");
+        }),
         Check::new("late_rank", 2, &["shm"], late_rank)
             .with("FARSPAN_TIMEOUT", "1")
             .judged_by(|job| {
@@ -265,6 +276,34 @@ fn full_in_one_rank() {
         drop(own);
         assert_eq!(world.get_value(world.allocate::<u8>(len)?.at(1, 0)?)?, 0);
         Ok(())
+    });
+}
+
+/// Rank 0 serves a window that it has no room to map, most likely from within its own gets. If that
+/// unwound, their buffers would be freed while they are under way.
+fn full_in_a_server() {
+    if own_rank() == Some(0) {
+        check::set_limit(Resource::As, LIMIT as u64, LIMIT as u64);
+    }
+    check::run(|world| {
+        let (far, last) = (world.allocate::<u8>(1 << 20)?, world.size() - 1);
+        let Some(team) = world.split((world.rank() != 0).then_some(0), 0)? else {
+            let gets = || -> Result<()> {
+                loop {
+                    world.get(far.at(last, ..)?, &mut vec![0; 1 << 20])?;
+                }
+            };
+            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(gets));
+            println!("unwound");
+            return Ok(());
+        };
+        let window = team.allocate::<u8>(if team.rank() == 0 {
+            LIMIT - (1 << 20)
+        } else {
+            0
+        })?;
+        team.put_value(window.at(0, 0)?, 1)?;
+        team.barrier()
     });
 }
 
