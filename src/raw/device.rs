@@ -1,8 +1,10 @@
 //! Device memory by its address, and operations on a stream.
 
-use super::Allocation;
-use crate::cuda::{Gpu, Stream};
-use crate::memory::device::{driver_may_be_loaded, find_allocation};
+use farspan_strided::{Plan, Reach};
+
+use super::{Allocation, Shape, copy};
+use crate::cuda::{DeviceSlice, Gpu, Stream};
+use crate::memory::device::{Managed, driver_may_be_loaded, find_allocation};
 pub use crate::route::DeviceStream;
 use crate::team::Call;
 use crate::{Context, Result};
@@ -13,10 +15,13 @@ pub fn may_have_device_memory() -> bool {
     driver_may_be_loaded()
 }
 
-/// The number of the GPU that has `address`, unless that is in host memory.
-#[inline]
+/// The number of the GPU that has `address`, unless the CPU reaches that.
+#[inline(always)]
 pub fn gpu_of(address: usize) -> Result<Option<usize>> {
-    Ok(find_allocation(address)?.map(|(device, _)| device.ordinal()))
+    if !may_have_device_memory() {
+        return Ok(None);
+    }
+    Ok(find_allocation(address, Managed::Host)?.map(|(device, _)| device.ordinal()))
 }
 
 /// Collective. As [`Gpu::allocate`], for bytes.
@@ -35,6 +40,32 @@ pub fn untyped_stream(stream: &Stream) -> &DeviceStream {
     &stream.stream
 }
 
+/// As [`copy`], where the destination may be in device memory. Its gaps are not written.
+///
+/// # Safety
+/// As for [`copy`].
+pub unsafe fn copy_to_any(
+    context: &Context,
+    plan: &Plan,
+    src: *const u8,
+    dst: *mut u8,
+) -> Result<()> {
+    if plan.bytes() == 0 || gpu_of(dst.addr())?.is_none() {
+        // SAFETY: both sides are valid, and in host memory.
+        unsafe { copy(plan, src, dst) };
+        return Ok(());
+    }
+    let (Reach { below, above }, mut packed) = (plan.dst_reach(), vec![0; plan.bytes()]);
+    let address = dst.addr() as u64;
+    // SAFETY: `packed` has the plan's bytes, and `from_raw` checks that the GPU has all rows.
+    unsafe {
+        let rows = DeviceSlice::<u8>::from_raw(address.wrapping_sub(below as u64), below + above)?;
+        copy(&plan.packing(), src, packed.as_mut_ptr());
+        let side = (rows.device, address, Shape::Strided(plan));
+        (context.runtime()).copy_with_device(side, packed.as_slice().into(), false)
+    }
+}
+
 /// Runs `use_bytes` on `bytes` at `start`, or on a copy in host memory if they are in device memory.
 /// If it `writes`, the copy is then stored back.
 ///
@@ -47,11 +78,11 @@ pub unsafe fn in_host_memory(
     writes: bool,
     use_bytes: impl FnOnce(*mut u8) -> Result<()>,
 ) -> Result<()> {
-    if !may_have_device_memory() || bytes == 0 || gpu_of(start.addr())?.is_none() {
+    if bytes == 0 || gpu_of(start.addr())?.is_none() {
         return use_bytes(start);
     }
     // SAFETY: the memory outlives this call, and no stream gets to use it.
-    let slice = unsafe { crate::cuda::DeviceSlice::<u8>::from_raw(start.addr() as u64, bytes) }?;
+    let slice = unsafe { DeviceSlice::<u8>::from_raw(start.addr() as u64, bytes) }?;
     let mut copy = vec![0; bytes];
     slice.copy_with_host(context, copy.as_mut_slice().into(), true)?;
     use_bytes(copy.as_mut_ptr())?;

@@ -28,6 +28,9 @@ pub fn suites() -> Vec<Suite> {
             .with("FARSPAN_TIMEOUT", "8")
             .only_on(&["shm"])
             .judged_by(|job| ends_with(job, &["timed out after 8s", "GPU"])),
+        Suite::cases("slow_stream", &[2], cases![a_slow_stream_is_no_time_out])
+            .with("FARSPAN_TIMEOUT", "8")
+            .only_on(&["tcp"]),
         Suite::cases(
             "early_error",
             &[2],
@@ -175,6 +178,20 @@ fn a_stuck_stream_times_out(world: &Team) -> Result<()> {
     let gpu = Gpu::new(world)?;
     gpu.stream()?
         .wait_until(&gpu.allocate(1)?, 0, Compare::Eq, 1)
+}
+
+/// Only the library's own thread waits meanwhile, for the stream to reach a put to another node.
+fn a_slow_stream_is_no_time_out(world: &Team) -> Result<()> {
+    let gpu = Gpu::new(world)?;
+    let (window, stream) = (gpu.allocate::<u64>(2)?, gpu.stream()?);
+    let (rank, first) = (world.rank(), window.local().slice(..1)?);
+    stream.wait_until(&window, 0, Compare::Eq, 5)?;
+    stream.put(window.at(1 - rank, 1)?, first)?;
+    std::thread::sleep(std::time::Duration::from_secs(9));
+    world.put_value(window.at(rank, 0)?, 5)?;
+    stream.synchronize()?;
+    assert_eq!(world.get_value(window.at(1 - rank, 1)?)?, 5);
+    Ok(())
 }
 
 /// Dropping the window, the buffer and the stream must not wait for the signal.

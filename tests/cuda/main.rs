@@ -77,6 +77,8 @@ fn main() -> std::process::ExitCode {
                 transfers::accumulates_give_the_bits_of_the_host,
                 transfers::contended_accumulates_total_exactly,
                 transfers::atomics_and_signals_work_on_device_words,
+                transfers::an_awaited_handle_is_woken,
+                transfers::a_signal_follows_an_empty_put_to_an_empty_part,
                 transfers::threads_share_the_pinned_buffers,
                 transfers::bad_arguments_write_nothing,
             ],

@@ -55,15 +55,7 @@ impl<T: Element> Check<'_, T> {
         let (peer, scale) = ((world.rank() + 1) % world.size(), (self.make)(rng.u64(..)));
         let (far_on_device, near_on_device) =
             [(true, true), (true, true), (true, false), (false, true)][rng.usize(..4)];
-        let mut verb = [Verb::Put, Verb::Get, Verb::Accumulate][rng.usize(..3)];
-        // A GPU adds to one element in any order, and floats round differently then.
-        let mut seen = vec![false; LEN];
-        let repeats = pairs
-            .iter()
-            .any(|&(far, _)| std::mem::replace(&mut seen[far], true));
-        if verb == Verb::Accumulate && repeats && far_on_device && !T::TYPE.is_integer() {
-            verb = Verb::Put;
-        }
+        let verb = [Verb::Put, Verb::Get, Verb::Accumulate][rng.usize(..3)];
         let salt = rng.u64(..) | 1;
         let mut local: Vec<T> = (0..LEN as u64)
             .map(|at| (self.make)(at.wrapping_mul(salt) >> 7))

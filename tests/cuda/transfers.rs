@@ -6,6 +6,7 @@ use farspan::{
 };
 use fastrand::Rng;
 
+use crate::support::block_on;
 use crate::support::layouts::elements;
 use crate::{assert_refused, assert_same, contents, filled, for_each_type, random_bits};
 
@@ -239,6 +240,33 @@ pub fn atomics_and_signals_work_on_device_words(world: &Team) -> Result<()> {
         assert_eq!(world.get_value(on_host.at(rank, 49_999)?)?, 7);
     }
     Ok(())
+}
+
+/// The last step of each is a kernel, after the last byte has come.
+pub fn an_awaited_handle_is_woken(world: &Team) -> Result<()> {
+    let (gpu, peer) = (Gpu::new(world)?, (world.rank() + 1) % world.size());
+    let window = gpu.allocate::<u64>(1000)?;
+    let mut buffer = gpu.buffer::<u64>(1000)?;
+    for turn in 1..=5 {
+        block_on(world.start_put(window.at(peer, ..)?, vec![turn; 1000])?)?;
+        buffer = block_on(world.start(buffer, |scope, buffer| {
+            scope.get(window.at(peer, ..)?, buffer.as_slice()).map(drop)
+        })?)?;
+        assert_eq!(contents(&gpu, buffer.as_slice())?, [turn; 1000]);
+    }
+    Ok(())
+}
+
+pub fn a_signal_follows_an_empty_put_to_an_empty_part(world: &Team) -> Result<()> {
+    let (gpu, peer) = (Gpu::new(world)?, (world.rank() + 1) % world.size());
+    let (window, flag) = (gpu.allocate::<u8>(0)?, world.allocate::<u64>(1)?);
+    world.put_signal(
+        window.at(peer, ..)?,
+        &[0_u8; 0],
+        flag.at(peer, 0)?,
+        Signal::Set(4),
+    )?;
+    world.wait_until(&flag, 0, Compare::Eq, 4).map(drop)
 }
 
 /// More transfers are under way, in both directions, than there are buffers.

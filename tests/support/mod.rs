@@ -308,3 +308,24 @@ pub fn status_kib(name: &str) -> usize {
         .parse()
         .expect("a number")
 }
+
+/// Awaits `future`. It polls again only when woken, so a lost wake-up hangs.
+pub fn block_on<F: Future>(future: F) -> F::Output {
+    use std::sync::{Arc, mpsc};
+    use std::task::{Context, Poll, Wake};
+
+    struct Alarm(mpsc::Sender<()>);
+    impl Wake for Alarm {
+        fn wake(self: Arc<Self>) {
+            let _ = self.0.send(());
+        }
+    }
+    let (mut future, (sender, woken)) = (std::pin::pin!(future), mpsc::channel());
+    let waker = Arc::new(Alarm(sender)).into();
+    loop {
+        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(output) => return output,
+            Poll::Pending => woken.recv().unwrap(),
+        }
+    }
+}

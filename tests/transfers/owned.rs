@@ -1,9 +1,7 @@
 //! Handles that own their buffers.
 
-use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
-use std::task::{Context, Poll, Wake};
 
 use farspan::{Error, Handle, Result, Team};
 
@@ -99,30 +97,14 @@ pub fn a_buffer_is_dropped_only_after_its_transfers(world: &Team) -> Result<()> 
     Ok(())
 }
 
-struct Alarm(Sender<()>);
-
-impl Wake for Alarm {
-    fn wake(self: Arc<Self>) {
-        let _ = self.0.send(());
-    }
-}
-
-/// It polls again only when woken, so a lost wake-up hangs.
 pub fn a_handle_is_a_future(world: &Team) -> Result<()> {
     let window = numbered(world)?;
     for _ in 0..10 {
-        let mut all = world.start(vec![0; LEN * world.size()], |scope, all| {
+        let all = world.start(vec![0; LEN * world.size()], |scope, all| {
             let mut parts = all.chunks_mut(LEN).enumerate();
             parts.try_for_each(|(rank, part)| scope.get(window.at(rank, ..)?, part).map(drop))
         })?;
-        let (sender, woken) = channel();
-        let waker = Arc::new(Alarm(sender)).into();
-        let all = loop {
-            match Pin::new(&mut all).poll(&mut Context::from_waker(&waker)) {
-                Poll::Ready(all) => break all?,
-                Poll::Pending => woken.recv().unwrap(),
-            }
-        };
+        let all = crate::support::block_on(all)?;
         assert!(all.into_iter().eq(0..LEN * world.size()));
     }
     Ok(())

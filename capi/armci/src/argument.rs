@@ -42,6 +42,17 @@ pub fn not_null<T>(name: &'static str, pointer: *mut T) -> Result<*mut T> {
     }
 }
 
+/// As [`not_null`], for what only the CPU touches.
+#[inline(always)]
+pub fn on_host<T>(name: &'static str, pointer: *mut T) -> Result<*mut T> {
+    match farspan::raw::gpu_of(not_null(name, pointer)?.addr())? {
+        Some(gpu) => Err(invalid!(
+            "{name} is on GPU {gpu}, but this routine takes host memory"
+        )),
+        None => Ok(pointer),
+    }
+}
+
 #[inline(always)]
 fn aligned<T>(name: &'static str, pointer: *mut T, len: usize) -> Result<*mut T> {
     if len == 0 {

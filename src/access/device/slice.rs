@@ -7,7 +7,8 @@ use bytemuck::Pod;
 use crate::access::selection::Checked;
 use crate::access::{Context, Selection, assert_storable};
 use crate::memory::Span;
-use crate::memory::device::{Device, DeviceMemory, find_allocation};
+use crate::memory::device::{Device, DeviceMemory, Managed, find_allocation};
+use crate::route::Shape;
 use crate::{Error, Result};
 
 /// Consecutive elements in this rank's device memory. It is a [`Source`](crate::Source) and a
@@ -67,7 +68,7 @@ impl<'a, T: Pod> DeviceSlice<'a, T> {
     pub unsafe fn from_raw(device_ptr: u64, len: usize) -> Result<Self> {
         const { assert_storable::<T>() };
         let (first, bytes) = (device_ptr as usize, len.saturating_mul(size_of::<T>()));
-        let fault = match find_allocation(first)? {
+        let fault = match find_allocation(first, Managed::Device)? {
             None => "it is not device memory".to_owned(),
             Some(_) if !first.is_multiple_of(align_of::<T>()) => "it is misaligned".to_owned(),
             Some((_, whole)) if whole.end - first < bytes => {
@@ -99,10 +100,9 @@ impl<'a, T: Pod> DeviceSlice<'a, T> {
         if local != remote {
             return Err(Error::LengthMismatch { local, remote });
         }
+        let side = (self.device, self.address, Shape::Contiguous(host.len()));
         // SAFETY: the slice is valid on its GPU, and as long as `host`.
-        unsafe {
-            (context.runtime()).copy_with_device((self.device, self.address), host, downloads)
-        }
+        unsafe { context.runtime().copy_with_device(side, host, downloads) }
     }
 
     /// Some of the elements: an index or a range.

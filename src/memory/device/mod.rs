@@ -17,4 +17,4 @@ pub(crate) use gpu::{Device, Event, Queue, WaitCondition};
 pub(crate) use kernels::Fold;
 pub(crate) use parts::DeviceParts;
 pub(crate) use pinned::{BUFFER_BYTES, Handoff, Pinned};
-pub(crate) use pointers::{driver_may_be_loaded, find_allocation};
+pub(crate) use pointers::{Managed, driver_may_be_loaded, find_allocation};

@@ -84,8 +84,19 @@ fn driver_is_loaded() -> bool {
     }
 }
 
-/// The GPU and the extent of the allocation at `address`, if that is device or managed memory.
-pub(crate) fn find_allocation(address: usize) -> Result<Option<(&'static Device, Range<usize>)>> {
+/// What managed memory, which the CPU and the GPU both reach, counts as.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Managed {
+    /// For a C program's pointers. NWChem can take all its buffers from it, and uses them on the CPU.
+    Host,
+    Device,
+}
+
+/// The GPU and the extent of the allocation at `address`, if that is in device memory.
+pub(crate) fn find_allocation(
+    address: usize,
+    managed: Managed,
+) -> Result<Option<(&'static Device, Range<usize>)>> {
     if !driver_may_be_loaded() || !driver_is_loaded() {
         return Ok(None);
     }
@@ -119,6 +130,7 @@ pub(crate) fn find_allocation(address: usize) -> Result<Option<(&'static Device,
         )
     };
     match status {
+        CUresult::CUDA_SUCCESS if is_managed != 0 && managed == Managed::Host => return Ok(None),
         CUresult::CUDA_SUCCESS if kind == MEMORY_TYPE_DEVICE => {}
         CUresult::CUDA_SUCCESS
         | CUresult::CUDA_ERROR_NOT_INITIALIZED

@@ -7,7 +7,7 @@ use crate::Result;
 use crate::memory::device::Device;
 use crate::memory::{Span, Updater, deliver};
 use crate::progress::{Poll, Wakeup};
-use crate::route::region::{Payload, Region, Rows, Side};
+use crate::route::region::{Payload, Region, Side};
 use crate::route::{Action, Rmw, Runtime, Shape, Transfer, shm};
 
 /// Carries out a transfer whose target is on this node.
@@ -180,20 +180,20 @@ impl Runtime {
         )
     }
 
-    /// Copies `host` to `address`, or from there if it is writable and `downloads`.
+    /// Copies `host` to the destination of `shape` at `address`, or from its source there if `host`
+    /// is writable and `downloads`. The shape is no vector, and as long as `host`.
     ///
     /// # Safety
-    /// `address` is valid on `device` for as many bytes.
+    /// That side is valid on `device`.
     pub(crate) unsafe fn copy_with_device(
         &self,
-        (device, address): (&'static Device, u64),
+        (device, address, shape): (&'static Device, u64, Shape),
         host: Span,
         downloads: bool,
     ) -> Result<()> {
-        let side = Side {
-            rows: Rows::Contiguous(host.len()),
-            is_source: downloads,
-        };
+        assert_eq!(shape.bytes(), host.len());
+        let (side, skipped) = Side::of(shape, downloads, 0..1);
+        let address = address.wrapping_add(skipped as u64);
         // SAFETY: both are valid during this call, and are dropped before it returns.
         let (stage, region) = unsafe {
             (

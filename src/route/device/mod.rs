@@ -19,7 +19,7 @@ pub(super) use stage::{DeviceAtomic, Stage};
 pub use stream::DeviceStream;
 
 use super::{Action, Place, Runtime, Shape, Transfer};
-use crate::memory::device::{Device, DeviceMemory, Queue, find_allocation};
+use crate::memory::device::{Device, DeviceMemory, Managed, Queue, find_allocation};
 use crate::progress::{Poll, Wakeup};
 use crate::{Error, Result};
 
@@ -90,7 +90,7 @@ impl Transfer<'_, '_> {
         let mut known: Option<(&Device, Range<usize>)> = None;
         let mut find = |first: usize, below: usize, above: usize, strides: usize| {
             if known.as_ref().is_none_or(|known| !known.1.contains(&first)) {
-                known = find_allocation(first)?;
+                known = find_allocation(first, Managed::Host)?;
             }
             let Some((device, Range { start, end })) = known else {
                 return Ok(None);

@@ -3,11 +3,13 @@
 //!
 //! A one-sided operation waits for no program, so one thread can serve all streams in turn.
 
+use std::fmt::Display;
 use std::sync::{Arc, Mutex};
 
 use crate::Result;
 use crate::memory::device::{Handoff, Queue};
 use crate::memory::lock;
+use crate::progress::{Poll, Wakeup};
 use crate::route::group::Member;
 use crate::route::order::Coverage;
 use crate::route::request::Request;
@@ -59,14 +61,13 @@ impl Router {
         });
         if list.len() == 1 {
             // Without the thread, the streams could only hang.
-            let fail = |runtime: &Runtime, cause: &dyn std::fmt::Display| -> ! {
+            let fail = |runtime: &Runtime, cause: &dyn Display| -> ! {
                 (runtime.boot).abort(&format!("an operation on a stream has failed: {cause}"))
             };
             let shared = runtime.clone();
             let run = move || {
-                let serve = std::panic::AssertUnwindSafe(|| shared.serve_streams());
-                let outcome = std::panic::catch_unwind(serve)
-                    .unwrap_or_else(|_| fail(&shared, &"it panicked"));
+                let serve = || shared.serve_streams();
+                let outcome = (shared.boot).without_unwinding("an operation on a stream", serve);
                 outcome.unwrap_or_else(|error| fail(&shared, &error));
             };
             let thread = std::thread::Builder::new().name("farspan-streams".to_owned());
@@ -92,13 +93,16 @@ impl Runtime {
         let list = || lock(&self.proxy.0);
         loop {
             let (device, mut next) = (list()[0].handoff.device, None);
-            self.wait_for_device(device, || {
-                next = list()
-                    .iter()
-                    .position(|operation| operation.handoff.is_reached());
-                // After a failed kernel, no stream will ever get there.
-                Ok(next.is_some() || device.queue()?.is_idle().map(|_| false)?)
-            })?;
+            let mut poll = |_| {
+                next = (list().iter()).position(|operation| operation.handoff.is_reached());
+                match next {
+                    Some(_) => Ok(Poll::Ready),
+                    // After a failed kernel, no stream will ever get there.
+                    None => device.queue()?.is_idle().map(|_| Poll::Idle),
+                }
+            };
+            let what = || format!("a stream on GPU {}", device.ordinal());
+            self.waiter.wait(Wakeup::Untimed, &what, &mut poll)?;
             let next = next.expect("the wait is over");
             let (router, target, lane, mut requests) = {
                 let operation = &mut list()[next];

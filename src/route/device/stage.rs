@@ -112,6 +112,11 @@ impl Stage {
         }
     }
 
+    /// Returns a source's last buffer once all of it has been read, since its request may last long.
+    pub(in crate::route) fn release_buffers(&self) {
+        lock(&self.pipeline).buffers.clear();
+    }
+
     /// Has `fill` write up to `bytes` for the destination from `position` on, and returns how many.
     /// That is 0 while no buffer is free. `bytes` is a multiple of `GRANULE`, or all that is left.
     pub(in crate::route) fn write(

@@ -89,7 +89,8 @@ pub(super) struct Framing {
     /// What is left of this step. A short send or receive ends it, since the next would move nothing.
     may_send: usize,
     may_receive: usize,
-    moved: bool,
+    /// Whether a request has advanced in this step, so that whoever awaits it must be woken.
+    pub(super) moved: bool,
     /// A payload waits for a GPU, which gives no event, so the connection has to be polled.
     pub(super) awaits_device: bool,
     /// Messages handed to the endpoint since this was last reset.

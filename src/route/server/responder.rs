@@ -128,7 +128,7 @@ impl Responder {
                 return Ok(false);
             };
             let reply = reply.take().map(|reply| reply.with_previous(previous));
-            self.on_device = None;
+            (self.on_device, framing.moved) = (None, true);
             self.queue(reply);
         }
         Ok(true)
@@ -260,6 +260,10 @@ impl Responder {
         let segment = find(arena, key)?.0;
         #[cfg(feature = "cuda")]
         if segment.is_on_device() {
+            // An empty part has no memory to map, and a signal may still follow.
+            if side.bytes() == 0 {
+                return Ok(Payload::NONE);
+            }
             let stage = Stage::requested(arena, &segment, (offset, side), action);
             let stage = stage.map_err(io::Error::other)?;
             return Ok(Payload::Staged(stage.ok_or(Refusal::OutOfBounds)?));

@@ -26,6 +26,7 @@ impl Framing {
                 Some(bytes) => *position += bytes,
             }
         }
+        stage.release_buffers();
         Ok(true)
     }
 
@@ -58,6 +59,7 @@ impl Framing {
         let is_complete = stage.flush().and_then(|()| stage.is_complete());
         let is_complete = is_complete.map_err(io::Error::other)?;
         self.awaits_device |= !is_complete;
+        self.moved |= is_complete;
         Ok(is_complete)
     }
 }

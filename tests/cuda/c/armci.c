@@ -1,4 +1,4 @@
-/* usage: armci RANKS. Device pointers as the local side of ARMCI's transfers. */
+/* usage: armci RANKS [misuse]. Device pointers as the local side of ARMCI's transfers. */
 #include <armci.h>
 #include <mpi.h>
 
@@ -54,6 +54,16 @@ int main(int count, char **arguments) {
     ARMCI_GetV(&list, 1, next);
     download(got, other, 2 * sizeof(double));
     CHECK(got[0] == 3 && got[1] == values[20] && got[8] == values[22] && got[9] == values[22]);
+
+    /* Managed memory is host memory to every routine. */
+    long *managed;
+    call("cuMemAllocManaged", (uintptr_t)&managed, 4096, 1);
+    managed[0] = 41;
+    ARMCI_Put(managed, remote, sizeof(long), next);
+    ARMCI_Rmw(ARMCI_FETCH_AND_ADD_LONG, managed + 1, remote, 1, next);
+    ARMCI_Copy(managed + 1, managed + 2, sizeof(long));
+    CHECK(managed[2] == 41);
+    if (count > 2) ARMCI_Rmw(ARMCI_FETCH_AND_ADD_LONG, local, remote, 1, next);
 
     ARMCI_Barrier();
     ARMCI_Free(parts[me]);

@@ -46,7 +46,11 @@ static void device_heap(void) {
     shmem_long_put_nbi(dest, source, LEN, next);
     shmem_barrier_all();
     CHECK(shmem_long_atomic_fetch_add(dest + 7, 1, next) == value(me, 7) && shmem_long_g(dest + 7, next) == value(me, 8));
+    shmem_long_atomic_fetch_nbi(source + LEN - 1, dest + 7, next);
     shmem_barrier_all();
+    download(got, source + LEN - 1, sizeof(long));
+    CHECK(got[0] == value(me, 8));
+    fill(source);
 
     shmem_long_sum_reduce(SHMEM_TEAM_WORLD, dest, source, LEN);
     download(got, dest, sizeof got);

@@ -25,7 +25,7 @@ struct Handle {
     uint64_t serial;
 };
 
-enum Kind { OWN, IMPORTED, PINNED };
+enum Kind { OWN, IMPORTED, PINNED, MANAGED };
 
 struct Allocation {
     Kind kind;
@@ -139,6 +139,14 @@ CUresult cuMemHostAlloc(void **address, size_t bytes, unsigned flags) {
     return CUDA_SUCCESS;
 }
 
+// For the tests alone.
+CUresult cuMemAllocManaged(CUdeviceptr *address, size_t bytes, unsigned) {
+    CUresult status = cuMemHostAlloc(reinterpret_cast<void **>(address), bytes, CU_MEMHOSTALLOC_PORTABLE);
+    Lock lock(driver_mutex);
+    if (status == CUDA_SUCCESS) allocations[*address].kind = MANAGED;
+    return status;
+}
+
 CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t bytes, CUstream stream) {
     ENTER;
     return submit(__func__, context, stream, [=] { return memset(translate(context, address, bytes, 1), value, bytes), true; });
@@ -218,7 +226,7 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes,
         case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: give(it.start); break;
         case CU_POINTER_ATTRIBUTE_RANGE_SIZE: give(it.handle.bytes); break;
         case CU_POINTER_ATTRIBUTE_CONTEXT: give(it.context); break;
-        case CU_POINTER_ATTRIBUTE_IS_MANAGED: give(false); break;
+        case CU_POINTER_ATTRIBUTE_IS_MANAGED: give(it.kind == MANAGED); break;
         default: refuse(__func__, "the stand-in lacks this attribute");
         }
     }

@@ -185,7 +185,7 @@ exports! { unsafe "P":
     fn ARMCI_Rmw(op: c_int, local: Address, remote: Address, value: c_int, target: c_int) -> c_int = {
         let library = Library::get()?;
         let word = library.memory.place(remote, target)?;
-        argument::not_null("local", local)?;
+        argument::on_host("local", local)?;
         // A call in each arm makes the operation a constant.
         macro_rules! apply {
             ($atomic:expr) => {{
@@ -205,7 +205,7 @@ exports! { unsafe "P":
     fn ARMCI_Copy(src: Address, dst: Address, bytes: c_int) = {
         let bytes = argument::size("bytes", bytes)?;
         if bytes != 0 {
-            argument::not_null("src", src)?.copy_to(argument::not_null("dst", dst)?, bytes);
+            argument::on_host("src", src)?.copy_to(argument::on_host("dst", dst)?, bytes);
         }
         Ok(())
     };
@@ -307,9 +307,9 @@ strided! {
 unsafe fn copy(src: Address, dst: Address, rows: Rows, side: fn(&Plan) -> Plan) -> Result<()> {
     rows.with_plan(|plan| {
         if plan.bytes() != 0 {
-            let src = argument::not_null("the source", src)?;
-            let dst = argument::not_null("the destination", dst)?;
-            // SAFETY: neither side is null.
+            let src = argument::on_host("the source", src)?;
+            let dst = argument::on_host("the destination", dst)?;
+            // SAFETY: neither side is null or on a GPU.
             unsafe { raw::copy(&side(plan), src, dst) };
         }
         Ok(())

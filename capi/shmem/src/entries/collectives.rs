@@ -169,12 +169,13 @@ entries! { unsafe:
             dst_stride: call.size_of(dest_stride as usize)? as isize,
         };
         let plan = Plan::new(call.bytes(), [level])?;
-        on_host((source, plan.src_reach().above), (dest, plan.dst_reach().above), |source, dest| {
+        Library::get()?.memory.check(dest.addr(), plan.dst_reach().above)?;
+        // Other PEs may be writing between the rows of the destination, so it is not copied whole.
+        raw::in_host_memory(team, (source.cast_mut(), plan.src_reach().above), false, |source| {
             let (mut outgoing, mut incoming) = (vec![0_u8; plan.bytes()], vec![0_u8; plan.bytes()]);
             raw::copy(&plan.packing(), source, outgoing.as_mut_ptr());
             team.all_to_all(&outgoing, &mut incoming)?;
-            raw::copy(&plan.unpacking(), incoming.as_ptr(), dest);
-            Ok(())
+            raw::copy_to_any(team, &plan.unpacking(), incoming.as_ptr(), dest)
         })
     });
 

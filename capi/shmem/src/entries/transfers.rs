@@ -5,8 +5,8 @@ use std::ptr::null_mut;
 use std::sync::atomic::{Ordering, fence};
 
 use farspan::raw::{
-    self, Action, AtomicOp, DeviceStream, ElementType, Level, Mode, Place, Plan, Reach, Request,
-    Rmw, Shape, SignalOp, Ticket, Transfer, Update,
+    self, Action, AtomicOp, DeviceStream, ElementType, Level, Mode, Place, Plan, Request, Rmw,
+    Shape, SignalOp, Ticket, Transfer, Update,
 };
 use farspan::{Complex32, Complex64, Error, Result, Signal, bf16, f16};
 
@@ -180,19 +180,11 @@ unsafe fn get_constant(
     }
     // SAFETY: the source lies in a mapped segment of the executable, and `local` fits the plan.
     unsafe {
-        let Reach { below, above } = plan.dst_reach();
-        raw::in_host_memory(
+        raw::copy_to_any(
             library.world(),
-            (local.wrapping_sub(below), below + above),
-            true,
-            |lowest| {
-                raw::copy(
-                    plan,
-                    std::ptr::with_exposed_provenance(from),
-                    lowest.add(below),
-                );
-                Ok(())
-            },
+            plan,
+            std::ptr::with_exposed_provenance(from),
+            local,
         )
     }
 }
@@ -339,12 +331,22 @@ unsafe fn atomic(
         operand,
         expected,
     };
-    // SAFETY: `previous` is null, or as wide as the word and valid for as long as the atomic lasts.
-    let rmw = unsafe { Rmw::from_raw(place, op, previous) };
-    let rmw = rmw.map_err(|error| refused(call.bytes(), word, pe, error))?;
+    let rmw = |previous| {
+        // SAFETY: `previous` is null, or as wide as the word and valid for as long as the atomic lasts.
+        let rmw = unsafe { Rmw::from_raw(place, op, previous) };
+        rmw.map_err(|error| refused(call.bytes(), word, pe, error))
+    };
+    // Only the forms that do not block take the program's own place for the previous value.
+    if mode != Mode::Blocking && !previous.is_null() && raw::gpu_of(previous.addr())?.is_some() {
+        let fetch = |copy| raw::atomic(&entry.context, rmw(copy)?, Mode::Blocking).map(drop);
+        // SAFETY: the place is valid during this call.
+        return unsafe {
+            raw::in_host_memory(&entry.context, (previous, call.bytes()), true, fetch)
+        };
+    }
     let is_batched = previous.is_null() && entry.is_batching();
     let mode = if is_batched { Mode::Aggregate } else { mode };
-    raw::atomic(&entry.context, rmw, mode).map(drop)
+    raw::atomic(&entry.context, rmw(previous)?, mode).map(drop)
 }
 
 entries! { unsafe:

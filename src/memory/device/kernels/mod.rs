@@ -179,7 +179,9 @@ impl Queue {
         [src, dst]: [u64; 2],
         update: Option<&Update>,
     ) -> Result<()> {
-        if update.is_none() && !plan.dst_is_disjoint() {
+        // Only sums of integers are the same in any order.
+        let commutes = update.is_some_and(|update| update.element().is_integer());
+        if !commutes && !plan.dst_is_disjoint() {
             let rows = plan.walk(range).flat_map(|block| {
                 (0..block.rows as isize).map(move |row| {
                     let from = src.wrapping_add((block.src_offset + row * block.src_stride) as u64);
@@ -188,7 +190,7 @@ impl Queue {
                 })
             });
             // SAFETY: these are the rows of the range.
-            return unsafe { self.move_pieces(rows, None) };
+            return unsafe { self.move_pieces(rows, update) };
         }
         let mut level = [[0; 3]; MAX_DIMS];
         let mut alignments = src | dst | (plan.row_bytes() | range.start | range.end) as u64;
@@ -231,8 +233,8 @@ impl Queue {
         unsafe { self.launch(step.number, threads, rows) }
     }
 
-    /// Copies or updates pieces, each a length that is not 0, a source and a destination. Where
-    /// copies overlap, the last wins.
+    /// Copies or updates pieces, each a length that is not 0, a source and a destination. Those that
+    /// overlap run in order.
     ///
     /// # Safety
     /// Both sides of every piece are valid.
