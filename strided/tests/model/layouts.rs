@@ -1,6 +1,7 @@
 use farspan_strided::{Layout, LayoutError, Plan};
 use fastrand::Rng;
 
+use crate::reference::{check_layout, check_transfer};
 use crate::{bytes_of, extreme, for_seeds, repeated};
 
 fn random_layout(rng: &mut Rng, shape: &[usize]) -> Layout {
@@ -69,21 +70,9 @@ fn extreme_layouts_give_an_error_or_the_true_extent() {
         let shape: Vec<_> = (0..rng.u8(..4)).map(|_| extreme(rng)).collect();
         let strides: Vec<_> = shape.iter().map(|_| extreme(rng) as isize).collect();
         let (offset, size) = (extreme(rng), extreme(rng));
-        let layouts = [
-            Layout::new(offset, &shape, strides),
-            Layout::packed(offset, &shape),
-        ];
-        for layout in layouts.iter().flatten() {
-            let bytes = layout.len() as u128 * size as u128;
-            let extent = layout.span().len() as u128 * size as u128;
-            let plans = [
-                Plan::between(layout, layout, size),
-                Plan::gathering(layout, size),
-            ];
-            for plan in plans.iter().flatten() {
-                let reach = plan.src_reach();
-                assert_eq!(plan.bytes() as u128, bytes);
-                assert_eq!((reach.below + reach.above) as u128, extent);
+        for strides in [Some(&strides[..]), None] {
+            if let Some(layout) = check_layout(offset, &shape, strides, extreme(rng)) {
+                check_transfer(&layout, &layout, size, rng.usize(..));
             }
         }
     });

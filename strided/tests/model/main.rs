@@ -2,6 +2,7 @@
 
 mod layouts;
 mod plans;
+mod reference;
 mod vectors;
 
 use fastrand::Rng;

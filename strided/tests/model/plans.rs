@@ -4,6 +4,7 @@ use std::ops::Range;
 use farspan_strided::{LayoutError, Level, MAX_DIMS, Plan, Reach, copy, pack, unpack};
 use fastrand::Rng;
 
+use crate::reference::check_plan;
 use crate::{bytes_of, extreme, for_seeds, noise, repeated};
 
 fn level(count: usize, src_stride: isize, dst_stride: isize) -> Level {
@@ -320,34 +321,7 @@ fn extreme_numbers_are_refused_exactly_when_they_overflow() {
         let levels: Vec<_> = (0..rng.u8(..4))
             .map(|_| level(extreme(rng), extreme(rng) as isize, extreme(rng) as isize))
             .collect();
-        let row = row_bytes as u128;
-        let bytes = levels
-            .iter()
-            .fold(row, |bytes, l| bytes.saturating_mul(l.count as u128));
-        let extent = |stride: fn(&Level) -> isize| {
-            let growth = |l: &Level| (l.count as u128 - 1) * stride(l).unsigned_abs() as u128;
-            levels.iter().map(growth).fold(row, u128::saturating_add)
-        };
-        let fits = bytes == 0
-            || bytes
-                .max(extent(|l| l.src_stride))
-                .max(extent(|l| l.dst_stride))
-                <= isize::MAX as u128;
-        let plan = Plan::new(row_bytes, levels.iter().copied());
-        assert_eq!(plan.is_ok(), fits, "{row_bytes} {levels:?}");
-        if let Ok(plan) = plan {
-            let end = bytes as usize;
-            assert_eq!(
-                [
-                    plan.bytes(),
-                    plan.packing().bytes(),
-                    plan.unpacking().bytes()
-                ],
-                [end; 3]
-            );
-            assert_eq!(plan.walk(end.saturating_sub(1)..end).count(), end.min(1));
-            assert!(plan.dst_is_disjoint() || end > 1);
-        }
+        check_plan(row_bytes, &levels, rng.usize(..));
     });
 }
 

@@ -1,6 +1,7 @@
 use farspan_strided::{LayoutError, Places, Vector, copy_vector};
 use fastrand::Rng;
 
+use crate::reference::check_vector;
 use crate::{extreme, for_seeds, noise};
 
 /// Random places, with their list kept in `indices`, and the offset of each piece.
@@ -72,6 +73,21 @@ fn vectors_match_the_model() {
         // SAFETY: both sides were checked above.
         unsafe { copy_vector(&vector, src.as_ptr(), dst.as_mut_ptr()) };
         assert_eq!(dst, expected);
+    });
+}
+
+#[test]
+fn extreme_vectors_are_refused_exactly_when_they_do_not_fit() {
+    for_seeds(20_000, |rng| {
+        let indices: Vec<_> = (0..rng.u8(..4)).map(|_| extreme(rng)).collect();
+        let listed = Places::Listed {
+            indices: &indices,
+            origin: extreme(rng),
+            unit: extreme(rng),
+        };
+        for (places, count) in [(listed, indices.len()), (Places::Packed, extreme(rng))] {
+            check_vector(extreme(rng), count, places, extreme(rng), rng.usize(1..=8));
+        }
     });
 }
 
