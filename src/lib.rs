@@ -61,3 +61,12 @@ pub use team::Team;
 #[cfg(feature = "test-transports")]
 #[doc(hidden)]
 pub use transport::conformance;
+
+/// The ways in for the targets in `fuzz/`. Only `--cfg fuzzing` builds them.
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzzing {
+    pub use crate::boot::harness::*;
+    pub use crate::observe::harness::*;
+    pub use crate::route::ProtocolHarness;
+}

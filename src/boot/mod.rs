@@ -20,6 +20,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
+#[cfg(fuzzing)]
+pub(crate) use control::harness;
 pub use control::offered_addresses;
 pub(crate) use control::{Control, Service};
 pub(crate) use descriptors::{is_readable, prepare_descriptors};

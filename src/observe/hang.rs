@@ -181,28 +181,30 @@ pub(super) fn claim(observers: &Observers) -> bool {
 }
 
 /// Every rank's answer, by rank. Those that there was no time to ask are missing.
-fn survey(observers: &Observers) -> BTreeMap<u32, io::Result<ReportedWaits>> {
+fn survey(observers: &Observers) -> BTreeMap<u32, io::Result<Vec<u8>>> {
     let (mut answers, started) = (BTreeMap::new(), Instant::now());
     let batches = (0..observers.ranks).step_by(ASKED_AT_ONCE as usize);
     for first in batches.take_while(|_| started.elapsed() < LONGEST_SURVEY) {
         let ranks = first..observers.ranks.min(first + ASKED_AT_ONCE);
         let queries = ranks.map(|rank| (rank, vec![Query::Waits as u8]));
-        for (rank, answer) in observers.ask_all(queries, ANSWER_TIME) {
-            answers.insert(
-                rank,
-                answer.map(|bytes| ReportedWaits::read(Reader(&bytes))),
-            );
-        }
+        answers.extend(observers.ask_all(queries, ANSWER_TIME));
     }
     answers
 }
 
-/// One line for each set of ranks that are in the same state.
 pub(super) fn report(observers: &Observers) -> String {
-    let answers = survey(observers);
+    describe(observers.ranks, survey(observers))
+}
+
+/// One line for each set of ranks that are in the same state, in a job of `size` ranks.
+pub(super) fn describe(size: u32, answers: BTreeMap<u32, io::Result<Vec<u8>>>) -> String {
+    let read = |bytes: Vec<u8>| Ok(ReportedWaits::read(Reader(&bytes)));
+    let answers: BTreeMap<_, _> = (answers.into_iter())
+        .map(|(rank, answer)| (rank, answer.and_then(read)))
+        .collect();
     let answer_of = |rank| answers.get(&rank)?.as_ref().ok();
     let mut holders = HashMap::new();
-    for rank in 0..observers.ranks {
+    for rank in 0..size {
         holders.extend(
             answer_of(rank)
                 .iter()
@@ -239,7 +241,7 @@ pub(super) fn report(observers: &Observers) -> String {
     };
 
     let mut lines: HashMap<String, Vec<u32>> = HashMap::new();
-    for rank in 0..observers.ranks {
+    for rank in 0..size {
         let states = match answers.get(&rank) {
             None => vec!["not asked, because so many others did not answer".to_owned()],
             Some(Err(cause)) if cause.kind() == io::ErrorKind::WouldBlock => {

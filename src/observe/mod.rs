@@ -3,6 +3,8 @@
 //! A job has an [`Observer`] only if one of them is on. The floors above tell it what happens.
 
 mod hang;
+#[cfg(fuzzing)]
+pub(crate) mod harness;
 mod message;
 mod peers;
 pub(crate) mod race;

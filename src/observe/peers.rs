@@ -35,7 +35,7 @@ pub(super) struct ObservedState {
 }
 
 impl ObservedState {
-    fn answer(&self, query: &[u8]) -> Vec<u8> {
+    pub(super) fn answer(&self, query: &[u8]) -> Vec<u8> {
         use Query::*;
         let (mut query, mut answer) = (Reader(query), Writer::default());
         match [Check, Claim, Waits, Timeline][usize::from(query.take::<u8>())] {

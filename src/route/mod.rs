@@ -25,6 +25,8 @@ pub use device::DeviceStream;
 pub(crate) use group::Group;
 pub(crate) use router::Router;
 pub(crate) use runtime::Runtime;
+#[cfg(fuzzing)]
+pub use server::harness::ProtocolHarness;
 pub use shape::Shape;
 pub use stats::{Route, Stats};
 pub use ticket::{Ticket, Tickets};

@@ -12,6 +12,8 @@ mod calls;
 mod dial;
 mod event_loop;
 mod handshake;
+#[cfg(fuzzing)]
+pub(crate) mod harness;
 mod socket;
 
 use std::io;

@@ -1,78 +1,17 @@
-//! Feeds a connection requests that are valid but for a few mutations.
-//!
-//! The only allocation lies between inaccessible pages, so a request that gets past the checks
-//! wrongly ends the test program. `FARSPAN_FUZZ_SCALE` multiplies the number of cases.
+//! Feeds a connection requests that are valid but for a few mutations, and replies that are mostly
+//! zeros. `FARSPAN_FUZZ_SCALE` multiplies the number of cases.
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::BorrowedFd;
-use std::sync::Arc;
 
 use farspan_accumulate::Update;
 use farspan_strided::{Level, Plan};
 use fastrand::Rng;
-use rustix::mm::{MprotectFlags, mprotect};
 
-use super::framing::Framing;
+use super::harness::{LEN, ProtocolHarness};
 use super::protocol::{RemoteSide, Task, WordOp};
-use super::responder::Responder;
-use crate::Options;
-use crate::memory::{Arena, AtomicKind, AtomicOp, Contents, Key, Span, lock};
-use crate::progress::{Engine, Source, Watched};
-use crate::route::Runtime;
+use crate::memory::{AtomicKind, AtomicOp, Key};
 use crate::route::region::{Rows, Side};
-use crate::transport::{Endpoint, Interest, MessageEndpoint, Readiness};
-
-/// The allocation's length: whole pages of any size.
-const LEN: usize = 128 << 10;
-/// A get may ask for the same bytes almost without end, so the origin hangs up after this many.
-const MOST_REPLIED: usize = 2 * LEN;
-
-/// An origin that sends `input` in random portions, and then closes the connection.
-struct Script {
-    input: Vec<u8>,
-    sent: usize,
-    replied: usize,
-    rng: Rng,
-}
-
-impl Script {
-    fn portion(&mut self, most: usize) -> usize {
-        most.min(self.rng.usize(..1 << 17) >> self.rng.u32(..14))
-    }
-}
-
-impl Endpoint for Script {
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        None
-    }
-
-    fn arm(&mut self, _: Interest) -> io::Result<Readiness> {
-        Ok(Readiness::Poll)
-    }
-}
-
-impl MessageEndpoint for Script {
-    fn send(&mut self, parts: [Span; 2]) -> io::Result<usize> {
-        let part = parts[usize::from(parts[0].len() == 0)];
-        let mut copy = vec![0; self.portion(part.len())];
-        self.replied += Span::from(&mut copy[..]).copy_from(part);
-        match self.replied {
-            ..MOST_REPLIED => Ok(std::hint::black_box(copy).len()),
-            _ => Err(io::ErrorKind::BrokenPipe.into()),
-        }
-    }
-
-    fn receive(&mut self, into: Span) -> io::Result<usize> {
-        if self.sent == self.input.len() {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-        let len = self.portion(self.input.len() - self.sent);
-        let len = into.copy_from(self.input[self.sent..][..len].into());
-        self.sent += len;
-        Ok(len)
-    }
-}
 
 /// A region that touches the start or the end of the allocation.
 fn region(rng: &mut Rng, key: Key, is_source: bool) -> RemoteSide {
@@ -176,10 +115,10 @@ fn mutate(rng: &mut Rng, bytes: &mut [u8]) {
 }
 
 /// Serves one connection to its end, and returns how it ended.
-fn case(engine: &Arc<Engine>, arena: &Arc<Arena>, key: Key, mut rng: Rng) -> io::Error {
+fn case(harness: &mut ProtocolHarness, mut rng: Rng) -> io::Error {
     let (mut input, mut is_valid) = (Vec::new(), true);
     for _ in 0..rng.u8(1..4) {
-        let (mut bytes, payload) = request(&mut rng, key);
+        let (mut bytes, payload) = request(&mut rng, harness.key());
         for _ in 0..rng.u8(..3) {
             mutate(&mut rng, &mut bytes);
             is_valid = false;
@@ -194,54 +133,30 @@ fn case(engine: &Arc<Engine>, arena: &Arc<Arena>, key: Key, mut rng: Rng) -> io:
         _ => {}
     }
 
-    let script = Box::new(Script {
-        input,
-        sent: 0,
-        replied: 0,
-        rng,
-    });
-    let mut framing =
-        Framing::new(Watched::new(script, Source::new(engine)), LEN).expect("buffers");
-    let mut responder = Responder::new(arena.clone(), None);
-    let mut step = || {
-        framing.end_step(LEN);
-        responder.take_request(&mut framing)?;
-        responder.send_replies(&mut framing)?;
-        framing.flush()
-    };
-    let end = (0..100_000).find_map(|_| step().err());
-    let end = end.expect("the connection ends");
+    let end = harness.check_requests(&input, rng.u32(..).to_ne_bytes());
     assert!(!is_valid || end.kind() != io::ErrorKind::Other, "{end}");
+
+    let mut replies = vec![0; rng.usize(..2000)];
+    replies
+        .iter_mut()
+        .step_by(97)
+        .for_each(|it| *it = rng.u8(..));
+    let [gets, cuts] = [(); 2].map(|()| rng.u32(..).to_ne_bytes());
+    harness.check_replies(&gets.map(|code| code / 2), &replies, cuts);
     end
 }
 
 #[test]
 fn mutated_requests_are_refused_or_stay_within_their_allocation() {
-    let options = Options::default().ranks(1);
-    let runtime = Runtime::start(crate::boot::join(&options).unwrap(), options).unwrap();
-    let mut heap = lock(&runtime.heap);
-    let [before, target] = [8 * LEN, LEN].map(|bytes| {
-        let allocation = heap.allocate(bytes, Contents::LazyZero, u32::MAX);
-        allocation.expect("room")
-    });
-    heap.free(before.key.slot);
-    let end = target.offset + LEN;
-    for range in [before.offset..target.offset, end..heap.arena_bytes()] {
-        let start = runtime.arena.base().wrapping_add(range.start);
-        // SAFETY: nothing lies in these parts of the arena.
-        unsafe { mprotect(start.cast(), range.len(), MprotectFlags::empty()) }.unwrap();
-    }
-    let engine = Engine::start(runtime.boot.clone(), || ()).unwrap();
-
+    let mut harness = ProtocolHarness::start();
     let scale = std::env::var("FARSPAN_FUZZ_SCALE").map_or(1, |text| text.parse().unwrap());
     let mut ends = BTreeMap::new();
     for seed in 0..5000 * scale {
-        let case = || case(&engine, &runtime.arena, target.key, Rng::with_seed(seed));
+        let case = || case(&mut harness, Rng::with_seed(seed));
         let end = std::panic::catch_unwind(std::panic::AssertUnwindSafe(case));
         let end = end.unwrap_or_else(|_| panic!("failed with seed {seed}"));
         *ends.entry(end.to_string()).or_insert(0) += 1;
     }
-    engine.stop();
     println!("{ends:#?}");
     for phrase in ["malformed", "freed", "out of bounds", "end of file"] {
         assert!(ends.keys().any(|end| end.contains(phrase)), "{phrase}");

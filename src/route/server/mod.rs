@@ -7,6 +7,8 @@ mod connection;
 mod framing;
 #[cfg(test)]
 mod fuzz;
+#[cfg(any(test, fuzzing))]
+pub(super) mod harness;
 pub(super) mod protocol;
 mod requester;
 mod responder;

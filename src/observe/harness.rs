@@ -1,0 +1,41 @@
+//! Hands any bytes to each reader of the observers' messages, for the `control` target in `fuzz/`.
+
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use super::hang;
+use super::peers::ObservedState;
+use super::trace::Timeline;
+use crate::memory::lock;
+
+/// A rank refuses `query` or answers it, and the answer is in proportion to what it has been told.
+pub fn check_query(query: &[u8]) {
+    let state = ObservedState {
+        target: Mutex::default(),
+        waits: Mutex::default(),
+        timeline: Some(Timeline::new(0, 0, Instant::now(), Duration::ZERO, 0)),
+    };
+    lock(&state.target).allocated(0, "the allocation".to_owned(), 1 << 40);
+    let answer = Some(state.answer(query)).unwrap_or_default();
+    // Each item of a batch may ask for the clocks of all the items before it.
+    assert!(answer.len() <= 1000 + query.len().pow(2));
+    lock(&state.target).freed(0);
+}
+
+/// The hang report names every rank, whatever each has answered.
+pub fn check_hang_report(answers: &[&[u8]]) {
+    let ranks = answers.len() as u32;
+    let answers = (0..).zip(answers.iter().map(|answer| Ok(answer.to_vec())));
+    let report = hang::describe(ranks, answers.collect());
+    for rank in 0..ranks {
+        let names_it = |line: &str| {
+            let names = line.split_once(':').unwrap_or_default().0;
+            names.split([' ', ',']).any(|run| {
+                let (first, last) = run.split_once('-').unwrap_or((run, run));
+                let run = first.parse().ok().zip(last.parse().ok());
+                run.is_some_and(|(first, last)| (first..=last).contains(&rank))
+            })
+        };
+        assert!(report.split("\n    rank").any(names_it), "{report}");
+    }
+}
