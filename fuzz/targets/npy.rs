@@ -131,7 +131,7 @@ fn check<T: Element>(path: &Path, contents: Option<&Contents>, name: &str) {
     assert_eq!(loaded.as_ref().ok(), expected.as_ref(), "{loaded:?}");
     if let Err(error) = loaded {
         let message = error.to_string();
-        assert!(message.len() < 2000, "{message}");
+        assert!(message.len() < 2500, "{message}");
         assert!(!message.contains(char::is_control), "{message:?}");
     }
 }

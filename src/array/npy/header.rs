@@ -53,7 +53,7 @@ fn name(description: &str) -> String {
         ("c", Ok(bits)) => format!("complex{bits}"),
         ("b", _) => "bool".to_owned(),
         ("O", _) => "Python objects".to_owned(),
-        _ => format!("the type {description:?}"),
+        _ => format!("the type {}", excerpt(description)),
     }
 }
 
@@ -63,7 +63,7 @@ fn not_npy(fault: &str) -> io::Error {
     ))
 }
 
-/// The Python dictionary that a file starts with, without spaces, and where the data start.
+/// The Python dictionary that a file starts with, and where the data start.
 fn read_dictionary(file: &File) -> io::Result<(String, u64)> {
     let mut start = Vec::new();
     file.take(MAX_HEADER_BYTES).read_to_end(&mut start)?;
@@ -86,33 +86,101 @@ fn read_dictionary(file: &File) -> io::Result<(String, u64)> {
             start.len()
         )));
     };
-    let text = String::from_utf8_lossy(text).replace('"', "'");
-    Ok((
-        text.split_whitespace().collect(),
-        (start.len() - data.len()) as u64,
-    ))
+    let text = String::from_utf8_lossy(text).into_owned();
+    Ok((text, (start.len() - data.len()) as u64))
+}
+
+/// What is left of a Python literal. Each method skips spaces, and takes one thing from its start.
+struct Literal<'a>(&'a str);
+
+impl<'a> Literal<'a> {
+    /// Takes nothing if none of `marks` comes next.
+    fn mark(&mut self, marks: &[char]) -> Option<char> {
+        let mut rest = self.0.trim_ascii_start().chars();
+        let mark = rest.next().filter(|next| marks.contains(next))?;
+        self.0 = rest.as_str();
+        Some(mark)
+    }
+
+    fn string(&mut self) -> Option<&'a str> {
+        let (quote, string) = (self.mark(&['\'', '"'])?, self.0);
+        let (string, rest) = string.split_once(quote)?;
+        self.0 = rest;
+        Some(string)
+    }
+
+    fn word(&mut self) -> &'a str {
+        let text = self.0.trim_ascii_start();
+        self.0 = text.trim_start_matches(|next: char| next.is_ascii_alphanumeric());
+        &text[..text.len() - self.0.len()]
+    }
+
+    /// Has `item` take each thing before `end`. Commas part them, and one may follow the last.
+    fn items(&mut self, end: char, mut item: impl FnMut(&mut Self) -> Option<()>) -> Option<()> {
+        while self.mark(&[end]).is_none() {
+            item(self)?;
+            if self.mark(&[',', end])? == end {
+                break;
+            }
+        }
+        Some(())
+    }
+
+    fn shape(&mut self) -> Option<Vec<usize>> {
+        let is_tuple = self.mark(&['(', '['])? == '(';
+        let mut shape = Vec::new();
+        self.items(if is_tuple { ')' } else { ']' }, |literal| {
+            // Python 2 wrote an L after a long integer, and took a leading zero to mean octal.
+            let word = literal.word();
+            let digits = word.strip_suffix('L').unwrap_or(word);
+            (digits == "0" || !digits.starts_with('0')).then_some(())?;
+            digits.parse().ok().map(|len| shape.push(len))
+        })?;
+        Some(shape)
+    }
 }
 
 /// The type's description, whether the order is Fortran's, and the shape, from a dictionary such as
-/// `{'descr':'<f8','fortran_order':False,'shape':(2,3),}`.
-fn parse(dictionary: &str) -> Option<(&str, bool, Vec<usize>)> {
-    let entries = dictionary
-        .strip_prefix('{')
-        .filter(|rest| rest.ends_with('}'))?;
-    let value = |key, ends: &[char]| Some(entries.split_once(key)?.1.split_once(ends)?.0);
-    let fortran = match value("'fortran_order':", &[',', '}'])? {
-        "True" => true,
-        "False" => false,
-        _ => return None,
+/// `{'descr': '<f8', 'fortran_order': False, 'shape': (2, 3), }`. Anything else in it may be damage
+/// that would change the meaning of the data, so it must have just these keys, each once.
+fn parse<'a>(dictionary: &'a str) -> io::Result<(&'a str, bool, Vec<usize>)> {
+    let (mut description, mut fortran, mut shape) = (None, None, None);
+    let mut has_records = false;
+    let entry = |literal: &mut Literal<'a>| {
+        let key = literal.string()?;
+        literal.mark(&[':'])?;
+        let is_new = match key {
+            "descr" if literal.mark(&['[']).is_some() => {
+                has_records = true;
+                return None;
+            }
+            "descr" => description.replace(literal.string()?).is_none(),
+            "fortran_order" => {
+                let word = Some(literal.word()).filter(|word| ["True", "False"].contains(word));
+                fortran.replace(word? == "True").is_none()
+            }
+            "shape" => shape.replace(literal.shape()?).is_none(),
+            _ => false,
+        };
+        is_new.then_some(())
     };
-    let lengths = value("'shape':", &[')', ']'])?.strip_prefix(['(', '['])?;
-    // Python 2 wrote an L after a long integer.
-    let length = |text: &str| text.strip_suffix('L').unwrap_or(text).parse().ok();
-    let shape = lengths
-        .split_terminator(',')
-        .map(length)
-        .collect::<Option<_>>()?;
-    Some((value("'descr':'", &['\''])?, fortran, shape))
+    let mut literal = Literal(dictionary);
+    let is_whole = literal.mark(&['{']).is_some()
+        && literal.items('}', entry).is_some()
+        && literal.0.trim_ascii().is_empty();
+    match (description, fortran, shape) {
+        (Some(description), Some(fortran), Some(shape)) if is_whole => {
+            Ok((description, fortran, shape))
+        }
+        _ if has_records => Err(bad("it holds records, not plain numbers".to_owned())),
+        _ => Err(not_npy(&format!("its header is {}", excerpt(dictionary)))),
+    }
+}
+
+/// The start of a file's `text`, without the control characters that a terminal would obey.
+fn excerpt(text: &str) -> String {
+    let start: String = text.trim_ascii().chars().take(200).collect();
+    format!("{start:?}")
 }
 
 /// It saturates.
@@ -166,11 +234,7 @@ impl FileHeader {
         crate::boot::prepare_descriptors();
         let file = File::options().read(true).write(writes).open(path)?;
         let (dictionary, data_start) = read_dictionary(&file)?;
-        if dictionary.contains("'descr':[") {
-            return Err(bad("it holds records, not plain numbers".to_owned()));
-        }
-        let (description, fortran, shape) = parse(&dictionary)
-            .ok_or_else(|| not_npy(&format!("its header is {dictionary:.200}")))?;
+        let (description, fortran, shape) = parse(&dictionary)?;
         let found = description
             .strip_prefix(['<', '>', '|', '='])
             .unwrap_or(description);
@@ -182,8 +246,9 @@ impl FileHeader {
         }
         if axes.is_some_and(|axes| axes != shape.len()) || !(1..=MAX_AXES).contains(&shape.len()) {
             let axes = axes.map_or(format!("1 to {MAX_AXES}"), |axes| axes.to_string());
+            let shape = format!("{shape:?}");
             return Err(bad(format!(
-                "its shape is {shape:?}, but the number of axes must be {axes}"
+                "its shape is {shape:.200}, but the number of axes must be {axes}"
             )));
         }
         let held = file.metadata()?.len().saturating_sub(data_start);
