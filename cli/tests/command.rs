@@ -151,6 +151,13 @@ fn the_page_has_the_right_figures() {
     ];
     expect((0, page), 0, &figures);
 
+    // Each table's shares are of its own total, even if the tables of a damaged trace disagree.
+    let (_, page) = report(
+        "uneven.json",
+        &ring(3).replace("\"1024\":[3", "\"1024\":[6"),
+    );
+    expect((0, page), 0, &["<td>100%<td>18<"]);
+
     let (_, page) = report("many.json", &ring(1000));
     assert!(page.len() < 1 << 20);
     expect(
@@ -172,6 +179,13 @@ fn a_bad_trace_is_refused_with_its_cause() {
         (
             &good.replace("\"size\":2", "\"size\":1"),
             "rank 1 in a job of 1",
+        ),
+        (&good.replace("\"rank\":1", "\"rank\":0"), "rank 0 twice"),
+        (&good.replace("0.25", "-0.25"), "rank 0 has -0.25"),
+        (&good.replace("3072", "1e308"), "rank 0 has 1e308"),
+        (
+            &good.replace(":2,\"time", ":1e-320,\"time"),
+            "rank 0 has 1e-320",
         ),
     ];
     for (trace, cause) in cases {

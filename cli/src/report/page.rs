@@ -129,9 +129,9 @@ pub fn render(name: &str, job: &Job) -> String {
         include_str!("page.css"),
         heat_map(job, &bands),
         waiting(job, &bands),
-        shares("size", sizes.collect(), total),
-        shares("route", named(routes), total),
-        shares("operation", named(sum(job, |rank| &rank.operations)), total),
+        shares("size", sizes.collect()),
+        shares("route", named(routes)),
+        shares("operation", named(sum(job, |rank| &rank.operations))),
         name = escape(name),
     )
 }
@@ -222,10 +222,12 @@ fn waiting(job: &Job, bands: &Bands) -> String {
 }
 
 /// A table of each row's share of the operations and of the bytes.
-fn shares(heading: &str, rows: Vec<(String, Amount)>, total: Amount) -> String {
+fn shares(heading: &str, rows: Vec<(String, Amount)>) -> String {
     if rows.is_empty() {
         return "<p>The job made no one-sided operations.</p>".to_owned();
     }
+    let mut total = Amount::default();
+    rows.iter().for_each(|row| total += row.1);
     let cells = |part, whole, figure: String| {
         let share = share(part, whole);
         format!(

@@ -1,6 +1,6 @@
 //! The totals at the end of a trace. They count dropped events too, so the events are skipped.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
@@ -31,6 +31,20 @@ pub struct Rank {
     pub sizes: BTreeMap<u64, Amount>,
     pub routes: BTreeMap<String, Amount>,
     pub operations: BTreeMap<String, Amount>,
+}
+
+impl Rank {
+    /// A figure that no job writes. Sums and quotients of the others stay finite and not negative.
+    fn impossible_figure(&self) -> Option<f64> {
+        let amounts = (self.targets.values().chain(self.sizes.values()))
+            .chain(self.routes.values())
+            .chain(self.operations.values());
+        let times = self.time.values().copied().chain([self.seconds]);
+        // Counts have 64 bits, and times are whole nanoseconds.
+        let is_possible = |it: f64| it.to_bits() == 0 || (1e-9..=u64::MAX as f64).contains(&it);
+        let figures = amounts.flat_map(|amount| [amount.0, amount.1]);
+        figures.chain(times).find(|&figure| !is_possible(figure))
+    }
 }
 
 #[derive(Deserialize)]
@@ -82,6 +96,15 @@ pub fn read(path: &Path) -> Result<Job, Box<dyn std::error::Error>> {
     }
     let job =
         Job::deserialize(totals).map_err(|cause| format!("its totals are damaged: {cause}"))?;
+    let mut seen = BTreeSet::new();
+    for totals @ Rank { rank, .. } in &job.ranks {
+        if !seen.insert(rank) {
+            return Err(format!("its totals have rank {rank} twice").into());
+        }
+        if let Some(figure) = totals.impossible_figure() {
+            return Err(format!("its totals are damaged: rank {rank} has {figure:?}").into());
+        }
+    }
     let named = job
         .ranks
         .iter()
