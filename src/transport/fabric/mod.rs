@@ -22,7 +22,7 @@ use std::sync::{Arc, Mutex};
 use std::task::Waker;
 use std::time::Duration;
 
-use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned, try_pod_read_unaligned};
+use bytemuck::{Pod, Zeroable, bytes_of, try_pod_read_unaligned};
 use direct::FabricDirect;
 use domain::Region;
 use message::FabricMessages;
@@ -157,9 +157,10 @@ impl Transport for Fabric {
     fn expose(&self, allocation: Key, open: bool) -> io::Result<Receiver<io::Result<()>>> {
         let (open, (outcome, pending)) = (open.into(), mpsc::channel());
         let done = move |answer: io::Result<Vec<u8>>| {
-            let _ = outcome.send(answer.and_then(|code| match pod_read_unaligned(&code) {
-                0 => Ok(()),
-                errno => Err(io::Error::from_raw_os_error(errno)),
+            let _ = outcome.send(answer.and_then(|code| match try_pod_read_unaligned(&code) {
+                Ok(0) => Ok(()),
+                Ok(errno) => Err(io::Error::from_raw_os_error(errno)),
+                Err(_) => Err(io::ErrorKind::InvalidData.into()),
             }));
         };
         let call = bytes_of(&Exposure { allocation, open }).to_vec();

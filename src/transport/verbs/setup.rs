@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::task::Waker;
 use std::time::Duration;
 
-use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
+use bytemuck::{Pod, Zeroable, bytes_of, try_pod_read_unaligned};
 
 use super::device::{Access, Domain, Pinned, Region, Remote};
 use super::message::VerbsMessages;
@@ -51,10 +51,14 @@ fn encode(outcome: io::Result<Vec<u8>>) -> Vec<u8> {
     }
 }
 
+fn read<T: Pod>(bytes: &[u8]) -> io::Result<T> {
+    try_pod_read_unaligned(bytes).map_err(|_| io::ErrorKind::InvalidData.into())
+}
+
 fn decode<T: Pod>(answer: Vec<u8>) -> io::Result<T> {
     match &answer[..] {
-        [value @ .., SUCCESS] => Ok(pod_read_unaligned(value)),
-        [code @ .., ERRNO] => Err(io::Error::from_raw_os_error(pod_read_unaligned(code))),
+        [value @ .., SUCCESS] => read(value),
+        [code @ .., ERRNO] => Err(io::Error::from_raw_os_error(read(code)?)),
         [text @ .., ERROR_TEXT] => {
             let text = String::from_utf8_lossy(text);
             Err(io::Error::other(format!("at the other end, {text}")))
@@ -145,7 +149,7 @@ impl ConnectionManager {
         let weak = Arc::downgrade(&manager);
         environment.control.on_call(SERVICE, move |rank, call| {
             let manager = weak.upgrade().ok_or(io::ErrorKind::NotConnected.into());
-            encode(manager.and_then(|manager| manager.answer(rank, pod_read_unaligned(call))))
+            encode(manager.and_then(|manager| manager.answer(rank, read(call)?)))
         });
         Ok(manager)
     }
@@ -258,5 +262,13 @@ impl ConnectionManager {
         }
         let remote = lock(&self.held).exposed.get(&key).map(|it| it.remote);
         remote.ok_or_else(|| io::Error::other(format!("the allocation {key:?} is not registered")))
+    }
+}
+
+#[test]
+fn an_answer_of_the_wrong_length_is_an_error() {
+    for answer in [vec![], vec![1, SUCCESS], vec![1, ERRNO]] {
+        let error = decode::<u64>(answer).unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::InvalidData);
     }
 }
