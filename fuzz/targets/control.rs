@@ -17,6 +17,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         3 => check_calls(input.0, cut),
         4..8 => check_answers(input.0, cut, reader - 4),
         8..12 => check_query(input.0),
+        12 => check_timeline(input.0),
         _ => check_hang_report(&input.list(6, |input| {
             let len = input.below(256).min(input.0.len());
             input.0.split_off(..len).unwrap()

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 
-use super::message::{Reader, Writer};
+use super::message::{Reader, Writer, malformed};
 use super::peers::{Observers, Query};
 use super::race::SyncWord;
 
@@ -149,27 +149,33 @@ struct ReportedWaits {
 }
 
 impl ReportedWaits {
-    fn read(mut from: Reader) -> Self {
-        let held = from.list();
-        let entered = (0..from.take::<usize>())
-            .map(|_| (from.take(), from.take()))
-            .collect();
+    /// `None` if no rank of a job of `size` ranks would write this.
+    fn read(mut from: Reader, size: u32) -> Option<Self> {
+        let held = from.list()?;
+        let entered: HashMap<_, _> = (0..from.take::<usize>()?)
+            .map(|_| from.take().zip(from.take()))
+            .collect::<Option<_>>()?;
         let mut waits = Vec::new();
         while !from.0.is_empty() {
-            waits.push((
-                from.text(),
-                match from.take::<u8>() {
-                    b'c' => WaitCause::Collective(from.text(), from.take(), from.list()),
-                    b'l' => WaitCause::Lock(from.take()),
-                    _ => WaitCause::Other,
-                },
-            ));
+            let what = from.text()?;
+            let cause = match from.take::<u8>()? {
+                b'c' => {
+                    let (call, team, members) = (from.text()?, from.take()?, from.list()?);
+                    let ends = members.as_flattened();
+                    let are_ranks = ends.is_sorted() && *ends.last()? < size;
+                    (are_ranks && entered.contains_key(&team)).then_some(())?;
+                    WaitCause::Collective(call, team, members)
+                }
+                b'l' => WaitCause::Lock(from.take()?),
+                _ => WaitCause::Other,
+            };
+            waits.push((what, cause));
         }
-        Self {
+        Some(Self {
             held,
             entered,
             waits,
-        }
+        })
     }
 }
 
@@ -198,7 +204,7 @@ pub(super) fn report(observers: &Observers) -> String {
 
 /// One line for each set of ranks that are in the same state, in a job of `size` ranks.
 pub(super) fn describe(size: u32, answers: BTreeMap<u32, io::Result<Vec<u8>>>) -> String {
-    let read = |bytes: Vec<u8>| Ok(ReportedWaits::read(Reader(&bytes)));
+    let read = |bytes: Vec<u8>| ReportedWaits::read(Reader(&bytes), size).ok_or_else(malformed);
     let answers: BTreeMap<_, _> = (answers.into_iter())
         .map(|(rank, answer)| (rank, answer.and_then(read)))
         .collect();
@@ -291,5 +297,38 @@ fn name_ranks(ranks: impl IntoIterator<Item = u32>) -> String {
             "ranks {}",
             runs.iter().map(name).collect::<Vec<_>>().join(", ")
         ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_malformed_answer_does_not_spoil_the_report() {
+        let answer = |entered: u64, members: &[RankRun]| {
+            let mut to = Writer::default();
+            // It holds no lock, and is in one team.
+            to.put([0, 1, 0, entered, 1_u64]).text("").put(b'c');
+            to.text("barrier").put([0_u64, 7]).list(members);
+            to.0
+        };
+        let good = answer(7, &[[0, 1]]);
+        let answers = [
+            good[..good.len() - 1].to_vec(),
+            (1_u64 << 50).to_ne_bytes().to_vec(),
+            answer(8, &[[0, 1]]),
+            answer(7, &[[0, u32::MAX]]),
+            answer(7, &[[1, 0]]),
+            answer(7, &[]),
+        ];
+        for bad in answers {
+            assert_eq!(
+                describe(2, [(0, Ok(good.clone())), (1, Ok(bad))].into()),
+                "farspan hang report:\n    \
+                 rank 0: waiting for barrier among ranks 0, 1: rank 1 may not have arrived\n    \
+                 rank 1: no answer: what it sent is malformed"
+            );
+        }
     }
 }

@@ -4,8 +4,9 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use super::hang;
+use super::message::Writer;
 use super::peers::ObservedState;
-use super::trace::Timeline;
+use super::trace::{self, Timeline};
 use crate::memory::lock;
 
 /// A rank refuses `query` or answers it, and the answer is in proportion to what it has been told.
@@ -16,7 +17,7 @@ pub fn check_query(query: &[u8]) {
         timeline: Some(Timeline::new(0, 0, Instant::now(), Duration::ZERO, 0)),
     };
     lock(&state.target).allocated(0, "the allocation".to_owned(), 1 << 40);
-    let answer = Some(state.answer(query)).unwrap_or_default();
+    let answer = state.answer(query).unwrap_or_default();
     // Each item of a batch may ask for the clocks of all the items before it.
     assert!(answer.len() <= 1000 + query.len().pow(2));
     lock(&state.target).freed(0);
@@ -37,5 +38,15 @@ pub fn check_hang_report(answers: &[&[u8]]) {
             })
         };
         assert!(report.split("\n    rank").any(names_it), "{report}");
+    }
+}
+
+/// A timeline that is not refused is what its parts would be written as.
+pub fn check_timeline(answer: &[u8]) {
+    if let Some((dropped, totals, heading, start)) = trace::read(answer) {
+        let mut again = Writer::default();
+        again.put(dropped).text(&totals).text(&heading);
+        let was_mended = (totals + &heading).contains(char::REPLACEMENT_CHARACTER);
+        assert!(was_mended || again.0 == answer[..start]);
     }
 }

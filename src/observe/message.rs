@@ -1,7 +1,9 @@
 //! The bytes that observers send each other. Both ends have proved to be ranks of one job, and so
-//! of one protocol version.
+//! of one protocol version. A faulty rank may still send anything, so every read can fail.
 
-use bytemuck::Pod;
+use std::io;
+
+use bytemuck::{Pod, pod_read_unaligned};
 
 #[derive(Default)]
 pub(super) struct Writer(pub(super) Vec<u8>);
@@ -25,23 +27,24 @@ impl Writer {
 
 pub(super) struct Reader<'a>(pub(super) &'a [u8]);
 
-impl<'a> Reader<'a> {
-    fn bytes(&mut self, count: usize) -> &'a [u8] {
-        self.0.split_off(..count).expect("a whole message")
+impl Reader<'_> {
+    pub(super) fn take<T: Pod>(&mut self) -> Option<T> {
+        self.0.split_off(..size_of::<T>()).map(pod_read_unaligned)
     }
 
-    pub(super) fn take<T: Pod>(&mut self) -> T {
-        bytemuck::pod_read_unaligned(self.bytes(size_of::<T>()))
+    /// It allocates only once it has found all the values, since the count may be anything.
+    pub(super) fn list<T: Pod>(&mut self) -> Option<Vec<T>> {
+        let len = self.take::<usize>()?.checked_mul(size_of::<T>())?;
+        let values = self.0.split_off(..len)?.chunks_exact(size_of::<T>());
+        Some(values.map(pod_read_unaligned).collect())
     }
 
-    pub(super) fn list<T: Pod>(&mut self) -> Vec<T> {
-        let mut values = vec![T::zeroed(); self.take()];
-        let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut values);
-        bytes.copy_from_slice(self.bytes(bytes.len()));
-        values
+    pub(super) fn text(&mut self) -> Option<String> {
+        Some(String::from_utf8_lossy(&self.list()?).into_owned())
     }
+}
 
-    pub(super) fn text(&mut self) -> String {
-        String::from_utf8_lossy(&self.list()).into_owned()
-    }
+/// The error for an answer that cannot be read.
+pub(super) fn malformed() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, "what it sent is malformed")
 }

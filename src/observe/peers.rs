@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use super::hang::WaitState;
-use super::message::{Reader, Writer};
+use super::message::{Reader, Writer, malformed};
 use super::race::TargetChecker;
 use super::trace::Timeline;
 use crate::boot::{Boot, Control, GRACE, Service};
@@ -35,16 +35,17 @@ pub(super) struct ObservedState {
 }
 
 impl ObservedState {
-    pub(super) fn answer(&self, query: &[u8]) -> Vec<u8> {
+    /// `None` if the query is malformed.
+    pub(super) fn answer(&self, query: &[u8]) -> Option<Vec<u8>> {
         use Query::*;
         let (mut query, mut answer) = (Reader(query), Writer::default());
-        match [Check, Claim, Waits, Timeline][usize::from(query.take::<u8>())] {
-            Check => lock(&self.target).serve(&mut query, &mut answer),
+        match [Check, Claim, Waits, Timeline].get(usize::from(query.take::<u8>()?))? {
+            Check => lock(&self.target).serve(&mut query, &mut answer)?,
             Claim => _ = answer.put(u8::from(lock(&self.waits).claim())),
             Waits => lock(&self.waits).write(&mut answer),
             Timeline => (self.timeline.iter()).for_each(|timeline| timeline.write(&mut answer)),
         }
-        answer.0
+        Some(answer.0)
     }
 }
 
@@ -61,8 +62,11 @@ impl Observers {
     /// Starts answering from `own`.
     pub(super) fn new(boot: Arc<dyn Boot>, control: Arc<Control>, own: ObservedState) -> Self {
         let own = Arc::new(own);
-        let answering = own.clone();
-        control.on_call(OBSERVER, move |_, query| answering.answer(query));
+        let (answering, job) = (own.clone(), boot.clone());
+        control.on_call(OBSERVER, move |rank, query| {
+            let refuse = || job.abort(&format!("rank {rank} sent a malformed query"));
+            answering.answer(query).unwrap_or_else(refuse)
+        });
         Self {
             rank: boot.rank() as u32,
             ranks: boot.size() as u32,
@@ -82,7 +86,7 @@ impl Observers {
         let send = |(rank, query): (u32, Vec<u8>)| {
             let (sender, answer) = mpsc::sync_channel(1);
             if rank == self.rank {
-                _ = sender.send(Ok(self.own.answer(&query)));
+                _ = sender.send(self.own.answer(&query).ok_or_else(malformed));
             } else {
                 let done = move |answer| _ = sender.send(answer);
                 self.control.call(rank as usize, OBSERVER, query, done);
@@ -126,5 +130,61 @@ impl Observers {
             .into_iter())
         .map(|(rank, answer)| answer.unwrap_or_else(|cause| abort(rank, cause)))
         .collect()
+    }
+
+    /// Ends the job for an answer that the race checker cannot read.
+    pub(super) fn refuse_answer(&self, rank: u32) -> ! {
+        (self.boot).abort(&format!("rank {rank} sent a malformed answer"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn malformed_queries_are_refused() {
+        let state = ObservedState {
+            target: Mutex::default(),
+            waits: Mutex::default(),
+            timeline: None,
+        };
+        let item = |kind: u8, words: &[u64]| {
+            [&[Query::Check as u8, kind], bytemuck::cast_slice(words)].concat()
+        };
+        // An access is a series, a number, an allocation, an effect, its bytes and a clock.
+        let access = |bytes: &[u64]| {
+            let bytes = bytemuck::cast_slice(bytes);
+            [&item(1, &[0; 4])[..], &[0; 4], bytes, &[0; 8]].concat()
+        };
+        let valid = [
+            item(0, &[1, 0, 0, 5]),
+            item(6, &[8, 16]),
+            access(&[0, 136, 8, 1, 3, 64, 0]),
+            access(&[8, 72, 8, 0, 2, 8, 64]),
+        ];
+        for query in valid {
+            assert!(state.answer(&query).is_some());
+            assert!((2..query.len()).all(|len| state.answer(&query[..len]).is_none()));
+        }
+        let malformed = [
+            ("nothing", vec![]),
+            ("an unknown query", vec![4]),
+            ("an unknown item", item(99, &[])),
+            ("a clock longer than memory", item(0, &[1 << 50])),
+            ("a word that ends before it starts", item(6, &[100, 0])),
+            ("a list longer than memory", access(&[0, 8, 8, 1 << 50])),
+            ("a length that wraps", access(&[0, 8, 8, 1 << 60, 0])),
+            ("no bytes", access(&[8, 8, 0, 0, 0])),
+            ("a reversed span", access(&[16, 8, 8, 0, 0])),
+            ("too long a span", access(&[0, !0, !0, 0, 0])),
+            ("a stride of 0", access(&[0, 8, 8, 1, 3, 0, 0])),
+            ("a count of 0", access(&[0, 8, 8, 1, 0, 64, 0])),
+            ("rows beyond the span", access(&[0, 8, 8, 1, 3, 64, 0])),
+            ("unsorted rows", access(&[8, 72, 8, 0, 3, 8, !0, 64])),
+        ];
+        for (fault, query) in malformed {
+            assert!(state.answer(&query).is_none(), "{fault}");
+        }
     }
 }

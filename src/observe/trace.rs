@@ -11,7 +11,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use super::message::{Reader, Writer};
+use super::message::{Reader, Writer, malformed};
 use super::peers::{Observers, Query};
 use crate::memory::lock;
 
@@ -252,26 +252,35 @@ impl Timeline {
     }
 }
 
+/// What [`Timeline::write`] has written: the number of dropped events, the totals, the events that
+/// name the rank, and where the other events start.
+pub(super) fn read(answer: &[u8]) -> Option<(u64, String, String, usize)> {
+    let mut from = Reader(answer);
+    let (dropped, totals, heading) = (from.take()?, from.text()?, from.text()?);
+    Some((dropped, totals, heading, answer.len() - from.0.len()))
+}
+
 /// Collects the timelines of the ranks that answer, one at a time. Returns what users should know.
 pub(super) fn save(observers: &Observers, path: &Path, limit: Duration) -> io::Result<Vec<String>> {
     crate::boot::prepare_descriptors();
     let mut file = BufWriter::new(File::create(path)?);
     file.write_all(b"{\"traceEvents\":[\n")?;
-    let (mut totals, mut dropped, mut remarks) = (Vec::new(), 0, Vec::new());
+    let (mut totals, mut dropped, mut remarks) = (Vec::new(), 0_u64, Vec::new());
     for rank in 0..observers.ranks {
-        let answer = match observers.ask(rank, Query::Timeline, limit) {
+        let answer = observers.ask(rank, Query::Timeline, limit);
+        let answer = answer.and_then(|answer| Ok((read(&answer).ok_or_else(malformed)?, answer)));
+        let ((its_dropped, its_totals, heading, start), answer) = match answer {
             Ok(answer) => answer,
             Err(cause) => {
                 remarks.push(format!("lacks rank {rank}, which did not answer: {cause}"));
                 continue;
             }
         };
-        let mut answer = Reader(&answer);
-        dropped += answer.take::<u64>();
+        dropped = dropped.saturating_add(its_dropped);
         let separator = if totals.is_empty() { "" } else { ",\n" };
-        totals.push(answer.text());
-        write!(file, "{separator}{}", answer.text())?;
-        file.write_all(answer.0)?;
+        totals.push(its_totals);
+        write!(file, "{separator}{heading}")?;
+        file.write_all(&answer[start..])?;
     }
     writeln!(
         file,

@@ -83,16 +83,16 @@ impl RemoteAccess {
         self.region.write(to);
     }
 
-    pub(super) fn read(from: &mut Reader) -> Self {
-        let (series, [number, allocation], effect) = (from.take(), from.take(), from.take());
-        let region = ByteSet::read(from);
-        Self {
+    pub(super) fn read(from: &mut Reader) -> Option<Self> {
+        let (series, [number, allocation], effect) = (from.take()?, from.take()?, from.take()?);
+        let region = ByteSet::read(from)?;
+        Some(Self {
             series,
             number,
             effect,
             allocation,
             region,
-        }
+        })
     }
 
     /// As in "rank 1's non-blocking put".

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::ops::{ControlFlow, Range};
 
+use farspan_strided::MAX_DIMS;
+
 use crate::observe::message::{Reader, Writer};
 
 /// Rows of equal length, at listed starts or at regular strides.
@@ -158,16 +160,28 @@ impl ByteSet {
             .list(&self.listed);
     }
 
-    pub(super) fn read(from: &mut Reader) -> Self {
-        let [start, end, row] = from.take();
-        let (levels, listed) = (from.list(), from.list());
-        Self {
+    /// `None` unless the rows fill the span exactly, which the other methods rely on.
+    pub(super) fn read(from: &mut Reader) -> Option<Self> {
+        let [start, end, row]: [usize; 3] = from.take()?;
+        let (levels, listed) = (from.list::<[usize; 2]>()?, from.list::<usize>()?);
+        let repeat = |last: usize, &[count, stride]: &[usize; 2]| {
+            let reach = count.checked_sub(1)?.checked_mul(stride)?;
+            last.checked_add(reach).filter(|_| reach > 0)
+        };
+        let last = match listed[..] {
+            [] if levels.len() <= MAX_DIMS => levels.iter().try_fold(start, repeat)?,
+            [first, ..] if first == start && levels.is_empty() && listed.is_sorted() => {
+                *listed.last()?
+            }
+            _ => return None,
+        };
+        (row > 0 && last.checked_add(row)? == end && end <= isize::MAX as usize).then_some(Self {
             start,
             end,
             row,
             levels,
             listed,
-        }
+        })
     }
 }
 

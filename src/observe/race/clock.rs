@@ -116,11 +116,8 @@ impl VectorClock {
         }
     }
 
-    pub(super) fn read(from: &mut Reader) -> Self {
-        Self(
-            (0..from.take::<usize>())
-                .map(|_| (from.take(), from.take()))
-                .collect(),
-        )
+    pub(super) fn read(from: &mut Reader) -> Option<Self> {
+        let entries = (0..from.take::<usize>()?).map(|_| from.take().zip(from.take()));
+        entries.collect::<Option<_>>().map(Self)
     }
 }

@@ -50,44 +50,46 @@ pub(super) struct TargetChecker {
 }
 
 impl TargetChecker {
-    /// Processes a batch. The answer is the clock that the batch acquires, if any.
-    pub(super) fn serve(&mut self, batch: &mut Reader, answer: &mut Writer) {
+    /// Processes a batch, unless it is malformed. The answer is the clock that it acquires, if any.
+    pub(super) fn serve(&mut self, batch: &mut Reader, answer: &mut Writer) -> Option<()> {
         let mut known = VectorClock::default();
         while !batch.0.is_empty() {
-            match batch.take::<u8>() {
-                item::CLOCK => known = VectorClock::read(batch),
+            match batch.take::<u8>()? {
+                item::CLOCK => known = VectorClock::read(batch)?,
                 item::ACCESS => {
-                    let (access, own) = (RemoteAccess::read(batch), VectorClock::read(batch));
+                    let (access, own) = (RemoteAccess::read(batch)?, VectorClock::read(batch)?);
                     self.history.record(access, [&known, &own]);
                 }
                 item::CHANGED_BUFFER => {
-                    let (access, [start, end]) = (RemoteAccess::read(batch), batch.take());
+                    let (access, [start, end]) = (RemoteAccess::read(batch)?, batch.take()?);
                     self.history.report_change(&access, start..end);
                 }
                 kind @ (item::RELEASE_AT_WORD | item::RELEASE_AT_FLAG) => {
-                    let (word, released) = (batch.take(), VectorClock::read(batch));
+                    let (word, released) = (batch.take()?, VectorClock::read(batch)?);
                     self.sync.release_at(word, &released);
                     if kind == item::RELEASE_AT_FLAG {
                         self.sync.at_flags.get_or_insert_default().join(&released);
                     }
                 }
                 item::RELEASE_AT_COLLECTIVE => {
-                    let [team, number] = batch.take();
+                    let [team, number] = batch.take()?;
                     self.sync
                         .collective(team, number)
-                        .join(&VectorClock::read(batch));
+                        .join(&VectorClock::read(batch)?);
                 }
                 item::ACQUIRE_AT_WORD => {
-                    let [start, end] = batch.take();
+                    let [start, end] = batch.take()?;
+                    (start <= end).then_some(())?;
                     self.sync.acquire_at(start..end).write(answer);
                 }
                 item::ACQUIRE_AT_COLLECTIVE => {
-                    let [team, number] = batch.take();
+                    let [team, number] = batch.take()?;
                     self.sync.collective(team, number).write(answer);
                 }
-                kind => unreachable!("no item is of kind {kind}"),
+                _ => return None,
             }
         }
+        Some(())
     }
 
     pub(super) fn allocated(&mut self, allocation: u64, name: String, address: usize) {

@@ -382,8 +382,8 @@ impl OriginChecker {
     fn acquire_at(&mut self, rank: u32, kind: u8, place: [u64; 2]) -> VectorClock {
         self.add(rank, kind, |batch| _ = batch.put(place));
         let batch = self.batches.remove_entry(&rank);
-        VectorClock::read(&mut Reader(
-            &self.observers.ask_or_abort(batch, self.timeout)[0],
-        ))
+        let answers = self.observers.ask_or_abort(batch, self.timeout);
+        let clock = VectorClock::read(&mut Reader(&answers[0]));
+        clock.unwrap_or_else(|| self.observers.refuse_answer(rank))
     }
 }
