@@ -13,12 +13,15 @@ use farspan::array::ndarray::{ArrayD, Dimension, IxDyn, indices};
 /// The most elements of an operand, and the most terms of all sums together.
 const MOST_WORK: usize = 512;
 
-/// The letters of each term and the length of each letter, if the pattern suits `shapes`.
-fn read(text: &str, shapes: &[Vec<usize>]) -> Option<(Vec<Vec<char>>, BTreeMap<char, usize>)> {
+/// The letter of each axis.
+type Term = Vec<char>;
+
+/// The terms and the length of each letter, if the pattern suits `shapes`.
+fn read(text: &str, shapes: &[Vec<usize>]) -> Option<(Vec<Term>, BTreeMap<char, usize>)> {
     let (operands, result) = text.split_once("->")?;
     let terms = operands.split(',').chain([result]);
     let letters = |term: &str| term.split_whitespace().flat_map(str::chars).collect();
-    let terms: Vec<Vec<char>> = terms.map(letters).collect();
+    let terms: Vec<Term> = terms.map(letters).collect();
     (terms.iter().map(Vec::len).eq(shapes.iter().map(Vec::len))).then_some(())?;
 
     let axes = std::iter::zip(terms.concat(), shapes.concat());
@@ -41,7 +44,7 @@ fn element(term: usize, index: &[usize]) -> f64 {
     index.iter().fold(term + 1, |sum, at| (7 * sum + at) % 101) as f64
 }
 
-fn einsum(terms: &[Vec<char>], lengths: &BTreeMap<char, usize>, shape: &[usize]) -> ArrayD<f64> {
+fn einsum(terms: &[Term], lengths: &BTreeMap<char, usize>, shape: &[usize]) -> ArrayD<f64> {
     let mut sums = ArrayD::zeros(shape);
     for values in indices(Vec::from_iter(lengths.values().copied())) {
         let value: BTreeMap<_, _> = lengths.keys().zip(values.slice()).collect();
