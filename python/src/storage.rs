@@ -28,7 +28,8 @@ pub trait AnyArray: Any + Send + Sync {
 
 impl<T: Element> AnyArray for Typed<T> {
     fn untyped(&self) -> UntypedArray<'_> {
-        UntypedArray::of(self)
+        // SAFETY: this crate never takes a local view of an array.
+        unsafe { UntypedArray::of(self) }
     }
 }
 
@@ -86,7 +87,7 @@ pub struct Storage {
 
 impl Storage {
     pub fn new<T: Element>(array: Typed<T>, dtype: Py<PyArrayDescr>) -> Self {
-        let untyped = UntypedArray::of(&array);
+        let untyped = array.untyped();
         let is_mapped =
             |rank| (untyped.allocation.target(rank)).is_ok_and(|to| to.mapped().is_some());
         Self {

@@ -31,7 +31,9 @@ pub struct UntypedArray<'a> {
 }
 
 impl<'a> UntypedArray<'a> {
-    pub fn of<T: Element, D>(array: &'a GlobalArray<T, D>) -> Self {
+    /// # Safety
+    /// Nothing is read or written through its allocation while a member has a local view of the array.
+    pub unsafe fn of<T: Element, D>(array: &'a GlobalArray<T, D>) -> Self {
         Self {
             team: &array.storage.team,
             allocation: &array.storage.window.allocation,

@@ -1,5 +1,6 @@
 //! Things in progress that own what the typed API borrows, for callers that have no scopes.
 
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use super::{Action, Mode, Place, Shape, Ticket, Transfer};
@@ -72,9 +73,17 @@ impl<B> Drop for Request<B> {
 
 /// A held mutex that keeps its set alive. Dropping it unlocks.
 pub struct OwnedMutexGuard {
-    /// It borrows the set, and so is declared, and dropped, before it.
-    guard: MutexGuard<'static>,
-    _mutexes: Arc<Mutexes>,
+    /// It borrows the set, and is initialized until it is unlocked or dropped. As a plain field, its
+    /// references would have to outlive any call that takes this by value.
+    guard: MaybeUninit<MutexGuard<'static>>,
+    /// `None` once the guard is gone.
+    mutexes: Option<Arc<Mutexes>>,
+}
+
+impl Drop for OwnedMutexGuard {
+    fn drop(&mut self) {
+        self.release(drop);
+    }
 }
 
 impl OwnedMutexGuard {
@@ -94,13 +103,19 @@ impl OwnedMutexGuard {
             false => context.try_lock(set, owner, index)?,
         };
         Ok(guard.map(|guard| Self {
-            guard,
-            _mutexes: mutexes,
+            guard: MaybeUninit::new(guard),
+            mutexes: Some(mutexes),
         }))
     }
 
     /// As [`MutexGuard::unlock`].
-    pub fn unlock(self) -> Result<()> {
-        self.guard.unlock()
+    pub fn unlock(mut self) -> Result<()> {
+        self.release(MutexGuard::unlock).unwrap_or(Ok(()))
+    }
+
+    fn release<R>(&mut self, end: impl FnOnce(MutexGuard<'static>) -> R) -> Option<R> {
+        let _mutexes = self.mutexes.take()?;
+        // SAFETY: the guard is there for as long as the set is, which outlives `end`.
+        Some(end(unsafe { self.guard.assume_init_read() }))
     }
 }
