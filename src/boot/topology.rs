@@ -16,7 +16,7 @@ use super::{Boot, is_readable, node_file, prepare_descriptors, random, say};
 use crate::{Error, Options, Result};
 
 /// Changes whenever the wire protocol, the arena's layout or a start-up record does.
-const PROTOCOL_VERSION: u64 = 2;
+const PROTOCOL_VERSION: u64 = 3;
 
 /// Random bytes that only the job's ranks know.
 pub(crate) type Secret = [u8; 32];

@@ -231,7 +231,7 @@ impl Arena {
     }
 
     /// How many bytes of new allocations, by all ranks of the node, this process is sure to map.
-    pub(super) fn mappable_bytes(&self) -> usize {
+    pub(crate) fn mappable_bytes(&self) -> usize {
         self.unmap_unused();
         // Each rank's part is rounded up to whole chunks.
         let left = limits::address_space_left().filter(|_| self.is_limited());

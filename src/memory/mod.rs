@@ -25,6 +25,7 @@ pub use heap::Contents;
 pub(crate) use heap::{Heap, Shortage};
 pub use limits::available_memory;
 pub(crate) use span::Span;
+pub(crate) use spin_lock::SpinLock;
 pub(crate) use stripes::Updater;
 pub(crate) use table::{Key, Segment};
 

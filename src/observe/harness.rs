@@ -1,26 +1,22 @@
 //! Hands any bytes to each reader of the observers' messages, for the `control` target in `fuzz/`.
 
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use super::hang;
 use super::message::Writer;
 use super::peers::ObservedState;
+use super::race::Mailbox;
 use super::trace::{self, Timeline};
-use crate::memory::lock;
 
 /// A rank refuses `query` or answers it, and the answer is in proportion to what it has been told.
 pub fn check_query(query: &[u8]) {
-    let state = ObservedState {
-        target: Mutex::default(),
-        waits: Mutex::default(),
-        timeline: Some(Timeline::new(0, 0, Instant::now(), Duration::ZERO, 0)),
-    };
-    lock(&state.target).allocated(0, "the allocation".to_owned(), 1 << 40);
+    let timeline = Timeline::new(0, 0, Instant::now(), Duration::ZERO, 0);
+    let state = ObservedState::new(Some(Mailbox::private()), Some(timeline));
+    state.with_target(|target| target.allocated(0, "the allocation".to_owned(), 1 << 40));
     let answer = state.answer(query).unwrap_or_default();
     // Each item of a batch may ask for the clocks of all the items before it.
     assert!(answer.len() <= 1000 + query.len().pow(2));
-    lock(&state.target).freed(0);
+    state.with_target(|target| target.freed(0));
 }
 
 /// The hang report names every rank, whatever each has answered.

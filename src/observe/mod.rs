@@ -20,11 +20,11 @@ pub(crate) use hang::{CallName, TeamName};
 pub(crate) use trace::{Activity, Timeline, Traffic};
 
 use crate::boot::{Boot, Control, Topology, flush_c_streams, prepare_descriptors, say};
-use crate::memory::{Key, Segment, lock};
+use crate::memory::{Arena, Contents, Heap, Key, Segment, lock};
 use crate::{Error, Options, Result};
 use hang::ActiveCall;
 use peers::{ObservedState, Observers, Query};
-use race::{OriginChecker, SyncWord};
+use race::{Mailbox, OriginChecker, SyncWord};
 
 /// How long a rank gets to send its timeline at the end of a job.
 const TIMELINE_TIME: Duration = Duration::from_secs(60);
@@ -68,6 +68,7 @@ impl Observer {
         boot: &Arc<dyn Boot>,
         control: &Arc<Control>,
         topology: &Topology,
+        memory: (&Arc<Arena>, &mut Heap),
         options: &Options,
     ) -> Result<Option<Arc<Self>>> {
         let (started, now) = (
@@ -99,26 +100,30 @@ impl Observer {
             );
             Timeline::new(topology.rank, topology.node(), started, lag, share)
         });
-        let own = ObservedState {
-            target: Mutex::default(),
-            waits: Mutex::default(),
-            timeline,
-        };
-        let observers = Arc::new(Observers::new(boot.clone(), control.clone(), own));
+        let share = || share_mailboxes(boot, topology, memory);
+        let mailboxes = options.check_races.then(share).transpose()?;
+        let mailbox = (mailboxes.as_ref()).and_then(|all| all[topology.rank].clone());
+        let own = ObservedState::new(mailbox, timeline);
+        let observers = Observers::new(boot.clone(), control.clone(), own);
         let trace_file = options
             .trace
             .as_ref()
             .map(|path| create_trace_file(path, topology));
         let trace_file = boot.agree(trace_file.transpose())?;
-        let origin = (options.check_races)
-            .then(|| Mutex::new(OriginChecker::new(observers.clone(), options)));
-        Ok(Some(Arc::new(Self {
+        let origin = |mailboxes| OriginChecker::new(observers.clone(), mailboxes, options);
+        let observer = Arc::new(Self {
+            origin: mailboxes.map(origin).map(Mutex::new),
             observers,
-            origin,
             trace_file,
             allocations: AtomicU64::new(0),
             contexts: Mutex::default(),
-        })))
+        });
+        #[cfg(feature = "mpi")]
+        if let Some(mpi) = boot.mpi().filter(|_| options.check_races) {
+            let followed = race::mpi::follow(&observer, mpi.communicator());
+            boot.agree(followed.map_err(Error::starting("following MPI for FARSPAN_CHECK")))?;
+        }
+        Ok(Some(observer))
     }
 
     /// Runs `step` on the race checker, if that is on.
@@ -173,12 +178,13 @@ impl Observer {
                 )
             };
             let name = format!("{} ({bytes} bytes)", name.map_or_else(next, str::to_owned));
-            lock(&self.observers.own.target).allocated(bytemuck::cast(key), name, address);
+            let key = bytemuck::cast(key);
+            (self.observers.own).with_target(|target| target.allocated(key, name, address));
         }
     }
 
     pub(crate) fn freed(&self, key: Key) {
-        lock(&self.observers.own.target).freed(bytemuck::cast(key));
+        (self.observers.own).with_target(|target| target.freed(bytemuck::cast(key)));
         lock(&self.observers.own.waits).freed(bytemuck::cast(key));
     }
 
@@ -226,6 +232,7 @@ impl Observer {
         let of_all = ranks == self.observers.ranks as usize;
         if any_released {
             self.check(|origin| origin.depart(team.leader as u32, [team.key, number], of_all));
+            self.observers.print_reports();
         }
         if let Some(timeline) = self.timeline() {
             timeline.collective(since, &call.to_string(), ranks);
@@ -279,7 +286,16 @@ impl Observer {
         if is_first {
             self.save_timeline(TIMELINE_TIME);
         }
-        let [races, forgotten] = lock(&self.observers.own.target).findings();
+        #[cfg(feature = "mpi")]
+        race::mpi::stop_following(self);
+        if self.is_checking() {
+            // After a mismatch there is no last barrier that would have done this.
+            self.check(OriginChecker::flush);
+            boot.gather(0_u8)?;
+            self.observers.print_reports();
+        }
+        let findings = self.observers.own.with_target(|target| target.findings());
+        let [races, forgotten] = findings.unwrap_or_default();
         let unwatched = self.check(|origin| origin.unwatched).unwrap_or(0);
         let all = boot.gather([races, forgotten, unwatched])?;
         let [races, forgotten, unwatched] =
@@ -319,6 +335,7 @@ impl Observer {
     /// Prints `cause` with the state of all ranks. If another thread of the job does that, it
     /// leaves that one the time to end the job.
     pub(crate) fn report(&self, cause: &str) {
+        self.observers.print_reports();
         if !hang::claim(&self.observers) {
             std::thread::sleep(REPORT_TIME);
             return say(cause);
@@ -326,6 +343,31 @@ impl Observer {
         say(&format!("{cause}\n{}", hang::report(&self.observers)));
         self.save_timeline(hang::ANSWER_TIME);
     }
+}
+
+/// Collective. By rank, the mailboxes of this node.
+fn share_mailboxes(
+    boot: &Arc<dyn Boot>,
+    topology: &Topology,
+    (arena, heap): (&Arc<Arena>, &mut Heap),
+) -> Result<Vec<Option<Mailbox>>> {
+    let bytes = Mailbox::bytes(boot.size());
+    let fits = arena.mappable_bytes() > bytes * topology.neighbours().len();
+    let own = heap
+        .allocate(bytes, Contents::LazyZero, 1)
+        .ok()
+        .filter(|_| fits);
+    let cause = || {
+        format!(
+            "FARSPAN_CHECK needs {bytes} bytes of addresses for each rank of a node: see `ulimit -v`"
+        )
+    };
+    let all = boot.gather(boot.agree(own.ok_or_else(|| Error::Start(cause())))?)?;
+    let mailbox = |(segment, &node): (&Segment, &u32)| {
+        // SAFETY: its owner has just allocated it for this, and never frees it.
+        (node as usize == topology.node()).then(|| unsafe { Mailbox::new(arena, segment) })
+    };
+    Ok(all.iter().zip(&topology.node_of).map(mailbox).collect())
 }
 
 /// Finds out now, not after the run, whether the trace can be written. The program may change its

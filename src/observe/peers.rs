@@ -2,17 +2,20 @@
 //! control service, which works while the data path is stuck and while the rank computes.
 
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use super::hang::WaitState;
 use super::message::{Reader, Writer, malformed};
-use super::race::TargetChecker;
+use super::race::{Backtraces, Mailbox, Report, TargetChecker};
 use super::trace::Timeline;
-use crate::boot::{Boot, Control, GRACE, Service};
+use crate::boot::{Boot, Control, GRACE, Service, say};
 use crate::memory::lock;
 
 const OBSERVER: Service = Service::named("observer");
+/// How long a rank gets to read its debug information for a report.
+const SITE_TIME: Duration = Duration::from_secs(60);
 
 /// The first byte of a query.
 #[derive(Clone, Copy)]
@@ -25,24 +28,47 @@ pub(super) enum Query {
     /// What is the rank waiting for?
     Waits,
     Timeline,
+    /// Where is the site that follows?
+    Site,
 }
 
 /// All that other ranks can ask about. Nothing waits for the network while it holds these locks.
 pub(super) struct ObservedState {
-    pub(super) target: Mutex<TargetChecker>,
+    /// `None` while the race checker is off.
+    target: Option<Mutex<TargetChecker>>,
+    pub(super) backtraces: Backtraces,
     pub(super) waits: Mutex<WaitState>,
     pub(super) timeline: Option<Timeline>,
 }
 
 impl ObservedState {
+    pub(super) fn new(mailbox: Option<Mailbox>, timeline: Option<Timeline>) -> Self {
+        Self {
+            target: mailbox.map(|mailbox| Mutex::new(TargetChecker::new(mailbox))),
+            backtraces: Backtraces::default(),
+            waits: Mutex::default(),
+            timeline,
+        }
+    }
+
+    /// Runs `step` on the race checker, if that is on, once it has checked what is in its mailbox.
+    pub(super) fn with_target<R>(&self, step: impl FnOnce(&mut TargetChecker) -> R) -> Option<R> {
+        (self.target.as_ref()).map(|target| step(lock(target).catch_up()))
+    }
+
     /// `None` if the query is malformed.
     pub(super) fn answer(&self, query: &[u8]) -> Option<Vec<u8>> {
         use Query::*;
         let (mut query, mut answer) = (Reader(query), Writer::default());
-        match [Check, Claim, Waits, Timeline].get(usize::from(query.take::<u8>()?))? {
-            Check => lock(&self.target).serve(&mut query, &mut answer)?,
+        match [Check, Claim, Waits, Timeline, Site].get(usize::from(query.take::<u8>()?))? {
+            Check => self.with_target(|target| target.serve(&mut query, &mut answer))??,
+            Site => _ = answer.text(&self.backtraces.describe(query.take()?)),
             Claim => _ = answer.put(u8::from(lock(&self.waits).claim())),
-            Waits => lock(&self.waits).write(&mut answer),
+            Waits => {
+                // The job is about to end, and a race may be why.
+                self.with_target(|_| ());
+                lock(&self.waits).write(&mut answer);
+            }
             Timeline => (self.timeline.iter()).for_each(|timeline| timeline.write(&mut answer)),
         }
         Some(answer.0)
@@ -56,24 +82,35 @@ pub(super) struct Observers {
     pub(super) own: Arc<ObservedState>,
     boot: Arc<dyn Boot>,
     control: Arc<Control>,
+    /// Held while reports are printed, so that a rank that goes on knows that they are out.
+    printing: Mutex<()>,
+    /// Whether a thread has been started to print reports, and has not taken them yet.
+    has_printer: AtomicBool,
 }
 
 impl Observers {
     /// Starts answering from `own`.
-    pub(super) fn new(boot: Arc<dyn Boot>, control: Arc<Control>, own: ObservedState) -> Self {
-        let own = Arc::new(own);
-        let (answering, job) = (own.clone(), boot.clone());
-        control.on_call(OBSERVER, move |rank, query| {
-            let refuse = || job.abort(&format!("rank {rank} sent a malformed query"));
-            answering.answer(query).unwrap_or_else(refuse)
-        });
-        Self {
+    pub(super) fn new(boot: Arc<dyn Boot>, control: Arc<Control>, own: ObservedState) -> Arc<Self> {
+        let (own, job) = (Arc::new(own), boot.clone());
+        let observers = Arc::new(Self {
             rank: boot.rank() as u32,
             ranks: boot.size() as u32,
-            own,
+            own: own.clone(),
             boot,
             control,
-        }
+            printing: Mutex::default(),
+            has_printer: AtomicBool::new(false),
+        });
+        let weak = Arc::downgrade(&observers);
+        observers.control.on_call(OBSERVER, move |rank, query| {
+            let refuse = || job.abort(&format!("rank {rank} sent a malformed query"));
+            let answer = own.answer(query).unwrap_or_else(refuse);
+            weak.upgrade()
+                .into_iter()
+                .for_each(Self::print_reports_soon);
+            answer
+        });
+        observers
     }
 
     /// Sends each rank its query, all at the same time, and returns the answers in the same order.
@@ -132,9 +169,43 @@ impl Observers {
         .collect()
     }
 
-    /// Ends the job for an answer that the race checker cannot read.
-    pub(super) fn refuse_answer(&self, rank: u32) -> ! {
-        (self.boot).abort(&format!("rank {rank} sent a malformed answer"))
+    pub(super) fn abort(&self, cause: &str) -> ! {
+        self.boot.abort(cause)
+    }
+
+    /// Checks what is in this rank's mailbox, and prints the races found so far.
+    pub(super) fn print_reports(&self) {
+        let _only_thread = lock(&self.printing);
+        self.has_printer.store(false, Ordering::SeqCst);
+        let reports = self
+            .own
+            .with_target(|target| std::mem::take(target.reports()));
+        for Report {
+            heading,
+            accesses,
+            cause,
+        } in reports.into_iter().flatten()
+        {
+            let describe = |(access, origin, site): (String, u32, u32)| {
+                let query = [&[Query::Site as u8], &site.to_ne_bytes()[..]].concat();
+                let answer = self.ask_all([(origin, query)], SITE_TIME).remove(0).1;
+                let frames = Reader(&answer.unwrap_or_default()).text();
+                format!("\n    {access}{}", frames.unwrap_or_default())
+            };
+            let accesses: String = accesses.into_iter().map(describe).collect();
+            say(&format!("{heading}{accesses}\n    {cause}"));
+        }
+    }
+
+    /// For the control service's thread, which must not wait for other ranks' answers.
+    fn print_reports_soon(self: Arc<Self>) {
+        let has_reports = |target: &Mutex<TargetChecker>| !lock(target).reports().is_empty();
+        if self.own.target.iter().any(has_reports) && !self.has_printer.swap(true, Ordering::SeqCst)
+        {
+            // If that fails, the next collective prints them.
+            let thread = std::thread::Builder::new().name("farspan-report".to_owned());
+            let _ = thread.spawn(move || self.print_reports());
+        }
     }
 }
 
@@ -144,22 +215,18 @@ mod tests {
 
     #[test]
     fn malformed_queries_are_refused() {
-        let state = ObservedState {
-            target: Mutex::default(),
-            waits: Mutex::default(),
-            timeline: None,
-        };
+        let state = ObservedState::new(Some(Mailbox::private()), None);
         let item = |kind: u8, words: &[u64]| {
             [&[Query::Check as u8, kind], bytemuck::cast_slice(words)].concat()
         };
-        // An access is a series, a number, an allocation, an effect, its bytes and a clock.
+        // An access is a series, a number, an allocation, an effect with a site, its bytes and a clock.
         let access = |bytes: &[u64]| {
             let bytes = bytemuck::cast_slice(bytes);
-            [&item(1, &[0; 4])[..], &[0; 4], bytes, &[0; 8]].concat()
+            [&item(1, &[0; 5])[..], bytes, &[0; 8]].concat()
         };
         let valid = [
             item(0, &[1, 0, 0, 5]),
-            item(6, &[8, 16]),
+            item(4, &[0, 8, 16]),
             access(&[0, 136, 8, 1, 3, 64, 0]),
             access(&[8, 72, 8, 0, 2, 8, 64]),
         ];
@@ -169,10 +236,10 @@ mod tests {
         }
         let malformed = [
             ("nothing", vec![]),
-            ("an unknown query", vec![4]),
+            ("an unknown query", vec![5]),
             ("an unknown item", item(99, &[])),
             ("a clock longer than memory", item(0, &[1 << 50])),
-            ("a word that ends before it starts", item(6, &[100, 0])),
+            ("a clock out of order", item(0, &[2, 0, 1, 5, 0, 0, 5])),
             ("a list longer than memory", access(&[0, 8, 8, 1 << 50])),
             ("a length that wraps", access(&[0, 8, 8, 1 << 60, 0])),
             ("no bytes", access(&[8, 8, 0, 0, 0])),

@@ -158,11 +158,10 @@ impl Observed<'_> {
                 None => Role::Write,
             },
             blocking,
-            accesses: (payload
-                .map(|region| remote.access(effect, region))
-                .into_iter())
-            .chain(signal.map(|signal| signal.word.atomic_access(&signal.op)))
-            .collect(),
+            accesses: [
+                payload.map(|region| remote.access(effect, region)),
+                signal.map(|signal| signal.word.atomic_access(&signal.op)),
+            ],
             buffer: lends.then(|| region(shape, true, local.expose_provenance())),
             releases_at,
             // Only ARMCI's flags are narrow, and it has no call that waits for one.
@@ -186,7 +185,7 @@ impl Observed<'_> {
             target: word.target.member.world_rank,
             role: if fetches { Role::Read } else { Role::Signal },
             blocking,
-            accesses: Vec::from_iter(is_checked.then(|| word.atomic_access(op))),
+            accesses: [is_checked.then(|| word.atomic_access(op)), None],
             buffer: None,
             releases_at: (is_checked && op.kind != AtomicKind::Fetch).then(|| word.word(bytes)),
             is_flag: false,
@@ -217,9 +216,10 @@ impl Observed<'_> {
         start: &dyn Fn() -> Result<Ticket>,
     ) -> Result<Ticket> {
         let number = self.observer.check(|origin| origin.start(describe()));
-        let (since, target, blocking) = (Instant::now(), traffic.target, traffic.blocking);
+        let (target, blocking) = (traffic.target, traffic.blocking);
+        let timeline = self.observer.timeline().map(|it| (it, Instant::now()));
         let ticket = start()?;
-        if let Some(timeline) = self.observer.timeline() {
+        if let Some((timeline, since)) = timeline {
             timeline.operation(since, traffic);
         }
         Ok(number
@@ -301,8 +301,8 @@ impl Observed<'_> {
             .observer
             .timeline()
             .filter(|_| self.router.outstanding.is_busy());
-        let (since, outcome) = (Instant::now(), run());
-        if let Some(timeline) = timeline {
+        let (timeline, outcome) = (timeline.map(|it| (it, Instant::now())), run());
+        if let Some((timeline, since)) = timeline {
             timeline.wait(
                 since,
                 Activity::Completion,

@@ -52,7 +52,7 @@ impl Runtime {
         // other threads leave them alone, and ours start later.
         let globals = boot.agree(unsafe { share_globals(&arena, &mut heap, &options.globals) })?;
         let control = Control::start(&boot, &topology, &options)?;
-        let observer = Observer::start(&boot, &control, &topology, &options)?;
+        let observer = Observer::start(&boot, &control, &topology, (&arena, &mut heap), &options)?;
         let environment = Environment {
             boot: &boot,
             topology: &topology,

@@ -333,6 +333,19 @@ fn all_are_named(job: Job) {
         "farspan race: rank 0 changed the buffer of rank 0's non-blocking put, in bytes 0..8",
         "farspan race: rank 1 changed the buffer of rank 1's non-blocking put, in bytes 16..24",
     ]);
+    let (heading, place) = ("rank 0's put: bytes 128..256", "tests/tools/races.rs:");
+    let frame = outcome
+        .stderr
+        .lines()
+        .skip_while(|line| !line.contains(heading))
+        .nth(1)
+        .unwrap();
+    assert!(frame.contains("in tools::races::Scene::put"), "{outcome}");
+    // CI builds without debug information, and the C tests of libarmci cover that.
+    assert!(
+        !frame.contains(", at ") || frame.contains(place),
+        "{outcome}"
+    );
     for (number, (name, phrases, _)) in (1..).zip(SCENARIOS) {
         let allocation = format!("of allocation {number} (8192 bytes) on rank 2");
         let reports: Vec<&str> = (outcome.stderr.split("farspan race: "))

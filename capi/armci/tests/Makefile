@@ -12,7 +12,7 @@ SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
 
 .PHONY: all interface
-all: $(PROGRAMS)
+all: $(PROGRAMS) $(OUT)/races
 
 $(OUT)/calls: calls/*.[ch]
 $(OUT)/lives: lives.c
@@ -25,6 +25,12 @@ $(OUT)/global_arrays: LIBS := -lga-$(MPI) -lscalapack-$(MPI) -llapack -lblas -lg
 $(PROGRAMS): check.c check.h $(wildcard $(PREFIX)/include/armci*.h)
 	mkdir -p $(OUT)
 	$(CC) $(CFLAGS) $(filter %.c,$^) $(LIBS) $(ARMCI) -lm -o $@
+
+# The Fortran compiler links it, since it knows the libraries of its bindings.
+$(OUT)/races: races.c races.f90 check.c check.h
+	mkdir -p $(OUT)
+	$(foreach file,races check,$(CC) $(CFLAGS) -I$(PREFIX)/include -c $(file).c -o $(OUT)/$(file).o;)
+	mpif90.$(MPI) -g races.f90 $(OUT)/{races,check}.o $(filter-out -isystem%,$(ARMCI)) -o $@
 
 # The prototypes that the compiler saw, without their parameters' names.
 prototypes = grep -io 'extern .*armci.*' $(OUT)/$1.seen | sort -u

@@ -186,9 +186,42 @@ impl Comm {
         Ok(unsafe { query!(MPI_Comm_size(self.0)) }? as usize)
     }
 
-    pub(super) fn is_intercommunicator(self) -> Result<bool> {
+    pub(crate) fn is_intercommunicator(self) -> Result<bool> {
         // SAFETY: the communicator is live.
         Ok(unsafe { query!(MPI_Comm_test_inter(self.0)) }? != 0)
+    }
+
+    /// What `other` calls the rank that this one's messages call `peer`, or each such rank.
+    pub(crate) fn peers_in(self, other: Self, peer: Option<c_int>) -> Result<Vec<Option<u32>>> {
+        // SAFETY: both communicators are live, each group is made before it is used, and the lists
+        // are equally long and hold only ranks of the group.
+        unsafe {
+            let (mut ours, mut theirs) = (ffi::RSMPI_GROUP_NULL, ffi::RSMPI_GROUP_NULL);
+            match self.is_intercommunicator()? {
+                true => call!(MPI_Comm_remote_group(self.0, &mut ours))?,
+                false => call!(MPI_Comm_group(self.0, &mut ours))?,
+            }
+            call!(MPI_Comm_group(other.0, &mut theirs))?;
+            let all = 0..query!(MPI_Group_size(ours))?;
+            let ranks: Vec<_> = match peer {
+                Some(peer) => all.contains(&peer).then_some(peer).into_iter().collect(),
+                None => all.collect(),
+            };
+            let (count, mut found) = (ranks.len() as c_int, ranks.clone());
+            call!(MPI_Group_translate_ranks(
+                ours,
+                count,
+                ranks.as_ptr(),
+                theirs,
+                found.as_mut_ptr()
+            ))?;
+            call!(MPI_Group_free(&mut ours))?;
+            call!(MPI_Group_free(&mut theirs))?;
+            Ok(found
+                .into_iter()
+                .map(|rank| (!is_undefined(rank)).then_some(rank as u32))
+                .collect())
+        }
     }
 
     /// Collective. A new communicator of the same ranks.

@@ -1,6 +1,8 @@
 //! Starting a job through MPI, and the life of an MPI that the library has initialized itself.
 
 mod calls;
+mod imports;
+pub(crate) mod profiling;
 
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError, RwLock, TryLockError};
@@ -137,6 +139,10 @@ impl Mpi {
             thread_level: calls::thread_level()?,
             has_left: RwLock::new(false),
         })
+    }
+
+    pub(crate) fn communicator(&self) -> Comm {
+        self.comm
     }
 
     /// The communicator, if any thread may use it at any time.

@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::byte_set::ByteSet;
 use super::clock::Series;
+use super::site::Site;
 use crate::observe::message::{Reader, Writer};
 
 /// What an access does to its bytes.
@@ -71,6 +72,7 @@ pub(super) struct RemoteAccess {
     /// Each rank numbers its operations from 1.
     pub(super) number: u64,
     pub(super) effect: Effect,
+    pub(super) site: Site,
     pub(super) allocation: u64,
     pub(super) region: ByteSet,
 }
@@ -79,17 +81,19 @@ impl RemoteAccess {
     pub(super) fn write(&self, to: &mut Writer) {
         to.put(self.series)
             .put([self.number, self.allocation])
-            .put(self.effect);
+            .put([self.effect.0, self.site]);
         self.region.write(to);
     }
 
     pub(super) fn read(from: &mut Reader) -> Option<Self> {
-        let (series, [number, allocation], effect) = (from.take()?, from.take()?, from.take()?);
+        let (series, [number, allocation], [effect, site]) =
+            (from.take()?, from.take()?, from.take()?);
         let region = ByteSet::read(from)?;
         Some(Self {
             series,
             number,
-            effect,
+            effect: Effect(effect),
+            site,
             allocation,
             region,
         })

@@ -39,15 +39,17 @@ impl WatchedBuffer {
     }
 }
 
+/// Adds `word` to a hash. Each step is a bijection, so a change of any one word always shows.
+#[inline]
+pub(super) fn mix(hash: u64, word: u64) -> u64 {
+    let product = (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    product.rotate_left(29)
+}
+
 /// `None` if a row is not mapped.
 fn digest(buffer: &ByteSet, memory: &File) -> Option<u64> {
     let mut digest = 0_u64;
-    // Each step is a bijection, so a change of any one word always shows.
-    let mut mix = |word: u64| {
-        digest = (digest ^ word)
-            .wrapping_mul(0x9e37_79b9_7f4a_7c15)
-            .rotate_left(29)
-    };
+    let mut mix = |word| digest = mix(digest, word);
     let (mut block, mut loaded) = ([0; BLOCK_BYTES], None);
     let mut add = |row: Range<usize>| {
         for start in (row.start / BLOCK_BYTES * BLOCK_BYTES..row.end).step_by(BLOCK_BYTES) {

@@ -8,7 +8,7 @@ use farspan_strided::MAX_DIMS;
 use crate::observe::message::{Reader, Writer};
 
 /// Rows of equal length, at listed starts or at regular strides.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct ByteSet {
     start: usize,
     end: usize,
@@ -74,6 +74,20 @@ impl ByteSet {
     /// The memory that it takes, besides its own size.
     pub(super) fn weight(&self) -> usize {
         size_of_val(&*self.levels) + size_of_val(&*self.listed)
+    }
+
+    /// All that defines it, for a hash.
+    pub(super) fn words(&self) -> impl Iterator<Item = u64> {
+        let lists = self
+            .levels
+            .as_flattened()
+            .iter()
+            .chain(&self.listed)
+            .copied();
+        [self.start, self.row]
+            .into_iter()
+            .chain(lists)
+            .map(|word| word as u64)
     }
 
     fn rows(&self) -> usize {

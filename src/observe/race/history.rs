@@ -1,12 +1,12 @@
 //! A target's record of the accesses to its memory, which it compares as they come in.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
 use super::access::{Effect, RemoteAccess, is_blocking};
+use super::buffer::mix;
 use super::clock::{Series, VectorClock};
-use crate::boot::say;
+use super::site::Site;
 
 /// The memory for accesses. Past it, the older half is forgotten.
 const MOST_BYTES: usize = 32 << 20;
@@ -14,6 +14,13 @@ const MOST_BYTES: usize = 32 << 20;
 const ENTRY_BYTES: usize = 320;
 /// The reports that one rank prints.
 const MOST_REPORTS: usize = 50;
+
+pub(in crate::observe) struct Report {
+    pub(in crate::observe) heading: String,
+    /// Each with its origin and its site there.
+    pub(in crate::observe) accesses: Vec<(String, u32, Site)>,
+    pub(in crate::observe) cause: String,
+}
 
 struct HistoryEntry {
     access: RemoteAccess,
@@ -41,10 +48,11 @@ struct AllocationHistory {
 
 #[derive(Default)]
 pub(super) struct AccessHistory {
-    allocations: HashMap<u64, AllocationHistory>,
+    allocations: BTreeMap<u64, AllocationHistory>,
     bytes: usize,
     arrivals: u64,
     reported: HashSet<(u64, String)>,
+    pub(super) reports: Vec<Report>,
     pub(super) races: u64,
     /// Accesses that were forgotten while they could still have been part of a race.
     pub(super) forgotten: u64,
@@ -94,8 +102,7 @@ impl AccessHistory {
             let started = knows(Series::started_by(earlier.series.origin), earlier.number);
             let cause = explain(earlier, &access, started);
             let what = format!("{} conflicts with {}", access.title(), earlier.title());
-            let details = format!("{earlier}\n    {access}\n    {cause}");
-            self.report(&access, what, bytes, &details);
+            self.report(&[&earlier.clone(), &access], what, bytes, cause);
         }
         self.keep(access);
     }
@@ -106,8 +113,8 @@ impl AccessHistory {
         };
         let span = access.region.span();
         let bucket = (access.effect, span.len().next_power_of_two());
-        let hash =
-            BuildHasherDefault::<DefaultHasher>::new().hash_one((access.series, &access.region));
+        let words = bytemuck::cast::<_, [u64; 2]>(access.series).into_iter();
+        let hash = words.chain(access.region.words()).fold(0, mix);
         self.arrivals += 1;
         let entry = HistoryEntry {
             access,
@@ -161,15 +168,22 @@ impl AccessHistory {
             access.series.origin,
             access.title()
         );
-        let details = format!(
-            "{access}\n    its buffer, at {:#x}..{:#x}, was changed or freed before a wait or a \
-             fence had handed it back",
+        let cause = format!(
+            "its buffer, at {:#x}..{:#x}, was changed or freed before a wait or a fence had handed \
+             it back",
             buffer.start, buffer.end
         );
-        self.report(access, what, access.region.span(), &details);
+        self.report(&[access], what, access.region.span(), cause);
     }
 
-    fn report(&mut self, access: &RemoteAccess, what: String, bytes: Range<usize>, details: &str) {
+    fn report(
+        &mut self,
+        accesses: &[&RemoteAccess],
+        what: String,
+        bytes: Range<usize>,
+        cause: String,
+    ) {
+        let access = accesses[0];
         self.races += 1;
         // A race in a loop would otherwise crowd out the others.
         if self.reported.len() == MOST_REPORTS
@@ -187,9 +201,12 @@ impl AccessHistory {
             }
             None => format!("a freed allocation on rank {}", access.series.target),
         };
-        say(&format!(
-            "farspan race: {what}, in bytes {bytes:?} of {place}\n    {details}"
-        ));
+        let described = |it: &&RemoteAccess| (it.to_string(), it.series.origin, it.site);
+        self.reports.push(Report {
+            heading: format!("farspan race: {what}, in bytes {bytes:?} of {place}"),
+            accesses: accesses.iter().map(described).collect(),
+            cause,
+        });
     }
 }
 
@@ -224,6 +241,7 @@ mod tests {
                 series,
                 number,
                 effect,
+                site: 0,
                 allocation: 7,
                 region,
             };

@@ -3,31 +3,41 @@
 //! Each rank numbers its operations, and keeps a [`VectorClock`] of those, its own and others',
 //! that it knows to have taken effect. It sends each access to its target together with that
 //! clock. The target's [`AccessHistory`] reports a conflict with any earlier access that the clock
-//! does not cover. Clocks pass between ranks through [`SyncClocks`]: a rank releases its clock
+//! does not cover. Clocks pass between ranks through [`sync`]: a rank releases its clock
 //! before it signals, unlocks or enters a collective, and others acquire it afterwards.
 //!
 //! Accesses are sent in batches, but always before a clock that covers them is released. So a
 //! target gets ordered accesses in their order. Wherever the checker is imprecise its clocks are
 //! too far ahead, so it may miss a race but does not invent one.
+//!
+//! Within a node, batches and clocks go through the target's [`Mailbox`], and nobody waits for an
+//! answer. From other nodes they come as queries, and the target first checks what is in its mailbox.
 
 mod access;
 mod buffer;
 mod byte_set;
 mod clock;
 mod history;
+mod mailbox;
+#[cfg(feature = "mpi")]
+pub(super) mod mpi;
 mod origin;
+mod outbox;
+mod site;
 mod sync;
 
 pub(crate) use access::{Effect, Role};
 pub(crate) use byte_set::ByteSet;
+pub(super) use history::Report;
+pub(super) use mailbox::Mailbox;
 pub(crate) use origin::{CheckedOperation, OriginChecker, SyncWord};
+pub(super) use site::Backtraces;
 pub(crate) use sync::LONGEST_WORD;
 
 use super::message::{Reader, Writer};
 use access::RemoteAccess;
 use clock::VectorClock;
 use history::AccessHistory;
-use sync::SyncClocks;
 
 /// The first byte of each item of a batch.
 mod item {
@@ -35,56 +45,63 @@ mod item {
     pub(super) const CLOCK: u8 = 0;
     pub(super) const ACCESS: u8 = 1;
     pub(super) const CHANGED_BUFFER: u8 = 2;
-    pub(super) const RELEASE_AT_WORD: u8 = 3;
-    pub(super) const RELEASE_AT_FLAG: u8 = 4;
-    pub(super) const RELEASE_AT_COLLECTIVE: u8 = 5;
-    pub(super) const ACQUIRE_AT_WORD: u8 = 6;
-    pub(super) const ACQUIRE_AT_COLLECTIVE: u8 = 7;
+    pub(super) const RELEASE: u8 = 3;
+    pub(super) const ACQUIRE: u8 = 4;
 }
 
 /// The checker's state for a rank as the target of accesses.
-#[derive(Default)]
 pub(super) struct TargetChecker {
     history: AccessHistory,
-    sync: SyncClocks,
+    mailbox: Mailbox,
+    log: Vec<u8>,
 }
 
 impl TargetChecker {
-    /// Processes a batch, unless it is malformed. The answer is the clock that it acquires, if any.
+    pub(super) fn new(mailbox: Mailbox) -> Self {
+        Self {
+            history: AccessHistory::default(),
+            mailbox,
+            log: Vec::new(),
+        }
+    }
+
+    /// Checks the batches in the mailbox.
+    pub(super) fn catch_up(&mut self) -> &mut Self {
+        let mut log = std::mem::take(&mut self.log);
+        self.mailbox.take_log(&mut log);
+        let served = self.serve(&mut Reader(&log), &mut Writer::default());
+        served.expect("a mailbox holds whole batches");
+        log.clear();
+        self.log = log;
+        self
+    }
+
+    /// Processes batches, unless they are malformed. The answer is the clock that they acquire, if
+    /// any, or a byte if a clock is too large to release.
     pub(super) fn serve(&mut self, batch: &mut Reader, answer: &mut Writer) -> Option<()> {
-        let mut known = VectorClock::default();
+        let [mut known, mut clock]: [VectorClock; 2] = Default::default();
         while !batch.0.is_empty() {
             match batch.take::<u8>()? {
-                item::CLOCK => known = VectorClock::read(batch)?,
+                item::CLOCK => known.read(batch)?,
                 item::ACCESS => {
-                    let (access, own) = (RemoteAccess::read(batch)?, VectorClock::read(batch)?);
-                    self.history.record(access, [&known, &own]);
+                    let (access, ()) = (RemoteAccess::read(batch)?, clock.read(batch)?);
+                    self.history.record(access, [&known, &clock]);
                 }
                 item::CHANGED_BUFFER => {
                     let (access, [start, end]) = (RemoteAccess::read(batch)?, batch.take()?);
                     self.history.report_change(&access, start..end);
                 }
-                kind @ (item::RELEASE_AT_WORD | item::RELEASE_AT_FLAG) => {
-                    let (word, released) = (batch.take()?, VectorClock::read(batch)?);
-                    self.sync.release_at(word, &released);
-                    if kind == item::RELEASE_AT_FLAG {
-                        self.sync.at_flags.get_or_insert_default().join(&released);
+                item::RELEASE => {
+                    let (point, ()) = (batch.take()?, clock.read(batch)?);
+                    if self.mailbox.release(point, [&clock, &[]]).is_err() {
+                        answer.put(0_u8);
                     }
                 }
-                item::RELEASE_AT_COLLECTIVE => {
-                    let [team, number] = batch.take()?;
-                    self.sync
-                        .collective(team, number)
-                        .join(&VectorClock::read(batch)?);
-                }
-                item::ACQUIRE_AT_WORD => {
-                    let [start, end] = batch.take()?;
-                    (start <= end).then_some(())?;
-                    self.sync.acquire_at(start..end).write(answer);
-                }
-                item::ACQUIRE_AT_COLLECTIVE => {
-                    let [team, number] = batch.take()?;
-                    self.sync.collective(team, number).write(answer);
+                item::ACQUIRE => {
+                    let point = batch.take()?;
+                    clock.clear();
+                    self.mailbox.sync(|sync| sync.acquire(point, &mut clock));
+                    answer.list(&clock);
                 }
                 _ => return None,
             }
@@ -98,7 +115,18 @@ impl TargetChecker {
 
     pub(super) fn freed(&mut self, allocation: u64) {
         self.history.close(allocation);
-        self.sync.forget_team(allocation);
+        self.mailbox.sync(|sync| sync.forget_team(allocation));
+    }
+
+    /// Drops what every rank knows of.
+    fn retire(&mut self, common: &VectorClock) {
+        self.history.retire(common);
+        self.mailbox.sync(|sync| sync.retire(common));
+    }
+
+    /// The reports that have not been printed yet.
+    pub(super) fn reports(&mut self) -> &mut Vec<Report> {
+        &mut self.history.reports
     }
 
     /// The races found here, and the accesses that were forgotten too early.

@@ -4,20 +4,20 @@ use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
+
+use smallvec::SmallVec;
 
 use super::access::{CLASSES, Effect, RemoteAccess, Role, is_blocking};
 use super::buffer::WatchedBuffer;
 use super::byte_set::ByteSet;
 use super::clock::{Series, VectorClock};
-use super::item;
+use super::outbox::Outbox;
+use super::site::Sites;
+use super::sync::SyncPoint;
+use super::{Mailbox, item};
 use crate::Options;
-use crate::memory::lock;
-use crate::observe::message::{Reader, Writer};
-use crate::observe::{Observers, Query};
+use crate::observe::Observers;
 
-/// Unsent accesses take at most about this much.
-const BATCH_BYTES: usize = 256 << 10;
 /// The memory for watching buffers. Past it, further ones go unwatched.
 const WATCHED_BYTES: usize = 16 << 20;
 
@@ -36,7 +36,7 @@ pub(crate) struct CheckedOperation {
     pub(crate) role: Role,
     pub(crate) blocking: bool,
     /// An effect on a region of an allocation: the payload's, and then its signal's.
-    pub(crate) accesses: Vec<(Effect, u64, ByteSet)>,
+    pub(crate) accesses: [Option<(Effect, u64, ByteSet)>; 2],
     /// The addresses that a non-blocking write reads.
     pub(crate) buffer: Option<ByteSet>,
     /// The word at which it releases the origin's clock, for whoever then reads that word.
@@ -81,16 +81,16 @@ pub(crate) struct OriginChecker {
     /// A signal follows only the writes that have been waited for, as in OpenSHMEM.
     weak_order: bool,
     observers: Arc<Observers>,
-    timeout: Option<Duration>,
+    outbox: Outbox,
+    sites: Sites,
     issued: u64,
     clock: VectorClock,
     /// A clock that all ranks have acquired, in the latest collective of all that advanced it.
     common: VectorClock,
     /// By context and target.
     unfenced: BTreeMap<(u32, u32), Unfenced>,
-    /// By target.
-    batches: BTreeMap<u32, Writer>,
-    batch_bytes: usize,
+    /// Room for the clock that is being acquired.
+    found: VectorClock,
     watched_bytes: usize,
     /// `/proc/self/mem`, which a process that is not dumpable cannot open.
     memory: Option<File>,
@@ -99,19 +99,23 @@ pub(crate) struct OriginChecker {
 }
 
 impl OriginChecker {
-    pub(in crate::observe) fn new(observers: Arc<Observers>, options: &Options) -> Self {
+    pub(in crate::observe) fn new(
+        observers: Arc<Observers>,
+        mailboxes: Vec<Option<Mailbox>>,
+        options: &Options,
+    ) -> Self {
         crate::boot::prepare_descriptors();
         Self {
             rank: observers.rank,
             weak_order: options.weak_order,
+            outbox: Outbox::new(observers.clone(), mailboxes, options.timeout),
             observers,
-            timeout: options.timeout,
+            sites: Sites::default(),
             issued: 0,
             clock: VectorClock::default(),
             common: VectorClock::default(),
             unfenced: BTreeMap::new(),
-            batches: BTreeMap::new(),
-            batch_bytes: 0,
+            found: VectorClock::default(),
             watched_bytes: 0,
             memory: File::open("/proc/self/mem").ok(),
             unwatched: 0,
@@ -148,23 +152,26 @@ impl OriginChecker {
             self.issued,
             self.series(context, target, role.class(blocking)),
         );
-        let mut unfenced = self.unfenced.remove(&(context, target)).unwrap_or_default();
-        let mut own = self.clock.between(self.rank, target);
+        let site = self.sites.here(&self.observers.own.backtraces);
+        let unfenced = self.unfenced.entry((context, target)).or_default();
+        let mut own = VectorClock::default();
+        own.join(self.clock.between(self.rank, target));
         unfenced.add_to(&mut own, series, |class| unfenced.returned(class));
         unfenced.last[series.class as usize] = number;
 
         let mut buffer = operation.buffer;
-        for (effect, allocation, region) in operation.accesses {
+        for (effect, allocation, region) in operation.accesses.into_iter().flatten() {
             let access = RemoteAccess {
                 series,
                 number,
                 effect,
+                site,
                 allocation,
                 region,
             };
-            self.add(target, item::ACCESS, |batch| {
+            self.outbox.add(target, &self.clock, item::ACCESS, |batch| {
                 access.write(batch);
-                own.write(batch);
+                batch.list(&own);
             });
             match (buffer.take(), &self.memory) {
                 (Some(buffer), Some(memory)) if self.watched_bytes <= WATCHED_BYTES => {
@@ -189,19 +196,18 @@ impl OriginChecker {
             self.clock.raise(series, number);
         }
         if let Some(word) = operation.releases_at {
-            let mut released = self.to_release();
-            unfenced.add_to(&mut released, series, before);
-            released.raise(series, number);
-            let kind = if operation.is_flag {
-                item::RELEASE_AT_FLAG
-            } else {
-                item::RELEASE_AT_WORD
-            };
-            self.release_at(word.rank, kind, bytemuck::cast(word.bytes), &released);
-        } else if self.batch_bytes > BATCH_BYTES {
+            own.clear();
+            unfenced.add_to(&mut own, series, before);
+            own.raise(series, number);
+            own.raise(Series::started_by(self.rank), number);
+            let (point, clocks) = (SyncPoint::word(word.bytes), [&self.clock, &own]);
+            self.outbox.release(word.rank, point, clocks);
+            if operation.is_flag {
+                self.outbox.release(word.rank, SyncPoint::FLAGS, clocks);
+            }
+        } else if self.outbox.is_full() {
             self.flush();
         }
-        self.unfenced.insert((context, target), unfenced);
         number
     }
 
@@ -216,7 +222,7 @@ impl OriginChecker {
         }
     }
 
-    fn unfenced_keys(&self, context: u32, target: Option<u32>) -> Vec<(u32, u32)> {
+    fn unfenced_keys(&self, context: u32, target: Option<u32>) -> SmallVec<[(u32, u32); 4]> {
         let targets = (context, target.unwrap_or(0))..=(context, target.unwrap_or(u32::MAX));
         self.unfenced.range(targets).map(|(&key, _)| key).collect()
     }
@@ -245,12 +251,22 @@ impl OriginChecker {
 
     /// All operations, on one target or all, have taken effect.
     pub(crate) fn fenced(&mut self, context: u32, target: Option<u32>) {
-        for key in self.unfenced_keys(context, target) {
-            let (unfenced, series) = (self.unfenced.remove(&key), self.series(key.0, key.1, 0));
-            let unfenced = unfenced.expect("just listed");
-            unfenced.add_to(&mut self.clock, series, |_| u64::MAX);
-            self.check_buffers(unfenced.buffers);
+        // One join is quicker than many insertions into a large clock.
+        let (mut complete, mut buffers) = (VectorClock::default(), Vec::new());
+        let (origin, class) = (self.rank, 0);
+        let targets = (context, target.unwrap_or(0))..=(context, target.unwrap_or(u32::MAX));
+        for ((_, target), unfenced) in self.unfenced.extract_if(targets, |_, _| true) {
+            let series = Series {
+                target,
+                origin,
+                context,
+                class,
+            };
+            unfenced.add_to(&mut complete, series, |_| u64::MAX);
+            buffers.extend(unfenced.buffers);
         }
+        self.clock.join(&complete);
+        self.check_buffers(buffers);
     }
 
     /// Reports those of these buffers that have changed, and stops watching them.
@@ -259,14 +275,12 @@ impl OriginChecker {
             self.watched_bytes -= watched.weight();
             if !self.memory.iter().all(|memory| watched.is_intact(memory)) {
                 let Range { start, end } = watched.buffer.span();
-                self.add(
-                    watched.access.series.target,
-                    item::CHANGED_BUFFER,
-                    |batch| {
+                let target = watched.access.series.target;
+                self.outbox
+                    .add(target, &self.clock, item::CHANGED_BUFFER, |batch| {
                         watched.access.write(batch);
                         batch.put([start, end]);
-                    },
-                );
+                    });
                 self.flush();
             }
         }
@@ -274,60 +288,69 @@ impl OriginChecker {
 
     /// Call before this rank unlocks the lock at `word`.
     pub(in crate::observe) fn release(&mut self, word: SyncWord) {
-        self.acquire_flags();
-        self.release_at(
-            word.rank,
-            item::RELEASE_AT_WORD,
-            bytemuck::cast(word.bytes),
-            &self.to_release(),
-        );
+        self.release_at(word.rank, SyncPoint::word(word.bytes));
     }
 
     /// Call once this rank has read `word`.
     pub(crate) fn acquire(&mut self, word: SyncWord) {
-        let found = self.acquire_at(word.rank, item::ACQUIRE_AT_WORD, bytemuck::cast(word.bytes));
-        self.merge(&found);
+        self.acquire_at(word.rank, SyncPoint::word(word.bytes));
     }
 
     /// Call before a collective: `collective` is the team and the collective's number. Returns whether
     /// this rank released its clock, which it does only if that is ahead of the common one.
-    pub(in crate::observe) fn arrive(&mut self, leader: u32, collective: [u64; 2]) -> bool {
+    pub(in crate::observe) fn arrive(&mut self, leader: u32, [team, number]: [u64; 2]) -> bool {
         self.acquire_flags();
-        let released = self.to_release();
-        let is_new = !self.common.includes(&released);
+        let started = self
+            .common
+            .covers(Series::started_by(self.rank), self.issued);
+        let is_new = !started || !self.common.includes(&self.clock);
         if is_new {
-            self.release_at(leader, item::RELEASE_AT_COLLECTIVE, collective, &released);
+            self.release_at(leader, SyncPoint::collective(team, number));
         }
         is_new
     }
 
     /// Call after a collective in which any member released its clock.
-    pub(in crate::observe) fn depart(&mut self, leader: u32, collective: [u64; 2], of_all: bool) {
-        let found = self.acquire_at(leader, item::ACQUIRE_AT_COLLECTIVE, collective);
-        self.merge(&found);
+    pub(in crate::observe) fn depart(
+        &mut self,
+        leader: u32,
+        [team, number]: [u64; 2],
+        of_all: bool,
+    ) {
+        self.acquire_at(leader, SyncPoint::collective(team, number));
         if of_all {
-            let target = &mut *lock(&self.observers.own.target);
-            target.history.retire(&found);
-            target.sync.retire(&found);
+            self.observers
+                .own
+                .with_target(|target| target.retire(&self.found));
             // Other targets may not yet have dropped the accesses that `found` covers, but they have
             // dropped those of the previous common clock.
             self.clock.forget(&self.common);
             self.common.forget(&self.common.clone());
-            self.common.join(&found);
+            self.common.join(&self.found);
         }
     }
 
-    /// The clock that this rank releases.
-    fn to_release(&self) -> VectorClock {
-        let mut released = self.clock.clone();
-        released.raise(Series::started_by(self.rank), self.issued);
-        released
+    pub(super) fn release_at(&mut self, rank: u32, point: SyncPoint) {
+        self.acquire_flags();
+        let mut started = VectorClock::default();
+        started.raise(Series::started_by(self.rank), self.issued);
+        self.outbox.release(rank, point, [&self.clock, &started]);
+    }
+
+    /// It leaves the acquired clock in `found`.
+    pub(super) fn acquire_at(&mut self, rank: u32, point: SyncPoint) {
+        let mut found = std::mem::take(&mut self.found);
+        self.outbox.acquire(rank, point, &self.clock, &mut found);
+        self.merge(&found);
+        self.found = found;
     }
 
     /// Acquires the clocks that were released at this rank's flags.
+    #[inline]
     fn acquire_flags(&mut self) {
-        let at_flags = lock(&self.observers.own.target).sync.at_flags.take();
-        at_flags.iter().for_each(|released| self.merge(released));
+        if let Some(released) = self.outbox.own_mailbox().acquire_flags() {
+            self.merge(&released);
+        }
     }
 
     fn merge(&mut self, released: &VectorClock) {
@@ -337,6 +360,9 @@ impl OriginChecker {
         // All accesses of a batch share one clock.
         self.flush();
         self.clock.join(released);
+        if self.watched_bytes == 0 {
+            return;
+        }
         // Learning that a write has taken effect frees its buffer, as a wait does.
         let mut buffers = Vec::new();
         for unfenced in self.unfenced.values_mut() {
@@ -350,40 +376,8 @@ impl OriginChecker {
         self.check_buffers(buffers);
     }
 
-    fn add(&mut self, target: u32, kind: u8, write: impl FnOnce(&mut Writer)) {
-        let batch = self.batches.entry(target).or_default();
-        let before = batch.0.len();
-        if before == 0 {
-            batch.put(Query::Check as u8).put(item::CLOCK);
-            self.clock
-                .for_target(target)
-                .without(self.rank)
-                .write(batch);
-        }
-        write(batch.put(kind));
-        self.batch_bytes += batch.0.len() - before;
-    }
-
-    /// Returns once the targets have recorded all accesses so far.
+    /// Returns once the targets have all accesses so far.
     pub(crate) fn flush(&mut self) {
-        self.batch_bytes = 0;
-        self.observers
-            .ask_or_abort(std::mem::take(&mut self.batches), self.timeout);
-    }
-
-    fn release_at(&mut self, rank: u32, kind: u8, place: [u64; 2], released: &VectorClock) {
-        let last = self.batches.remove_entry(&rank);
-        self.flush();
-        self.batches.extend(last);
-        self.add(rank, kind, |batch| released.write(batch.put(place)));
-        self.flush();
-    }
-
-    fn acquire_at(&mut self, rank: u32, kind: u8, place: [u64; 2]) -> VectorClock {
-        self.add(rank, kind, |batch| _ = batch.put(place));
-        let batch = self.batches.remove_entry(&rank);
-        let answers = self.observers.ask_or_abort(batch, self.timeout);
-        let clock = VectorClock::read(&mut Reader(&answers[0]));
-        clock.unwrap_or_else(|| self.observers.refuse_answer(rank))
+        self.outbox.flush();
     }
 }

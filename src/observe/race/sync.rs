@@ -1,78 +1,306 @@
-//! The clocks that ranks have released at the words of this rank's memory, and in the collectives
-//! of the teams that it leads.
+//! The clocks that ranks have released at one rank: at the words of its memory, in the collectives
+//! that it leads, and with messages to it. They are a hash table in its [mailbox](super::mailbox).
 
-use std::collections::{BTreeMap, HashMap};
-use std::ops::Range;
+use bytemuck::{Pod, Zeroable};
 
-use super::clock::VectorClock;
+use super::clock::{Entry, VectorClock, raise_shared};
 
-/// The most entries in all words together. Past it, their clocks are merged into one.
-const MOST_ENTRIES: usize = 1 << 18;
-/// What a word with no entries costs, in entries.
-const WORD_WEIGHT: usize = 8;
 pub(crate) const LONGEST_WORD: usize = 8;
+/// The most points with a clock. Past it, or past the room for entries, their clocks become one.
+const SLOTS: usize = 1 << 15;
+const POSITIONS: usize = 2 * SLOTS;
 
-#[derive(Default)]
-pub(super) struct SyncClocks {
-    /// By the start and end of their bytes in the arena.
-    words: BTreeMap<[usize; 2], VectorClock>,
-    /// The size of `words`, in entries.
-    weight: usize,
-    /// The merged clocks of words that there was no room for. An acquire of any word gets it.
-    merged: VectorClock,
-    /// By team, its latest even and odd collective: no member gets further ahead than one.
-    collectives: HashMap<u64, [(u64, VectorClock); 2]>,
-    /// The clocks released at flags, which this rank may have read with a load that the checker
-    /// does not see.
-    pub(super) at_flags: Option<VectorClock>,
+/// Where a clock is released and acquired.
+#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct SyncPoint {
+    kind: u64,
+    name: [u64; 2],
 }
 
-impl SyncClocks {
-    pub(super) fn release_at(&mut self, word: [usize; 2], clock: &VectorClock) {
-        let released = self.words.entry(word).or_insert_with(|| {
-            self.weight += WORD_WEIGHT;
-            VectorClock::default()
-        });
-        self.weight -= released.len();
-        released.join(clock);
-        self.weight += released.len();
-        if self.weight > MOST_ENTRIES {
-            (std::mem::take(&mut self.words).values())
-                .for_each(|released| self.merged.join(released));
-            self.weight = 0;
-        }
+impl SyncPoint {
+    const WORD: u64 = 0;
+    const COLLECTIVE: u64 = 1;
+    /// For the clocks that there was no room for. An acquire at any point but a collective gets it.
+    const MERGED: Self = Self::new(2, [0; 2]);
+    /// For flags, which their owner reads with loads that the checker does not see.
+    pub(super) const FLAGS: Self = Self::new(3, [0; 2]);
+
+    const fn new(kind: u64, name: [u64; 2]) -> Self {
+        Self { kind, name }
     }
 
-    pub(super) fn acquire_at(&self, bytes: Range<usize>) -> VectorClock {
-        let mut found = self.merged.clone();
-        (self
-            .words
-            .range([bytes.start.saturating_sub(LONGEST_WORD), 0]..[bytes.end, 0]))
-        .filter(|([_, end], _)| *end > bytes.start)
-        .for_each(|(_, released)| found.join(released));
-        found
+    /// Its start and end in the arena. An acquire gets the clocks of all words that it overlaps.
+    pub(super) fn word(bytes: [usize; 2]) -> Self {
+        Self::new(Self::WORD, bytes.map(|at| at as u64))
     }
 
-    /// The clock that the members release in a team's collective `number`.
-    pub(super) fn collective(&mut self, team: u64, number: u64) -> &mut VectorClock {
-        let latest = &mut self.collectives.entry(team).or_default()[number as usize % 2];
-        if latest.0 != number {
-            *latest = (number, VectorClock::default());
+    /// It takes the place of the last but one, since no member gets further ahead than that.
+    pub(super) fn collective(team: u64, number: u64) -> Self {
+        Self::new(Self::COLLECTIVE, [team, number])
+    }
+
+    #[cfg(feature = "mpi")]
+    pub(super) fn mpi_message(sender: u32, tag: i32) -> Self {
+        Self::new(4, [sender.into(), tag as u64])
+    }
+
+    #[cfg(feature = "mpi")]
+    pub(super) fn mpi_collective(members: u64, number: u64) -> Self {
+        Self::new(5, [members, number])
+    }
+
+    fn shares_slot_with(self, other: Self) -> bool {
+        let reduced = |Self { kind, name }| match kind {
+            Self::COLLECTIVE => Self::new(kind, [name[0], name[1] % 2]),
+            _ => Self::new(kind, name),
+        };
+        reduced(self) == reduced(other)
+    }
+
+    /// Where the search for it starts. Words that start in the same 8 bytes have the same.
+    #[inline]
+    fn first_position(self) -> usize {
+        let key = match self.kind {
+            Self::WORD => self.name[0] / LONGEST_WORD as u64,
+            Self::COLLECTIVE => self.name[0],
+            kind => self.name[0].rotate_left(24) ^ self.name[1] ^ kind << 60,
+        };
+        (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - POSITIONS.ilog2())) as usize
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Slot {
+    point: SyncPoint,
+    position: u32,
+    /// Its clock's entries.
+    first: u32,
+    len: u32,
+    capacity: u32,
+}
+
+/// It is empty when zeroed.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct SyncTable {
+    slots_used: usize,
+    entries_used: usize,
+    /// By position, a slot's number plus 1.
+    index: [u16; POSITIONS],
+    slots: [Slot; SLOTS],
+}
+
+/// A clock is too large for the table even on its own.
+#[derive(Debug)]
+pub(super) struct Overflow;
+
+pub(super) struct SyncClocks<'a> {
+    pub(super) table: &'a mut SyncTable,
+    pub(super) entries: &'a mut [Entry],
+}
+
+impl SyncClocks<'_> {
+    /// The slots at the positions from that of `point` to the next free one.
+    #[inline]
+    fn candidates(&self, point: SyncPoint) -> impl Iterator<Item = usize> {
+        let number = |position: usize| self.table.index[position % POSITIONS].checked_sub(1);
+        (point.first_position()..)
+            .map_while(number)
+            .map(usize::from)
+    }
+
+    #[inline]
+    fn find(&self, point: SyncPoint) -> Option<usize> {
+        (self.candidates(point)).find(|&slot| self.table.slots[slot].point.shares_slot_with(point))
+    }
+
+    fn clock(&self, slot: &Slot) -> &[Entry] {
+        &self.entries[slot.first as usize..][..slot.len as usize]
+    }
+
+    pub(super) fn release(&mut self, point: SyncPoint, clock: &[Entry]) -> Result<(), Overflow> {
+        self.try_release(point, clock).or_else(|_| {
+            // All members must acquire the same clock from a collective, so those stay as they are.
+            let stays = |kind| [SyncPoint::COLLECTIVE, SyncPoint::FLAGS.kind].contains(&kind);
+            self.rebuild(|point, _| {
+                Some(if stays(point.kind) {
+                    point
+                } else {
+                    SyncPoint::MERGED
+                })
+            })?;
+            self.try_release(point, clock)
+        })
+    }
+
+    fn try_release(&mut self, point: SyncPoint, clock: &[Entry]) -> Result<(), Overflow> {
+        let number = self.find(point).map_or_else(|| self.add_slot(point), Ok)?;
+        let slot = &mut self.table.slots[number];
+        if slot.point != point {
+            (slot.point, slot.len) = (point, 0);
         }
-        &mut latest.1
+        let held = &mut self.entries[slot.first as usize..][..slot.len as usize];
+        if raise_shared(held, clock) == 0 {
+            return Ok(());
+        }
+        let mut joined = VectorClock::default();
+        joined.join(held);
+        joined.join(clock);
+        if joined.len() > slot.capacity as usize {
+            let (first, capacity) = (self.table.entries_used, joined.len() + joined.len() / 4);
+            if first + capacity > self.entries.len() {
+                return Err(Overflow);
+            }
+            self.table.entries_used += capacity;
+            (slot.first, slot.capacity) = (first as u32, capacity as u32);
+        }
+        slot.len = joined.len() as u32;
+        self.entries[slot.first as usize..][..joined.len()].copy_from_slice(&joined);
+        Ok(())
+    }
+
+    fn add_slot(&mut self, point: SyncPoint) -> Result<usize, Overflow> {
+        let position = (point.first_position() + self.candidates(point).count()) % POSITIONS;
+        let number = self.table.slots_used;
+        *self.table.slots.get_mut(number).ok_or(Overflow)? = Slot {
+            point,
+            position: position as u32,
+            ..Slot::zeroed()
+        };
+        self.table.slots_used += 1;
+        self.table.index[position] = self.table.slots_used as u16;
+        Ok(number)
+    }
+
+    /// Joins into `found` what has been released at `point`.
+    pub(super) fn acquire(&self, point: SyncPoint, found: &mut VectorClock) {
+        let (slots, [start, end]) = (&self.table.slots[..self.table.slots_used], point.name);
+        let mut take = |slot: &Slot| {
+            let overlaps = |[from, to]: [u64; 2]| from < end && start < to;
+            if slot.point == point
+                || slot.point == SyncPoint::MERGED && point.kind != SyncPoint::COLLECTIVE
+                || [point.kind, slot.point.kind] == [SyncPoint::WORD; 2]
+                    && overlaps(slot.point.name)
+            {
+                found.join(self.clock(slot));
+            }
+        };
+        let mut search = |point| self.candidates(point).for_each(|slot| take(&slots[slot]));
+        search(SyncPoint::MERGED);
+        if point.kind != SyncPoint::WORD {
+            return search(point);
+        }
+        let reach = LONGEST_WORD as u64;
+        let words = start.saturating_sub(reach - 1) / reach..end.div_ceil(reach);
+        if words.end.saturating_sub(words.start) > slots.len() as u64 {
+            return slots.iter().for_each(take);
+        }
+        words.for_each(|word| search(SyncPoint::new(SyncPoint::WORD, [word * reach; 2])));
     }
 
     pub(super) fn forget_team(&mut self, team: u64) {
-        self.collectives.remove(&team);
+        let points = [0, 1].map(|number| SyncPoint::collective(team, number));
+        if points.iter().any(|&point| self.find(point).is_some()) {
+            self.retain(|point, _| !points.iter().any(|it| it.shares_slot_with(point)));
+        }
     }
 
-    /// Drops the clocks that `common`, which every rank has acquired, includes.
+    /// Drops the clocks that `common`, which every rank acquires now, includes.
     pub(super) fn retire(&mut self, common: &VectorClock) {
-        self.words.retain(|_, released| !common.includes(released));
-        self.weight = self
-            .words
-            .values()
-            .map(|released| WORD_WEIGHT + released.len())
-            .sum();
+        // Other members may not yet have acquired the clock of this very collective.
+        self.retain(|point, clock| point.kind == SyncPoint::COLLECTIVE || !common.includes(clock));
+    }
+
+    fn retain(&mut self, keep: impl Fn(SyncPoint, &[Entry]) -> bool) {
+        let slots = &self.table.slots[..self.table.slots_used];
+        if !slots.iter().all(|slot| keep(slot.point, self.clock(slot))) {
+            let outcome = self.rebuild(|point, clock| keep(point, clock).then_some(point));
+            outcome.expect("a part of the clocks fits where all did");
+        }
+    }
+
+    /// Moves each clock to the point that `new_point` gives it, or drops it.
+    fn rebuild(
+        &mut self,
+        new_point: impl Fn(SyncPoint, &[Entry]) -> Option<SyncPoint>,
+    ) -> Result<(), Overflow> {
+        let (mut kept, mut merged) = (Vec::new(), VectorClock::default());
+        for number in 0..std::mem::take(&mut self.table.slots_used) {
+            let slot = self.table.slots[number];
+            self.table.index[slot.position as usize] = 0;
+            match new_point(slot.point, self.clock(&slot)) {
+                Some(SyncPoint::MERGED) => merged.join(self.clock(&slot)),
+                point => kept.extend(point.map(|point| (point, self.clock(&slot).to_vec()))),
+            }
+        }
+        kept.extend((!merged.is_empty()).then(|| (SyncPoint::MERGED, merged.to_vec())));
+        self.table.entries_used = 0;
+        for (point, clock) in kept {
+            let (number, first) = (self.add_slot(point)?, self.table.entries_used);
+            let slot = &mut self.table.slots[number];
+            (slot.first, slot.len) = (first as u32, clock.len() as u32);
+            slot.capacity = slot.len;
+            self.table.entries_used += clock.len();
+            self.entries[first..][..clock.len()].copy_from_slice(&clock);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::clock::Series;
+    use super::super::mailbox::Mailbox;
+    use super::*;
+
+    fn clock(origin: u32, number: u64) -> [Entry; 1] {
+        let series = Series::started_by(origin);
+        [Entry { series, number }]
+    }
+
+    fn acquired(mailbox: &Mailbox, point: SyncPoint) -> Vec<(u32, u64)> {
+        let mut found = VectorClock::default();
+        mailbox.sync(|clocks| clocks.acquire(point, &mut found));
+        found
+            .iter()
+            .map(|it| (it.series.origin, it.number))
+            .collect()
+    }
+
+    #[test]
+    fn an_acquire_gets_exactly_the_words_that_it_overlaps() {
+        let (mailbox, mut rng) = (Mailbox::private(), fastrand::Rng::with_seed(3));
+        let mut words = Vec::new();
+        for origin in 0..300 {
+            let start = rng.usize(..2000);
+            words.push([start, start + rng.usize(1..=LONGEST_WORD)]);
+            let point = SyncPoint::word(words[origin as usize]);
+            mailbox.release(point, [&clock(origin, 1), &[]]).unwrap();
+            let start = rng.usize(..2000);
+            let end = start + [rng.usize(1..20), 900][rng.usize(..2)];
+            let overlapping = (0..)
+                .zip(&words)
+                .filter(|(_, it)| it[0] < end && start < it[1]);
+            let wanted: Vec<_> = overlapping.map(|(origin, _)| (origin, 1)).collect();
+            assert_eq!(acquired(&mailbox, SyncPoint::word([start, end])), wanted);
+        }
+    }
+
+    #[test]
+    fn a_full_table_merges_words_but_not_collectives() {
+        let (mailbox, word) = (Mailbox::private(), |at| {
+            SyncPoint::word([8 * at, 8 * at + 8])
+        });
+        let release = |point, clock: [Entry; 1]| mailbox.release(point, [&clock, &[]]).unwrap();
+        (1..=3)
+            .for_each(|number| release(SyncPoint::collective(7, number), clock(number as u32, 5)));
+        (0..SLOTS).for_each(|at| release(word(at), clock(0, at as u64 + 1)));
+        assert_eq!(acquired(&mailbox, word(0)), [(0, SLOTS as u64 - 2)]);
+        assert_eq!(acquired(&mailbox, word(SLOTS - 1)), [(0, SLOTS as u64)]);
+        assert_eq!(acquired(&mailbox, SyncPoint::collective(7, 3)), [(3, 5)]);
+        mailbox.sync(|clocks| clocks.forget_team(7));
+        assert_eq!(acquired(&mailbox, SyncPoint::collective(7, 2)), []);
     }
 }

@@ -1,0 +1,166 @@
+//! Where in the program an operation was called.
+//!
+//! Unwinding takes microseconds, so each call stack is unwound once, and later recognized by its
+//! stack pointer and its return addresses. It gets its names only when a report needs them.
+
+use std::backtrace::Backtrace;
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
+use std::sync::{Arc, Mutex};
+use std::thread::ThreadId;
+
+use crate::memory::lock;
+
+/// The call stacks that a rank keeps. Further ones have no location.
+const MOST_SITES: usize = 1 << 15;
+/// Stacks that agree in this many frames count as one. An unoptimized library has half of them.
+const DEPTH: usize = 48;
+/// The program's frames that a report shows. Global Arrays has four between a program and ARMCI.
+const SHOWN_FRAMES: usize = 8;
+
+/// The number of a call stack of its origin.
+pub(super) type Site = u32;
+const UNKNOWN: Site = Site::MAX;
+
+/// By site.
+#[derive(Default)]
+pub(in crate::observe) struct Backtraces(Mutex<Vec<Arc<Backtrace>>>);
+
+/// Each frame's stack pointer, and the address at which it goes on. The innermost comes first.
+type Frames = Vec<[usize; 2]>;
+
+#[derive(Default)]
+pub(super) struct Sites {
+    /// By the stack pointer. The one that was seen last comes first.
+    known: BTreeMap<usize, Vec<(ThreadId, Frames, Site)>>,
+    count: usize,
+}
+
+unsafe extern "C" {
+    fn _Unwind_Backtrace(
+        visit: unsafe extern "C" fn(*mut c_void, *mut c_void) -> c_int,
+        argument: *mut c_void,
+    ) -> c_int;
+    fn _Unwind_GetIP(frame: *mut c_void) -> usize;
+    fn _Unwind_GetCFA(frame: *mut c_void) -> usize;
+}
+
+/// The frames above the stack address `floor`.
+fn unwind(floor: usize) -> Frames {
+    unsafe extern "C" fn visit(frame: *mut c_void, frames: *mut c_void) -> c_int {
+        // SAFETY: the unwinder passes a valid frame, and the list below.
+        unsafe {
+            let frames = &mut *frames.cast::<Frames>();
+            frames.push([_Unwind_GetCFA(frame), _Unwind_GetIP(frame)]);
+            c_int::from(frames.len() == DEPTH)
+        }
+    }
+    let mut frames = Frames::new();
+    // SAFETY: the unwinder only hands `frames` to `visit`.
+    unsafe { _Unwind_Backtrace(visit, (&raw mut frames).cast()) };
+    frames.retain(|&[pointer, address]| pointer > floor && address != 0);
+    frames
+}
+
+/// Whether `frames`, which this thread has had above the same stack pointer, are its present ones.
+#[inline]
+fn is_current(frames: &Frames, unwound: &mut Option<Frames>, floor: usize) -> bool {
+    // Other CPUs keep a return address in a place that only the unwinder knows.
+    if !cfg!(target_arch = "x86_64") {
+        return unwound.get_or_insert_with(|| unwind(floor)) == frames;
+    }
+    frames.iter().all(|&[pointer, address]| {
+        let slot = std::ptr::with_exposed_provenance::<usize>(pointer - size_of::<usize>());
+        // SAFETY: a call leaves its return address just below the caller's stack pointer. The slot
+        // is in this thread's stack, above the present frame.
+        unsafe { slot.read_volatile() == address }
+    })
+}
+
+impl Sites {
+    /// The site of the calling thread's stack.
+    #[inline(never)]
+    pub(super) fn here(&mut self, backtraces: &Backtraces) -> Site {
+        thread_local!(static THREAD: ThreadId = std::thread::current().id());
+        let Ok(thread) = THREAD.try_with(|&id| id) else {
+            return UNKNOWN;
+        };
+        let (floor, mut unwound) = (std::hint::black_box(&raw const thread).addr(), None);
+        if let Some(known) = self.known.get_mut(&floor)
+            && let Some(at) = (known.iter()).position(|(its, frames, _)| {
+                *its == thread && is_current(frames, &mut unwound, floor)
+            })
+        {
+            known[..=at].rotate_right(1);
+            return known[0].2;
+        } else if self.count == MOST_SITES {
+            return UNKNOWN;
+        }
+        let (site, frames) = (self.count as Site, unwound.unwrap_or_else(|| unwind(floor)));
+        self.count += 1;
+        self.known
+            .entry(floor)
+            .or_default()
+            .push((thread, frames, site));
+        lock(&backtraces.0).push(Arc::new(Backtrace::force_capture()));
+        site
+    }
+}
+
+impl Backtraces {
+    /// A line for each of the program's frames. The first call reads its debug information.
+    pub(in crate::observe) fn describe(&self, site: Site) -> String {
+        let backtrace = lock(&self.0).get(site as usize).cloned();
+        backtrace.map_or_else(String::new, |it| programs_frames(&it.to_string()))
+    }
+}
+
+/// The standard library shows a backtrace's frames only as text: a line "  3: function" for each,
+/// and then a line "at file:line:column" if that is known.
+fn programs_frames(backtrace: &str) -> String {
+    let mut frames: Vec<(&str, &str)> = Vec::new();
+    for line in backtrace.lines().map(str::trim) {
+        match (line.strip_prefix("at "), frames.last_mut()) {
+            (Some(place), Some(frame)) => frame.1 = place,
+            _ => frames.push((line.split_once(": ").map_or(line, |it| it.1), "")),
+        }
+    }
+    // With line tables alone, an inlined function's name does not say which crate it is from.
+    let root = (frames.iter()).find_map(|it| it.1.split_once("src/observe/race/site.rs"));
+    let is_library = |&&(function, place): &&(&str, &str)| {
+        let name = function.trim_start_matches(['<', '&']).to_ascii_lowercase();
+        let name = name.strip_prefix('p').unwrap_or(&name);
+        let crates = [
+            "farspan::",
+            "farspan_",
+            "std::",
+            "core::",
+            "alloc::",
+            "__rust",
+            "__libc_",
+        ];
+        let inside = root
+            .and_then(|root| place.strip_prefix(root.0))
+            .unwrap_or_default();
+        let folders = ["src/", "capi/armci/src/", "capi/shmem/src/", "python/src/"];
+        crates.iter().any(|it| name.starts_with(it))
+            || ["armci_", "armcix_", "shmem_", "shmemx_"]
+                .iter()
+                .any(|it| name.starts_with(it))
+            || function.contains(" as farspan::")
+            || place.starts_with("/rustc/")
+            || folders.iter().any(|it| inside.starts_with(it))
+    };
+    let is_shown =
+        |frame: &&(&str, &str)| !is_library(frame) && !["<unknown>", "_start"].contains(&frame.0);
+    let line = |&(function, place): &(&str, &str)| match place {
+        "" => format!("\n        in {function}"),
+        _ => format!("\n        in {function}, at {place}"),
+    };
+    frames
+        .iter()
+        .filter(is_shown)
+        .take(SHOWN_FRAMES)
+        .map(line)
+        .collect()
+}
