@@ -138,8 +138,17 @@ impl<T: Element, D: Dimension> GlobalArray<T, D> {
         shape: impl IntoDimension<Dim = D>,
         distribution: &Distribution,
     ) -> Result<Self> {
-        let shape = shape.into_dimension();
-        let call = Call::named("GlobalArray::new").with_element(T::TYPE);
+        Self::made_by(
+            "GlobalArray::new",
+            team,
+            shape.into_dimension(),
+            distribution,
+        )
+    }
+
+    /// A program's call cannot take the place of one with another `name`, and so gets no handle.
+    fn made_by(name: &str, team: &Team, shape: D, distribution: &Distribution) -> Result<Self> {
+        let call = Call::named(name).with_element(T::TYPE);
         Storage::new(&mut team.begin(call)?, shape.slice(), distribution).map(Self::wrap)
     }
 

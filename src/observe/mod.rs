@@ -110,6 +110,10 @@ impl Observer {
             .as_ref()
             .map(|path| create_trace_file(path, topology));
         let trace_file = boot.agree(trace_file.transpose())?;
+        if options.check_races {
+            let started = observers.keep_reporting();
+            boot.agree(started.map_err(Error::starting("starting the race checker's thread")))?;
+        }
         let origin = |mailboxes| OriginChecker::new(observers.clone(), mailboxes, options);
         let observer = Arc::new(Self {
             origin: mailboxes.map(origin).map(Mutex::new),
@@ -295,15 +299,16 @@ impl Observer {
             self.observers.print_reports();
         }
         let findings = self.observers.own.with_target(|target| target.findings());
-        let [races, forgotten] = findings.unwrap_or_default();
+        let [races, forgotten, merges] = findings.unwrap_or_default();
         let unwatched = self.check(|origin| origin.unwatched).unwrap_or(0);
-        let all = boot.gather([races, forgotten, unwatched])?;
-        let [races, forgotten, unwatched] =
-            [0, 1, 2].map(|at| all.iter().map(|one| one[at]).sum::<u64>());
-        if is_first && forgotten + unwatched > 0 {
+        let all = boot.gather([races, forgotten, merges, unwatched])?;
+        let [races, forgotten, merges, unwatched] =
+            [0, 1, 2, 3].map(|at| all.iter().map(|one| one[at]).sum::<u64>());
+        if is_first && forgotten + merges + unwatched > 0 {
             say(&format!(
                 "farspan: warning: to bound its memory the checker forgot {forgotten} accesses \
-                 early and left {unwatched} buffers unwatched, so it may have missed something"
+                 early, merged its clocks {merges} times and left {unwatched} buffers unwatched, so \
+                 it may have missed something"
             ));
         }
         if races == 0 {
@@ -335,7 +340,6 @@ impl Observer {
     /// Prints `cause` with the state of all ranks. If another thread of the job does that, it
     /// leaves that one the time to end the job.
     pub(crate) fn report(&self, cause: &str) {
-        self.observers.print_reports();
         if !hang::claim(&self.observers) {
             std::thread::sleep(REPORT_TIME);
             return say(cause);

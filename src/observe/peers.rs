@@ -2,7 +2,6 @@
 //! control service, which works while the data path is stuck and while the rank computes.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
@@ -15,7 +14,8 @@ use crate::memory::lock;
 
 const OBSERVER: Service = Service::named("observer");
 /// How long a rank gets to read its debug information for a report.
-const SITE_TIME: Duration = Duration::from_secs(60);
+const SITE_TIME: Duration = Duration::from_secs(20);
+const REPORT_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The first byte of a query.
 #[derive(Clone, Copy)]
@@ -64,11 +64,7 @@ impl ObservedState {
             Check => self.with_target(|target| target.serve(&mut query, &mut answer))??,
             Site => _ = answer.text(&self.backtraces.describe(query.take()?)),
             Claim => _ = answer.put(u8::from(lock(&self.waits).claim())),
-            Waits => {
-                // The job is about to end, and a race may be why.
-                self.with_target(|_| ());
-                lock(&self.waits).write(&mut answer);
-            }
+            Waits => lock(&self.waits).write(&mut answer),
             Timeline => (self.timeline.iter()).for_each(|timeline| timeline.write(&mut answer)),
         }
         Some(answer.0)
@@ -84,33 +80,25 @@ pub(super) struct Observers {
     control: Arc<Control>,
     /// Held while reports are printed, so that a rank that goes on knows that they are out.
     printing: Mutex<()>,
-    /// Whether a thread has been started to print reports, and has not taken them yet.
-    has_printer: AtomicBool,
 }
 
 impl Observers {
     /// Starts answering from `own`.
     pub(super) fn new(boot: Arc<dyn Boot>, control: Arc<Control>, own: ObservedState) -> Arc<Self> {
-        let (own, job) = (Arc::new(own), boot.clone());
-        let observers = Arc::new(Self {
+        let own = Arc::new(own);
+        let (answering, job) = (own.clone(), boot.clone());
+        control.on_call(OBSERVER, move |rank, query| {
+            let refuse = || job.abort(&format!("rank {rank} sent a malformed query"));
+            answering.answer(query).unwrap_or_else(refuse)
+        });
+        Arc::new(Self {
             rank: boot.rank() as u32,
             ranks: boot.size() as u32,
-            own: own.clone(),
+            own,
             boot,
             control,
             printing: Mutex::default(),
-            has_printer: AtomicBool::new(false),
-        });
-        let weak = Arc::downgrade(&observers);
-        observers.control.on_call(OBSERVER, move |rank, query| {
-            let refuse = || job.abort(&format!("rank {rank} sent a malformed query"));
-            let answer = own.answer(query).unwrap_or_else(refuse);
-            weak.upgrade()
-                .into_iter()
-                .for_each(Self::print_reports_soon);
-            answer
-        });
-        observers
+        })
     }
 
     /// Sends each rank its query, all at the same time, and returns the answers in the same order.
@@ -176,7 +164,6 @@ impl Observers {
     /// Checks what is in this rank's mailbox, and prints the races found so far.
     pub(super) fn print_reports(&self) {
         let _only_thread = lock(&self.printing);
-        self.has_printer.store(false, Ordering::SeqCst);
         let reports = self
             .own
             .with_target(|target| std::mem::take(target.reports()));
@@ -197,15 +184,17 @@ impl Observers {
         }
     }
 
-    /// For the control service's thread, which must not wait for other ranks' answers.
-    fn print_reports_soon(self: Arc<Self>) {
-        let has_reports = |target: &Mutex<TargetChecker>| !lock(target).reports().is_empty();
-        if self.own.target.iter().any(has_reports) && !self.has_printer.swap(true, Ordering::SeqCst)
-        {
-            // If that fails, the next collective prints them.
-            let thread = std::thread::Builder::new().name("farspan-report".to_owned());
-            let _ = thread.spawn(move || self.print_reports());
-        }
+    /// Starts a thread that prints reports while the rank computes, in case the job then dies. The
+    /// control service's thread cannot, since it must not wait for other ranks.
+    pub(super) fn keep_reporting(self: &Arc<Self>) -> io::Result<()> {
+        let observers = Arc::downgrade(self);
+        let run = move || {
+            while observers.upgrade().map(|it| it.print_reports()).is_some() {
+                std::thread::sleep(REPORT_INTERVAL);
+            }
+        };
+        let thread = std::thread::Builder::new().name("farspan-report".to_owned());
+        thread.spawn(run).map(drop)
     }
 }
 

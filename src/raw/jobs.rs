@@ -55,20 +55,26 @@ pub fn exit(context: &Context, status: i32) -> ! {
 }
 
 /// If the job of `context` runs on MPI, has `MPI_Finalize` begin by calling `hook`.
+///
+/// # Safety
+/// MPI's thread level lets this thread call it now.
 #[cfg_attr(not(feature = "mpi"), expect(unused_variables))]
-pub fn before_mpi_finalize(context: &Context, hook: fn()) -> Result<()> {
+pub unsafe fn before_mpi_finalize(context: &Context, hook: fn()) -> Result<()> {
     #[cfg(feature = "mpi")]
     if context.runtime().boot.mpi().is_some() {
-        super::mpi::before_finalize(hook)?;
+        crate::boot::mpi::before_finalize(hook)?;
     }
     Ok(())
 }
 
 /// Finalizes an MPI that the library has initialized, for a job that has ended only after the
 /// library's own exit handler ran.
-pub fn finalize_mpi_at_exit() {
+///
+/// # Safety
+/// Nothing uses MPI during or after this call.
+pub unsafe fn finalize_mpi_at_exit() {
     #[cfg(feature = "mpi")]
-    super::mpi::finalize_at_exit();
+    crate::boot::mpi::finalize_at_exit();
 }
 
 /// The state of a library whose calls take no handle to it. Initializations nest: the first makes

@@ -6,6 +6,7 @@
 //! | File | What it gives |
 //! |---|---|
 //! | `jobs.rs` | Jobs that start and end in separate calls, and a library's one instance |
+//! | `mpi.rs` | Communicators, and the start and end of MPI |
 //! | `windows.rs`, `address_map.rs` | Windows of bytes, and finding one by an address in it |
 //! | `page_cache.rs` | Short transfers on this node that skip the search for their window |
 //! | `operations.rs` | Starting an operation, and waiting for its ticket or for a word |
@@ -20,6 +21,8 @@ mod address_map;
 mod device;
 mod host;
 mod jobs;
+#[cfg(feature = "mpi")]
+pub mod mpi;
 mod operations;
 mod owning;
 mod page_cache;
@@ -38,8 +41,6 @@ pub use page_cache::PageCache;
 pub use windows::*;
 
 pub use crate::access::{Allocation, WordLock};
-#[cfg(feature = "mpi")]
-pub use crate::boot::mpi;
 pub use crate::boot::{Boot, flush_c_streams, lock};
 pub use crate::job::Job;
 pub use crate::memory::{AtomicKind, AtomicOp, Contents, FreeList, keep_forks_private};

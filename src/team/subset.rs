@@ -49,7 +49,11 @@ pub struct SubsetTeams {
 
 impl SubsetTeams {
     /// Collective over `parent`.
-    pub fn new(parent: &Team) -> Result<Self> {
+    ///
+    /// # Safety
+    /// A rank's calls of [`team`](Self::team) with one tag never overlap, and none follows a failed
+    /// one. Members could otherwise be paired with each other's windows in different ways.
+    pub unsafe fn new(parent: &Team) -> Result<Self> {
         let (bytes, element) = (parent.size() * PEER_BYTES, ElementType::U8);
         let mailboxes =
             parent.allocate_untyped("subset teams", bytes, element, Contents::LazyZero)?;

@@ -45,11 +45,16 @@ pub fn not_null<T>(name: &'static str, pointer: *mut T) -> Result<*mut T> {
 /// As [`not_null`], for what only the CPU touches.
 #[inline(always)]
 pub fn on_host<T>(name: &'static str, pointer: *mut T) -> Result<*mut T> {
-    match farspan::raw::gpu_of(not_null(name, pointer)?.addr())? {
+    check_on_host(name, pointer).and_then(|()| not_null(name, pointer))
+}
+
+#[inline(always)]
+pub fn check_on_host<T>(name: &'static str, pointer: *mut T) -> Result<()> {
+    match farspan::raw::gpu_of(pointer.addr())? {
         Some(gpu) => Err(invalid!(
             "{name} is on GPU {gpu}, but this routine takes host memory"
         )),
-        None => Ok(pointer),
+        None => Ok(()),
     }
 }
 

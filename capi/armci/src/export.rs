@@ -7,6 +7,7 @@ use std::io::Write;
 use farspan::Error;
 use farspan::raw::mpi::{self, Comm};
 
+use crate::group::mpi_world;
 use crate::library::Library;
 
 /// Exports each function under its own name, and under that name after `$prefix` for profilers.
@@ -109,7 +110,7 @@ pub fn fail(call: &str, arguments: &[(&str, &dyn Debug)], error: Option<Error>) 
 pub fn abort(message: &str, code: c_int) -> ! {
     let rank = match Library::get() {
         Ok(library) => Some(library.team().rank()),
-        Err(_) => Comm::world().and_then(Comm::rank).ok(),
+        Err(_) => mpi_world().and_then(Comm::rank).ok(),
     };
     let rank = rank.map_or(String::new(), |rank| format!("rank {rank}: "));
     // One write, so that the lines of different ranks do not mix.

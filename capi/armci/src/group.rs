@@ -35,8 +35,8 @@ impl Description {
 
     fn none() -> Self {
         Self {
-            comm: Comm::null(),
-            unused_comm: Comm::null(),
+            comm: mpi_null(),
+            unused_comm: mpi_null(),
             serial: 0,
             unused_table: 0,
             rank: -1,
@@ -279,4 +279,14 @@ impl Groups {
         // SAFETY: this is the last step of `ARMCI_Finalize`, which then drops the handle.
         unsafe { self.factory.free() }
     }
+}
+
+pub fn mpi_world() -> Result<Comm> {
+    // SAFETY: each ARMCI call that uses MPI counts as an MPI call of the program's.
+    unsafe { mpi::world() }
+}
+
+pub fn mpi_null() -> Comm {
+    // SAFETY: it is only stored and compared.
+    unsafe { mpi::null() }
 }

@@ -7,7 +7,7 @@ use farspan::raw::{AddressMap, Job, Singleton};
 use farspan::{Options, Result, Team};
 
 use crate::argument;
-use crate::group::Groups;
+use crate::group::{Groups, mpi_null, mpi_world};
 use crate::memory::{Memory, PAGES};
 use crate::mutex::Locks;
 use crate::notify::Notifications;
@@ -45,16 +45,16 @@ impl Library {
     pub fn initialize(parent: Option<Comm>) -> Result<()> {
         LIBRARY.initialize(|| {
             mpi::initialize()?;
-            Self::start(parent.unwrap_or(Comm::world()?))
+            Self::start(parent.unwrap_or(mpi_world()?))
         })
     }
 
     fn start(parent: Comm) -> Result<Self> {
-        if parent == Comm::null() {
+        if parent == mpi_null() {
             return Err(invalid!("the communicator is MPI_COMM_NULL"));
         }
         let options = Options::from_env()?;
-        let job = if parent == Comm::world()? {
+        let job = if parent == mpi_world()? {
             // This way also notices the built-in launcher.
             Job::start(options)?
         } else {

@@ -8,17 +8,18 @@ use farspan::Result;
 use farspan::raw::mpi::Comm;
 
 use crate::argument::{self, Pointer};
+use crate::group::mpi_world;
 use crate::library::Library;
 
 fn comm() -> Result<Comm> {
-    Library::get().map_or_else(|_| Comm::world(), |library| library.groups.world.comm())
+    Library::get().map_or_else(|_| mpi_world(), |library| library.groups.world.comm())
 }
 
 /// This rank's number, and how many there are. Any thread may ask while ARMCI runs.
 fn standing() -> Result<(c_int, c_int)> {
     let (rank, size) = match Library::get() {
         Ok(library) => (library.team().rank(), library.team().size()),
-        Err(_) => (Comm::world()?.rank()?, Comm::world()?.size()?),
+        Err(_) => (mpi_world()?.rank()?, mpi_world()?.size()?),
     };
     Ok((rank as c_int, size as c_int))
 }
@@ -58,6 +59,6 @@ exports! { "p":
     fn armci_timer() -> f64 = Ok(seconds());
     fn armci_msg_barrier() = match Library::get() {
         Ok(library) => library.team().barrier(),
-        Err(_) => Comm::world()?.barrier(),
+        Err(_) => mpi_world()?.barrier(),
     };
 }

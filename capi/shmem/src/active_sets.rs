@@ -23,7 +23,8 @@ impl ActiveSets {
     pub fn new(world: &Team) -> Result<Self> {
         Ok(Self {
             pes: world.size(),
-            subsets: SubsetTeams::new(world)?,
+            // SAFETY: the tag is a `pSync`, which serves one call at a time, and a failure ends the job.
+            subsets: unsafe { SubsetTeams::new(world) }?,
             known: Mutex::default(),
         })
     }

@@ -12,7 +12,8 @@ use ndarray::Ix2;
 use super::float::{conjugate, epsilon, magnitude, narrow, scaled, widen};
 use super::patch::{check_shape, square_side};
 use super::{Distribution, Float, GlobalArray, Norm, Patch, PatchMut, invalid};
-use crate::{Error, Result, Team};
+use crate::team::Call;
+use crate::{Error, Result, Team, Window};
 
 /// The right-hand sides that are solved only to estimate a matrix's condition.
 const PROBES: usize = 4;
@@ -78,6 +79,12 @@ fn normalizer(value: f64) -> f64 {
     (-value.log2().floor()).clamp(-1000.0, 1000.0).exp2()
 }
 
+/// Collective. Memory that a backend borrows, and that no call of the program's gets a handle to.
+fn workspace(team: &Team, bytes: usize) -> Result<Window<u8>> {
+    team.begin(Call::named("a solver's workspace"))?
+        .allocate(bytes)
+}
+
 /// The same on every rank, evenly spread, and with a mean square of 1.
 fn probe(row: usize, column: usize) -> f64 {
     let mut bits = (row * PROBES + column + 1) as u64;
@@ -109,7 +116,12 @@ impl<'a, T: Float> Solver<'a, T> {
 
     fn zeros(&self, columns: usize) -> Result<Matrix<T>> {
         let distribution = self.backend.distribution();
-        let array = GlobalArray::distributed(self.team, [columns, self.order], &distribution);
+        let array = GlobalArray::made_by(
+            "a solver's matrix",
+            self.team,
+            Ix2(columns, self.order),
+            &distribution,
+        );
         array
             .map(Matrix)
             .map_err(|error| self.backend.explain(error))

@@ -240,7 +240,7 @@ impl<T: Float> Backend<T> for ProcessGrid<'_> {
         let integers = 7 * order + 8 * self.columns + 2 + 2 * BLOCK;
         let lengths = [integer(reals)?, integer(panels)?, integer(integers)?];
         let real_bytes = size_of::<T>() / (1 + usize::from(is_complex::<T>()));
-        let window = self.team.allocate::<u8>(reals * real_bytes)?;
+        let window = super::workspace(self.team, reals * real_bytes)?;
         let reals = window.own_bytes().as_ptr();
         let (mut panels, mut integers) = (vec![T::default(); panels], vec![0 as c_int; integers]);
         let (panels, integers) = (panels.as_mut_ptr(), integers.as_mut_ptr());

@@ -47,7 +47,7 @@ impl Serial<'_> {
         } else {
             0
         };
-        let mut window = self.0.allocate::<u8>(bytes).map_err(explain)?;
+        let mut window = super::workspace(self.0, bytes).map_err(explain)?;
         let mut outcome = [0];
         self.0.with_local(&mut window, |bytes| {
             // SAFETY: the window is dropped unread, so faer may leave anything in it.

@@ -161,13 +161,13 @@ unsafe impl Sync for Comm {}
 
 impl Comm {
     /// `MPI_COMM_NULL`.
-    pub fn null() -> Self {
+    pub(crate) fn null() -> Self {
         // SAFETY: this static is a constant.
         Self(unsafe { ffi::RSMPI_COMM_NULL })
     }
 
     /// `MPI_COMM_WORLD`, if MPI is running.
-    pub fn world() -> Result<Self> {
+    pub(crate) fn world() -> Result<Self> {
         let stopped = || Error::invalid("MPI is not initialized, or already finalized");
         // SAFETY: this static is a constant.
         let world = Self(unsafe { ffi::RSMPI_COMM_WORLD });

@@ -119,9 +119,9 @@ impl TargetChecker {
     }
 
     /// Drops what every rank knows of.
-    fn retire(&mut self, common: &VectorClock) {
+    fn retire(&mut self, current: sync::SyncPoint, common: &VectorClock) {
         self.history.retire(common);
-        self.mailbox.sync(|sync| sync.retire(common));
+        self.mailbox.sync(|sync| sync.retire(current, common));
     }
 
     /// The reports that have not been printed yet.
@@ -129,8 +129,9 @@ impl TargetChecker {
         &mut self.history.reports
     }
 
-    /// The races found here, and the accesses that were forgotten too early.
-    pub(super) fn findings(&self) -> [u64; 2] {
-        [self.history.races, self.history.forgotten]
+    /// The races found here, the accesses that were forgotten too early, and the merges of clocks.
+    pub(super) fn findings(&self) -> [u64; 3] {
+        let merges = self.mailbox.sync(|sync| sync.table.merges);
+        [self.history.races, self.history.forgotten, merges]
     }
 }

@@ -65,7 +65,7 @@ fn current() -> Option<Arc<Follower>> {
 }
 
 /// If the communicator is not valid, MPI's own call reports that.
-fn prepare(comm: Comm, operation: Operation) -> Option<Start> {
+fn prepare(comm: Comm, operation: Operation, blocks: bool) -> Option<Start> {
     let follower = current().filter(|follower| follower.job != comm)?;
     let peers = |peer| follower.while_running(|_| comm.peers_in(follower.job, peer).ok())?;
     match operation {
@@ -104,7 +104,9 @@ fn prepare(comm: Comm, operation: Operation) -> Option<Start> {
                 .map(|&it| u64::from(it) + 1)
                 .fold(0, mix);
             Some(Arc::new(move || {
-                let point = SyncPoint::mpi_collective(team, follower.count_collective(team));
+                // Ranks may start the non-blocking ones of two such communicators in either order.
+                let number = blocks.then(|| follower.count_collective(team));
+                let point = SyncPoint::mpi_collective(team, number);
                 if releases {
                     follower.check(|origin| origin.release_at(leader, point));
                 }

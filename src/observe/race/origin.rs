@@ -317,11 +317,12 @@ impl OriginChecker {
         [team, number]: [u64; 2],
         of_all: bool,
     ) {
-        self.acquire_at(leader, SyncPoint::collective(team, number));
+        let point = SyncPoint::collective(team, number);
+        self.acquire_at(leader, point);
         if of_all {
             self.observers
                 .own
-                .with_target(|target| target.retire(&self.found));
+                .with_target(|target| target.retire(point, &self.found));
             // Other targets may not yet have dropped the accesses that `found` covers, but they have
             // dropped those of the previous common clock.
             self.clock.forget(&self.common);

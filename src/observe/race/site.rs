@@ -11,8 +11,8 @@ use std::thread::ThreadId;
 
 use crate::memory::lock;
 
-/// The call stacks that a rank keeps. Further ones have no location.
-const MOST_SITES: usize = 1 << 15;
+/// The frames of all call stacks that a rank keeps. Further stacks have no location.
+const MOST_FRAMES: usize = 1 << 19;
 /// Stacks that agree in this many frames count as one. An unoptimized library has half of them.
 const DEPTH: usize = 48;
 /// The program's frames that a report shows. Global Arrays has four between a program and ARMCI.
@@ -33,7 +33,7 @@ type Frames = Vec<[usize; 2]>;
 pub(super) struct Sites {
     /// By the stack pointer. The one that was seen last comes first.
     known: BTreeMap<usize, Vec<(ThreadId, Frames, Site)>>,
-    count: usize,
+    frames: usize,
 }
 
 unsafe extern "C" {
@@ -52,7 +52,7 @@ fn unwind(floor: usize) -> Frames {
         unsafe {
             let frames = &mut *frames.cast::<Frames>();
             frames.push([_Unwind_GetCFA(frame), _Unwind_GetIP(frame)]);
-            c_int::from(frames.len() == DEPTH)
+            c_int::from(frames.len() == MOST_FRAMES)
         }
     }
     let mut frames = Frames::new();
@@ -67,7 +67,11 @@ fn unwind(floor: usize) -> Frames {
 fn is_current(frames: &Frames, unwound: &mut Option<Frames>, floor: usize) -> bool {
     // Other CPUs keep a return address in a place that only the unwinder knows.
     if !cfg!(target_arch = "x86_64") {
-        return unwound.get_or_insert_with(|| unwind(floor)) == frames;
+        return (unwound
+            .get_or_insert_with(|| unwind(floor))
+            .iter()
+            .take(DEPTH))
+        .eq(frames);
     }
     frames.iter().all(|&[pointer, address]| {
         let slot = std::ptr::with_exposed_provenance::<usize>(pointer - size_of::<usize>());
@@ -93,16 +97,23 @@ impl Sites {
         {
             known[..=at].rotate_right(1);
             return known[0].2;
-        } else if self.count == MOST_SITES {
+        } else if self.frames >= MOST_FRAMES {
             return UNKNOWN;
         }
-        let (site, frames) = (self.count as Site, unwound.unwrap_or_else(|| unwind(floor)));
-        self.count += 1;
+        let (frames, mut backtraces) = (
+            unwound.unwrap_or_else(|| unwind(floor)),
+            lock(&backtraces.0),
+        );
+        self.frames += frames.len().max(1);
+        let (site, innermost) = (
+            backtraces.len() as Site,
+            frames.iter().copied().take(DEPTH).collect(),
+        );
         self.known
             .entry(floor)
             .or_default()
-            .push((thread, frames, site));
-        lock(&backtraces.0).push(Arc::new(Backtrace::force_capture()));
+            .push((thread, innermost, site));
+        backtraces.push(Arc::new(Backtrace::force_capture()));
         site
     }
 }
@@ -132,7 +143,7 @@ fn programs_frames(backtrace: &str) -> String {
         let name = name.strip_prefix('p').unwrap_or(&name);
         let crates = [
             "farspan::",
-            "farspan_",
+            "farspan_", "armci::",
             "std::",
             "core::",
             "alloc::",

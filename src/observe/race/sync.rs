@@ -45,9 +45,10 @@ impl SyncPoint {
         Self::new(4, [sender.into(), tag as u64])
     }
 
+    /// A few points take turns. One without a `number` has the clocks of all such collectives.
     #[cfg(feature = "mpi")]
-    pub(super) fn mpi_collective(members: u64, number: u64) -> Self {
-        Self::new(5, [members, number])
+    pub(super) fn mpi_collective(members: u64, number: Option<u64>) -> Self {
+        Self::new(5, [members, number.map_or(u64::MAX, |number| number % 4)])
     }
 
     fn shares_slot_with(self, other: Self) -> bool {
@@ -87,6 +88,8 @@ struct Slot {
 pub(super) struct SyncTable {
     slots_used: usize,
     entries_used: usize,
+    /// How often it has been full.
+    pub(super) merges: u64,
     /// By position, a slot's number plus 1.
     index: [u16; POSITIONS],
     slots: [Slot; SLOTS],
@@ -122,6 +125,7 @@ impl SyncClocks<'_> {
 
     pub(super) fn release(&mut self, point: SyncPoint, clock: &[Entry]) -> Result<(), Overflow> {
         self.try_release(point, clock).or_else(|_| {
+            self.table.merges += 1;
             // All members must acquire the same clock from a collective, so those stay as they are.
             let stays = |kind| [SyncPoint::COLLECTIVE, SyncPoint::FLAGS.kind].contains(&kind);
             self.rebuild(|point, _| {
@@ -207,10 +211,9 @@ impl SyncClocks<'_> {
         }
     }
 
-    /// Drops the clocks that `common`, which every rank acquires now, includes.
-    pub(super) fn retire(&mut self, common: &VectorClock) {
-        // Other members may not yet have acquired the clock of this very collective.
-        self.retain(|point, clock| point.kind == SyncPoint::COLLECTIVE || !common.includes(clock));
+    /// Drops the other clocks that `common`, which every rank is acquiring at `current`, includes.
+    pub(super) fn retire(&mut self, current: SyncPoint, common: &VectorClock) {
+        self.retain(|point, clock| point == current || !common.includes(clock));
     }
 
     fn retain(&mut self, keep: impl Fn(SyncPoint, &[Entry]) -> bool) {

@@ -32,6 +32,7 @@ macro_rules! with_number {
 macro_rules! array {
     ($pointer:ident, $count:ident $(, $T:ty)?) => {{
         let count = argument::size(stringify!($count), $count)?;
+        argument::check_on_host(stringify!($pointer), $pointer)?;
         argument::array_mut(stringify!($pointer), $pointer$(.cast::<$T>())?, count)?
     }};
 }
@@ -101,6 +102,7 @@ exports! { unsafe "p":
         = exchange_addresses(find(group)?.team()?, array!(addresses, count));
 
     fn armci_msg_snd(tag: c_int, buffer: Address, bytes: c_int, target: c_int) = {
+        argument::check_on_host("buffer", buffer)?;
         let data = argument::array("buffer", buffer, argument::size("bytes", bytes)?)?;
         message::send(tag, data, target)
     };

@@ -14,8 +14,15 @@ fn initialize(parent: Option<Comm>) -> Result<()> {
     static HOOK: Once = Once::new();
     Library::initialize(parent)?;
     let mut hooked = Ok(());
-    HOOK.call_once(|| hooked = mpi::before_finalize(finalize_with_mpi));
+    // SAFETY: `ARMCI_Init` counts as an MPI call, so the program lets this thread make one.
+    HOOK.call_once(|| hooked = unsafe { mpi::before_finalize(finalize_with_mpi) });
     hooked
+}
+
+fn finalize_both() -> Result<()> {
+    Library::finalize(usize::MAX)?;
+    // SAFETY: the program has asked for `MPI_Finalize`, and the library's communicators are gone.
+    unsafe { mpi::finalize() }
 }
 
 /// A program that leaves out `ARMCI_Finalize` must go on serving the others until all are done.
@@ -48,6 +55,6 @@ exports! { "P":
 
 exports! { "p":
     fn armci_msg_init(_argc: *mut c_int, _argv: Arguments) = mpi::initialize().map(drop);
-    fn armci_msg_finalize() = Library::finalize(usize::MAX).and_then(|()| mpi::finalize());
+    fn armci_msg_finalize() = finalize_both();
     fn armci_msg_abort(code: c_int) = give_up(format!("armci_msg_abort({code})"), code);
 }

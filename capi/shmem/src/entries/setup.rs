@@ -55,7 +55,8 @@ fn initialize(call: &Call) -> Result<()> {
         }
     });
     if !was_running {
-        raw::before_mpi_finalize(world, finalize_with_mpi)?;
+        // SAFETY: the start of the job has just called MPI on this thread.
+        unsafe { raw::before_mpi_finalize(world, finalize_with_mpi) }?;
         let (pes, node) = (world.size(), world.node_of(world.rank())?);
         library.debug(call, format_args!("one of {pes}, on node {node}"));
     }
@@ -100,7 +101,8 @@ entries! {
         if status == 0 {
             Library::finalize(usize::MAX)?;
         }
-        raw::finalize_mpi_at_exit();
+        // SAFETY: the process is exiting, and its job has ended.
+        unsafe { raw::finalize_mpi_at_exit() };
         Ok(())
     };
     fn global_exit(call, status: c_int) = exit(status);

@@ -39,7 +39,10 @@ pub(crate) enum Operation {
     Collective(Flow),
 }
 
-static LISTENER: OnceLock<fn(Comm, Operation) -> Option<Start>> = OnceLock::new();
+/// Its last argument says whether the call blocks.
+type Listener = fn(Comm, Operation, bool) -> Option<Start>;
+
+static LISTENER: OnceLock<Listener> = OnceLock::new();
 
 /// A request that the listener has to hear of.
 struct Tracked {
@@ -55,8 +58,19 @@ type Status = *mut MPI_Status;
 
 /// Has `listener` called before each operation of the libraries that are loaded by now. Only a
 /// process's first listener counts.
-pub(crate) fn listen(listener: fn(Comm, Operation) -> Option<Start>) -> io::Result<()> {
+pub(crate) fn listen(listener: Listener) -> io::Result<()> {
     LISTENER.get_or_init(|| listener);
+    // SAFETY: zeroed information is valid and writable, its name ends in a null, and nothing new
+    // is loaded. If this code is in the program itself, it stays anyway.
+    unsafe {
+        let mut own = std::mem::zeroed();
+        if libc::dladdr(listen as *const c_void, &mut own) != 0 {
+            libc::dlopen(
+                own.dli_fname,
+                libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE,
+            );
+        }
+    }
     let mut redirected = BTreeMap::new();
     for &(name, wrapper, real) in wrappers::ALL {
         let [public, shifted] = ["MPI_", "PMPI_"].map(|it| CString::new(format!("{it}{name}")));
@@ -70,7 +84,7 @@ pub(crate) fn listen(listener: fn(Comm, Operation) -> Option<Start>) -> io::Resu
             redirected.insert(public, wrapper());
         }
     }
-    // SAFETY: each wrapper has its function's signature, and this library is never unloaded.
+    // SAFETY: each wrapper has its function's signature, and this library now stays loaded.
     unsafe { imports::redirect(&|name| redirected.get(name).copied()) }
 }
 
@@ -87,12 +101,12 @@ fn locate(name: &CStr) -> Option<(usize, *mut c_void)> {
     }
 }
 
-fn prepare(comm: Comm, operation: Operation) -> Option<Start> {
-    LISTENER.get().filter(|_| comm != Comm::null())?(comm, operation)
+fn prepare(comm: Comm, operation: Operation, blocks: bool) -> Option<Start> {
+    LISTENER.get().filter(|_| comm != Comm::null())?(comm, operation, blocks)
 }
 
 fn start(comm: Comm, operation: Operation) -> Option<Completion> {
-    prepare(comm, operation)?()
+    prepare(comm, operation, true)?()
 }
 
 fn receive(from: c_int) -> Operation {
@@ -172,7 +186,7 @@ unsafe fn requested(
     (request, is_persistent): (Request, bool),
     call: impl FnOnce() -> c_int,
 ) -> c_int {
-    let start = prepare(comm, operation);
+    let start = prepare(comm, operation, false);
     let completion = start
         .as_ref()
         .filter(|_| !is_persistent)

@@ -1,0 +1,79 @@
+//! What the race checker costs within a node: each call with it and without it, in one run.
+//!
+//!     cargo bench --bench checker
+//!
+//! Rank 0 works on rank 1's window, a word after the other. The time includes the barrier that ends
+//! each batch, by which rank 1 has checked every access.
+
+use std::time::Instant;
+
+use farspan::{Options, Result, Team, Window};
+
+const WORDS: usize = 64;
+const CALLS: usize = 100_000;
+
+type Call = fn(&Team, &Window<u64>, usize) -> Result<()>;
+
+const CASES: &[(&str, Call)] = &[
+    ("put of 8 B", |world, window, word| {
+        world.put_value(window.at(1, word)?, 1)
+    }),
+    ("put of 8 B and fence", |world, window, word| {
+        world.put_value(window.at(1, word)?, 1)?;
+        world.fence(1)
+    }),
+    ("get of 8 B", |world, window, word| {
+        world
+            .get_value(window.at(1, word)?)
+            .map(|value| _ = std::hint::black_box(value))
+    }),
+    ("accumulate of 8 B", |world, window, word| {
+        world.accumulate(window.at(1, word)?, 1, &[1])
+    }),
+    ("fetch-add", |world, window, word| {
+        world.fetch_add(window.at(1, word)?, 1).map(drop)
+    }),
+    ("put of 4 KiB", |world, window, word| {
+        static ROW: [u64; 512] = [1; 512];
+        world.put(window.at(1, 512 * word..512 * (word + 1))?, &ROW)
+    }),
+];
+
+/// Each case's median nanoseconds for a call, on rank 0.
+fn measure(world: &Team) -> Result<Option<Vec<f64>>> {
+    let window = world.allocate(512 * WORDS)?;
+    let batch = |call: Call| {
+        let start = Instant::now();
+        if world.rank() == 0 {
+            (0..CALLS).try_for_each(|turn| call(world, &window, turn % WORDS))?;
+        }
+        (world.barrier()).and_then(|()| world.barrier())?;
+        Ok(start.elapsed().as_secs_f64() * 1e9 / CALLS as f64)
+    };
+    let median = |&(_, call): &(&str, Call)| {
+        let mut times = (0..7).map(|_| batch(call)).collect::<Result<Vec<_>>>()?;
+        times.sort_by(f64::total_cmp);
+        Ok(times[3])
+    };
+    let times = CASES.iter().map(median).collect::<Result<_>>()?;
+    Ok((world.rank() == 0).then_some(times))
+}
+
+fn main() -> Result<()> {
+    let job = |checks| {
+        Options::from_env()?
+            .ranks(2)
+            .check_races(checks)
+            .run(measure)
+    };
+    if let (Some(unchecked), Some(checked)) = (job(false)?, job(true)?) {
+        println!(
+            "{:<22} {:>12} {:>12} {:>6}",
+            "", "unchecked", "checked", "ratio"
+        );
+        for (((name, _), off), on) in CASES.iter().zip(unchecked).zip(checked) {
+            println!("{name:<22} {off:>9.1} ns {on:>9.1} ns {:>6.1}", on / off);
+        }
+    }
+    Ok(())
+}
