@@ -33,8 +33,12 @@ impl Reader<'_> {
     }
 
     /// It allocates only once it has found all the values, since the count may be anything.
+    #[inline]
     pub(super) fn list<T: Pod>(&mut self) -> Option<Vec<T>> {
         let len = self.take::<usize>()?.checked_mul(size_of::<T>())?;
+        if len == 0 {
+            return Some(Vec::new());
+        }
         let values = self.0.split_off(..len)?.chunks_exact(size_of::<T>());
         Some(values.map(pod_read_unaligned).collect())
     }

@@ -5,7 +5,7 @@ use std::ops::{ControlFlow, Range};
 use std::os::unix::fs::FileExt;
 
 use super::access::RemoteAccess;
-use super::byte_set::ByteSet;
+use super::byte_set::{ByteSet, mix};
 
 /// Memory is read in aligned blocks of this size, which no page is smaller than.
 const BLOCK_BYTES: usize = 4096;
@@ -37,13 +37,6 @@ impl WatchedBuffer {
     pub(super) fn weight(&self) -> usize {
         2 * size_of::<Self>() + self.access.region.weight() + self.buffer.weight()
     }
-}
-
-/// Adds `word` to a hash. Each step is a bijection, so a change of any one word always shows.
-#[inline]
-pub(super) fn mix(hash: u64, word: u64) -> u64 {
-    let product = (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    product.rotate_left(29)
 }
 
 /// `None` if a row is not mapped.

@@ -7,6 +7,13 @@ use farspan_strided::MAX_DIMS;
 
 use crate::observe::message::{Reader, Writer};
 
+/// Adds `word` to a hash. Each step is a bijection, so a change of any one word always shows.
+#[inline]
+pub(super) fn mix(hash: u64, word: u64) -> u64 {
+    let product = (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    product.rotate_left(29)
+}
+
 /// Rows of equal length, at listed starts or at regular strides.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct ByteSet {
@@ -76,18 +83,18 @@ impl ByteSet {
         size_of_val(&*self.levels) + size_of_val(&*self.listed)
     }
 
-    /// All that defines it, for a hash.
-    pub(super) fn words(&self) -> impl Iterator<Item = u64> {
-        let lists = self
-            .levels
-            .as_flattened()
-            .iter()
-            .chain(&self.listed)
-            .copied();
-        [self.start, self.row]
-            .into_iter()
-            .chain(lists)
-            .map(|word| word as u64)
+    /// Adds all that defines it to `hash`.
+    pub(super) fn mixed_into(&self, mut hash: u64) -> u64 {
+        for words in [
+            &[self.start, self.row],
+            self.levels.as_flattened(),
+            &self.listed,
+        ] {
+            hash = words
+                .iter()
+                .fold(hash, |hash, &word| mix(hash, word as u64));
+        }
+        hash
     }
 
     fn rows(&self) -> usize {

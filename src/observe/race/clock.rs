@@ -65,7 +65,7 @@ pub(super) fn raise_shared(known: &mut [Entry], news: &[Entry]) -> usize {
 }
 
 /// Where `series` belongs. It is quickest near the start, where a walk through two clocks finds it.
-#[inline]
+#[inline(always)]
 fn seek(entries: &[Entry], series: Series) -> usize {
     const NEAR: usize = 4;
     let is_before = |entry: &Entry| entry.series.key() < series.key();
@@ -108,11 +108,14 @@ impl VectorClock {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn raise(&mut self, series: Series, number: u64) {
-        if number == 0 {
-            return;
+        if number != 0 {
+            self.raise_above_zero(series, number);
         }
+    }
+
+    fn raise_above_zero(&mut self, series: Series, number: u64) {
         let at = seek(self, series);
         match self.0.get_mut(at) {
             Some(old) if old.series == series => old.number = old.number.max(number),

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
 use super::access::{Effect, RemoteAccess, is_blocking};
-use super::buffer::mix;
+use super::byte_set::mix;
 use super::clock::{Series, VectorClock};
 use super::site::Site;
 
@@ -114,7 +114,7 @@ impl AccessHistory {
         let span = access.region.span();
         let bucket = (access.effect, span.len().next_power_of_two());
         let words = bytemuck::cast::<_, [u64; 2]>(access.series).into_iter();
-        let hash = words.chain(access.region.words()).fold(0, mix);
+        let hash = access.region.mixed_into(words.fold(0, mix));
         self.arrivals += 1;
         let entry = HistoryEntry {
             access,
@@ -216,7 +216,7 @@ fn explain(earlier: &RemoteAccess, later: &RemoteAccess, started: bool) -> Strin
     if (first.origin, first.context) == (later.series.origin, later.series.context) {
         format!("missing wait: {title} was still under way")
     } else if !started && first.origin != later.series.origin {
-        "no barrier, collective, mutex, signal or atomic of farspan's orders them".to_owned()
+        "no barrier, collective, message, mutex, signal or atomic orders them".to_owned()
     } else if [Effect::GET, Effect::FETCH].contains(&earlier.effect) && !is_blocking(first.class) {
         format!("missing wait: {title} started first, but was not waited for in time")
     } else {

@@ -143,7 +143,8 @@ fn programs_frames(backtrace: &str) -> String {
         let name = name.strip_prefix('p').unwrap_or(&name);
         let crates = [
             "farspan::",
-            "farspan_", "armci::",
+            "farspan_",
+            "armci::",
             "std::",
             "core::",
             "alloc::",
