@@ -1,12 +1,15 @@
 //! The atomics and system calls under the lock and wake-up protocols. The loom tests substitute their own.
 
 pub(crate) use std::sync::Mutex;
-pub(crate) use std::sync::atomic::{AtomicU32, fence};
+pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, fence};
 use std::time::Duration;
 
 use rustix::thread::futex;
 
 pub(crate) use super::lock;
+
+/// Whether the CPU reorders nothing but a load with an earlier store.
+pub(crate) const HAS_TOTAL_STORE_ORDER: bool = cfg!(target_arch = "x86_64");
 
 /// Sleeps while `word` holds `expected`, until woken. May return early.
 pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, at_most: Duration) {

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use bytemuck::{Pod, Zeroable};
 
+use super::primitives::{AtomicU32, AtomicU64};
 use super::{Arena, RankBlock};
 
 /// Names an allocation in its node's table. A slot's generation changes when it is reused.
@@ -67,6 +67,7 @@ impl Segment {
     }
 }
 
+#[derive(Default)]
 #[repr(C)]
 pub(super) struct Slot {
     /// Odd while the allocation is live.

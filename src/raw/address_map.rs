@@ -5,10 +5,10 @@
 //! emptied but kept, so a reader never follows a dangling pointer.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicUsize, fence};
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
-use crate::memory::lock;
+use crate::memory::{SeqLock, lock};
 
 /// Addresses that lie in one aligned block of this many bytes share a hint.
 pub const HINT_BYTES: usize = 1 << 16;
@@ -98,8 +98,7 @@ struct Owned<T> {
 /// It remembers `HINTS` recent results by address. A look-up that one of them answers takes
 /// constant time, and any other is a binary search.
 pub struct AddressMap<T, const HINTS: usize = 1> {
-    /// Odd during a change.
-    version: AtomicUsize,
+    changes: SeqLock,
     hints: [AtomicPtr<Slot>; HINTS],
     table: AtomicPtr<SlotTable>,
     owned: Mutex<Owned<T>>,
@@ -113,7 +112,7 @@ impl<T, const HINTS: usize> AddressMap<T, HINTS> {
     /// library, that is the rule that a program does not free what it is still using.
     pub unsafe fn new() -> Self {
         Self {
-            version: AtomicUsize::new(0),
+            changes: SeqLock::default(),
             hints: [const { AtomicPtr::new((&raw const EMPTY_SLOT).cast_mut()) }; HINTS],
             table: AtomicPtr::default(),
             owned: Mutex::new(Owned {
@@ -126,10 +125,10 @@ impl<T, const HINTS: usize> AddressMap<T, HINTS> {
     /// The range that holds `address`.
     #[inline(always)]
     pub fn find(&self, address: usize) -> Option<Mapping<&T>> {
-        let version = self.version.load(Acquire);
+        let version = self.changes.version();
         // SAFETY: a hint is the static slot, or one of a table that lives as long as the map.
         let mut mapping = unsafe { &*self.hint(address).load(Acquire) }.get();
-        if !(mapping.contains(address) && self.is_unchanged_since(version)) {
+        if !(mapping.contains(address) && self.changes.is_unchanged_since(version)) {
             mapping = self.search(address)?;
         }
         // SAFETY: the slot was read whole, so it points to one of `values`, which stays there
@@ -142,12 +141,6 @@ impl<T, const HINTS: usize> AddressMap<T, HINTS> {
         &self.hints[address / HINT_BYTES % HINTS]
     }
 
-    #[inline(always)]
-    fn is_unchanged_since(&self, version: usize) -> bool {
-        fence(Acquire);
-        self.version.load(Relaxed) == version & !1
-    }
-
     fn used_slots(&self) -> &[Slot] {
         // SAFETY: tables live as long as the map.
         let table = unsafe { self.table.load(Acquire).as_ref() };
@@ -157,12 +150,12 @@ impl<T, const HINTS: usize> AddressMap<T, HINTS> {
     #[cold]
     fn search(&self, address: usize) -> Option<Mapping<*const ()>> {
         loop {
-            let version = self.version.load(Acquire);
+            let version = self.changes.version();
             let slots = self.used_slots();
             let slot = slots[..starting_by(slots, address)].last();
             let slot = slot.unwrap_or(&EMPTY_SLOT);
             let mapping = slot.get();
-            if self.is_unchanged_since(version) {
+            if self.changes.is_unchanged_since(version) {
                 let hint = std::ptr::from_ref(slot).cast_mut();
                 self.hint(address).store(hint, Release);
                 return mapping.contains(address).then_some(mapping);
@@ -173,15 +166,14 @@ impl<T, const HINTS: usize> AddressMap<T, HINTS> {
 
     fn change<R>(&self, edit: impl FnOnce(&mut Owned<T>) -> R) -> R {
         let mut owned = lock(&self.owned);
-        self.version.fetch_add(1, Relaxed);
-        fence(Release);
-        let outcome = edit(&mut owned);
-        if let Some(table) = owned.tables.last() {
-            table.used.store(owned.values.len(), Relaxed);
-            self.table.store(Arc::as_ptr(table).cast_mut(), Release);
-        }
-        self.version.fetch_add(1, Release);
-        outcome
+        self.changes.change(|| {
+            let outcome = edit(&mut owned);
+            if let Some(table) = owned.tables.last() {
+                table.used.store(owned.values.len(), Relaxed);
+                self.table.store(Arc::as_ptr(table).cast_mut(), Release);
+            }
+            outcome
+        })
     }
 
     /// Adds a range that is not empty and overlaps no other.

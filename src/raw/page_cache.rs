@@ -3,13 +3,14 @@
 //! Finding the window behind an address takes several times as long as a short copy, and longer the
 //! more windows there are. One word of this cache answers the same checks.
 
-use std::sync::atomic::Ordering::{AcqRel, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use farspan_strided::copy_bytes;
 
 use super::Target;
 use crate::Context;
+use crate::memory::ordering;
 
 /// Every window's part starts at a multiple of this, so no such page holds two of them.
 const PAGE: usize = 4096;
@@ -97,8 +98,7 @@ impl PageCache {
         if is_hit {
             // SAFETY: `from` is not null, and `to` lies in a live part that this process has mapped.
             unsafe { copy_bytes(from, to, bytes) };
-            // As on the same-node route, this orders the put before later writes.
-            fence(AcqRel);
+            ordering::after_operation();
         }
         is_hit
     }
@@ -111,11 +111,10 @@ impl PageCache {
     pub unsafe fn get(&self, from: *const u8, to: *mut u8, bytes: usize, rank: usize) -> bool {
         let is_hit = !to.is_null() && self.covers(from, bytes, rank);
         if is_hit {
-            // As on the same-node route, the load must not overtake an earlier store.
-            fence(SeqCst);
+            ordering::before_read();
             // SAFETY: `to` is not null, and `from` lies in a live part that this process has mapped.
             unsafe { copy_bytes(from, to, bytes) };
-            fence(AcqRel);
+            ordering::after_operation();
         }
         is_hit
     }

@@ -1,10 +1,8 @@
 //! The same-node route: the caller's own CPU does the work, before the call returns.
 
-use std::sync::atomic::{Ordering, fence};
-
 use super::transfer::check_word;
 use super::{Action, Rmw, Transfer};
-use crate::memory::{Arena, AtomicKind, AtomicOp, RankBlock, Segment, Updater, deliver};
+use crate::memory::{Arena, AtomicKind, AtomicOp, RankBlock, Segment, Updater, deliver, ordering};
 
 /// Carries out `transfer` if all of it is in this node's host memory, and says whether it is.
 #[inline(always)]
@@ -30,8 +28,7 @@ pub(super) fn transfer(transfer: &Transfer) -> bool {
             _ if shape.bytes() == 0 => {}
             Action::Put => shape.copy(local, remote.address()),
             Action::Get => {
-                // Even x86 lets a load overtake an earlier store.
-                fence(Ordering::SeqCst);
+                ordering::before_read();
                 shape.copy(remote.address(), local);
             }
             Action::Accumulate(update) => {
@@ -39,8 +36,7 @@ pub(super) fn transfer(transfer: &Transfer) -> bool {
                 shape.accumulate(&mut updater, local, remote.address());
             }
         }
-        // Orders this operation before later writes. It costs nothing on x86.
-        fence(Ordering::AcqRel);
+        ordering::after_operation();
         if let Some(signal) = signal {
             atomic(&signal.op, signal.word.address(), owner);
         }
@@ -86,13 +82,12 @@ pub(super) fn requested_atomic(
 #[inline(always)]
 unsafe fn atomic(op: &AtomicOp, word: *mut u8, owner: &RankBlock) -> u64 {
     if op.kind == AtomicKind::Fetch {
-        // A load could overtake an earlier store. The other kinds are fences themselves.
-        fence(Ordering::SeqCst);
+        ordering::before_read();
     }
     // SAFETY: this function requires `word` to be aligned and mapped.
     let previous = unsafe { op.apply(word) };
     if op.kind != AtomicKind::Fetch {
-        owner.doorbell.ring_after_seq_cst();
+        ordering::after_update(&owner.doorbell);
     }
     previous
 }

@@ -1,4 +1,4 @@
-//! Every interleaving of the lock, barrier, wake-up and hand-over protocols, on their real source files.
+//! Every interleaving of the protocols between threads and ranks, on their real source files.
 
 use std::convert::Infallible;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -9,14 +9,20 @@ use loom::sync::Arc;
 use loom::sync::atomic::AtomicU64;
 use loom::thread;
 
+mod allocations;
 mod barrier;
 #[path = "../../src/memory/doorbell.rs"]
 mod doorbell;
 mod engine;
 #[path = "../../src/progress/handover.rs"]
 mod handover;
+mod litmus;
+#[path = "../../src/memory/ordering.rs"]
+mod ordering;
 #[path = "../../src/access/mutex/queue.rs"]
 mod queue;
+#[path = "../../src/memory/seq_lock.rs"]
+mod seq_lock;
 #[path = "../../src/memory/spin_lock.rs"]
 mod spin_lock;
 
@@ -25,8 +31,11 @@ mod primitives {
     use std::sync::atomic::Ordering;
 
     pub use loom::sync::Mutex;
-    pub use loom::sync::atomic::{AtomicU32, fence};
+    pub use loom::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, fence};
     use loom::sync::{Condvar, MutexGuard};
+
+    /// Loom reorders what the language allows, which is more than x86 does.
+    pub const HAS_TOTAL_STORE_ORDER: bool = false;
 
     loom::lazy_static! {
         static ref KERNEL: (Mutex<()>, Condvar) = Default::default();
@@ -92,6 +101,20 @@ fn the_stripe_lock_excludes() {
         lock.unlock();
     };
     explore(2, body, |(_, count)| assert_eq!(count.add(0), 2));
+}
+
+#[test]
+fn a_reader_under_the_sequence_lock_sees_a_whole_change_or_none() {
+    let body = |(lock, words): &(seq_lock::SeqLock, [AtomicU64; 2]), number| {
+        if number == 0 {
+            lock.change(|| words.iter().for_each(|word| word.store(1, Relaxed)));
+        } else {
+            let version = lock.version();
+            let [first, second] = words.each_ref().map(|word| word.load(Relaxed));
+            assert!(first == second || !lock.is_unchanged_since(version));
+        }
+    };
+    explore(2, body, |(lock, _)| assert!(lock.is_unchanged_since(2)));
 }
 
 #[test]

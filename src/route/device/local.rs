@@ -1,11 +1,9 @@
 //! The same-node route for device memory. As on the host, the work is done when the call returns.
 
-use std::sync::atomic::{Ordering, fence};
-
 use super::{DeviceAtomic, Stage};
 use crate::Result;
 use crate::memory::device::Device;
-use crate::memory::{Span, Updater, deliver};
+use crate::memory::{Span, Updater, deliver, ordering};
 use crate::progress::{Poll, Wakeup};
 use crate::route::region::{Payload, Region, Side};
 use crate::route::{Action, Rmw, Runtime, Shape, Transfer, shm};
@@ -90,7 +88,7 @@ fn move_payload(runtime: &Runtime, transfer: &Transfer<'_, 'static>) -> Result<(
         .expect("the target is on this node");
     let updater = || Some(Updater::new(&owner.stripes, arena.base(), update?));
     // As between host windows, a load must not overtake an earlier store, nor a store a later one.
-    fence(Ordering::SeqCst);
+    ordering::before_read();
     let (from, to) = if is_get {
         (remote, local)
     } else {
@@ -98,7 +96,7 @@ fn move_payload(runtime: &Runtime, transfer: &Transfer<'_, 'static>) -> Result<(
     };
     runtime
         .pump(&from, &to, updater)
-        .inspect(|()| fence(Ordering::AcqRel))
+        .inspect(|()| ordering::after_operation())
 }
 
 /// Carries out an atomic on device memory on this node.

@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
 use farspan_accumulate::Update;
@@ -12,7 +11,7 @@ use super::framing::Framing;
 use super::protocol::{
     MAX_UNANSWERED_BYTES, Purpose, Received, Refusal, RemoteSide, Task, WordOp, reply,
 };
-use crate::memory::{Arena, Key, RankBlock, Segment, Updater};
+use crate::memory::{Arena, Key, RankBlock, Segment, Updater, ordering};
 #[cfg(feature = "cuda")]
 use crate::route::device::{DeviceAtomic, Stage};
 use crate::route::region::{Payload, Region};
@@ -184,8 +183,7 @@ impl Responder {
                 reply(Payload::copy_of(&[was_last.into()]), None)
             }
             Task::Read(remote) => {
-                // A load could otherwise overtake the store of an earlier request.
-                fence(Ordering::SeqCst);
+                ordering::before_read();
                 let key = remote.key;
                 reply(self.payload(remote, Action::Get)?, Some(key))
             }
@@ -232,7 +230,7 @@ impl Responder {
         if !framing.absorb(into, position, updater)? {
             return Ok(false);
         }
-        fence(Ordering::Release);
+        ordering::after_operation();
         let write = self.write.take().expect("a write has started");
         // Programs also wait on words that plain puts change.
         if write.signal.is_none() && write.position <= size_of::<u64>() {
