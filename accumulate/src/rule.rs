@@ -37,6 +37,10 @@ pub(crate) trait Rule: Copy {
     fn one(self, left: Self::Item, right: Self::Item) -> Self::Item;
 
     /// For a rule on `f16`, what it does between widening and rounding, which a CPU may do for it.
+    #[cfg_attr(
+        not(target_arch = "x86_64"),
+        allow(dead_code, reason = "only F16C uses it")
+    )]
     #[inline(always)]
     fn on_widened_f16(self) -> Option<impl Rule<Item = f32>> {
         None::<Sum<f32>>

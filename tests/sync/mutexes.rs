@@ -94,7 +94,8 @@ pub fn waiters_are_served_in_order_without_traffic(world: &Team) -> Result<()> {
 
 /// Whether the thread named `waiter` sleeps on a futex that processes share: its doorbell.
 fn waiter_is_queued() -> bool {
-    let on_doorbell = format!("{} ", libc::SYS_futex);
+    // Under QEMU's user-mode emulator the kernel reports the host's number, which on x86-64 is 202.
+    let futex_numbers = [libc::SYS_futex, 202].map(|number| format!("{number} "));
     std::fs::read_dir("/proc/self/task")
         .unwrap()
         .flatten()
@@ -102,7 +103,7 @@ fn waiter_is_queued() -> bool {
             let read = |file| std::fs::read_to_string(task.path().join(file)).unwrap_or_default();
             let call = read("syscall");
             read("comm").trim() == "waiter"
-                && call.starts_with(&on_doorbell)
+                && futex_numbers.iter().any(|number| call.starts_with(number))
                 && call.split(' ').nth(2) == Some("0x0")
         })
 }
