@@ -190,7 +190,11 @@ impl Arena {
     fn make_accessible(&self, range: Range<usize>) -> io::Result<()> {
         let Some(chunks) = &self.chunks else {
             let end = range.end.next_multiple_of(CHUNK_BYTES);
-            let start = self.accessible.load(Relaxed).min(end);
+            let start = self.accessible.load(Acquire);
+            // Linux accepts an empty `mprotect`, but QEMU's user-mode emulator does not.
+            if end <= start {
+                return Ok(());
+            }
             let access = MprotectFlags::READ | MprotectFlags::WRITE;
             assert!(end <= self.bytes);
             // SAFETY: the range lies in the reserved mapping, and no access is taken away.
