@@ -46,6 +46,13 @@ fn shared_resident_mib() -> usize {
 pub fn dropped_windows_return_their_memory(world: &Team) -> Result<()> {
     let before = shared_resident_mib();
     let mut window = Some(world.allocate::<u8>(12 << 20)?);
+    if std::env::var_os("QEMU_CPU").is_some() {
+        // QEMU's user-mode emulator ignores the advice that maps the pages, so reads have to do it.
+        let window = window.as_ref().unwrap();
+        for offset in (0..12 << 20).step_by(4096) {
+            world.get_value(window.at(world.rank(), offset)?)?;
+        }
+    }
     let last = world.size() - 1;
     window.take_if(|_| world.rank() != last);
     world.barrier()?;
