@@ -8,9 +8,25 @@ use farspan::mpi::{self, Threading};
 use crate::support::{self, Suite};
 
 /// Only an MPI launcher can start this.
-pub fn suite() -> Option<Suite> {
-    std::env::var_os("FARSPAN_TEST_LAUNCHER")
-        .map(|_| Suite::program("communicators", &[3], program))
+pub fn suites() -> Vec<Suite> {
+    let suites = [
+        Suite::program("communicators", &[3], program),
+        Suite::program("finalized_early", &[3], finalized_early)
+            .only_on(&["mpi-link"])
+            .judged_by(|job| job.run().assert_failed(&["MPI was finalized while a job"])),
+    ];
+    let has_launcher = std::env::var_os("FARSPAN_TEST_LAUNCHER").is_some();
+    suites.into_iter().filter(|_| has_launcher).collect()
+}
+
+fn finalized_early() {
+    let (universe, _) = mpi::initialize_with_threading(Threading::Multiple).unwrap();
+    farspan::run(|world| {
+        support::assert_world(world);
+        drop(universe);
+        world.barrier()
+    })
+    .unwrap();
 }
 
 fn program() {
@@ -36,6 +52,15 @@ fn program() {
             team.get_value(counter.at(0, 0)?)
         });
         assert_eq!(count.unwrap(), half.size());
+    }
+
+    if threading == Threading::Single {
+        let elsewhere = std::thread::spawn(|| farspan::run(|world| world.barrier()));
+        let refusal = elsewhere.join().unwrap().unwrap_err().to_string();
+        assert!(
+            refusal.contains("only the thread that initialized MPI"),
+            "{refusal}"
+        );
     }
 
     // Rank 2 reaches the barrier only if rank 0 keeps its long send moving while it waits there.

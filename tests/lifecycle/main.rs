@@ -166,7 +166,7 @@ fn main() -> std::process::ExitCode {
             }),
     ];
     #[cfg(feature = "mpi")]
-    let suites = suites.into_iter().chain(communicators::suite());
+    let suites = suites.into_iter().chain(communicators::suites());
     support::main(suites)
 }
 

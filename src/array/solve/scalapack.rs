@@ -79,6 +79,7 @@ pub(super) struct ProcessGrid<'a> {
     handle: c_int,
     context: c_int,
     _only_thread: MutexGuard<'static, ()>,
+    _only_in_mpi: Option<MutexGuard<'static, ()>>,
 }
 
 impl<'a> ProcessGrid<'a> {
@@ -99,6 +100,7 @@ impl<'a> ProcessGrid<'a> {
         if let Some(fault) = (team.begin(Call::named("ScaLAPACK"))?).first_text(fault.as_deref())? {
             return Err(invalid(fault));
         }
+        let only_in_mpi = mpi.exclude_waits();
         let members = (0..team.size()).map(|rank| Ok(team.world_rank(rank)? as c_int));
         let comm = mpi.include(&members.collect::<Result<Vec<_>>>()?)?;
         let rows = (1..=team.size().isqrt()).rfind(|&rows| team.size().is_multiple_of(rows));
@@ -122,6 +124,7 @@ impl<'a> ProcessGrid<'a> {
             handle,
             context,
             _only_thread: guard.expect("no rank has found a fault"),
+            _only_in_mpi: only_in_mpi,
         }))
     }
 

@@ -4,8 +4,8 @@ mod calls;
 mod imports;
 pub(crate) mod profiling;
 
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
-use std::sync::{Mutex, PoisonError, RwLock, TryLockError};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, RwLock, TryLockError};
 use std::time::Duration;
 
 pub(crate) use calls::check;
@@ -19,6 +19,37 @@ use crate::{Error, Result};
 static JOBS_RUNNING: AtomicUsize = AtomicUsize::new(0);
 /// The process in which the library has initialized MPI. A forked child must leave MPI alone.
 static OWNER: AtomicU32 = AtomicU32::new(0);
+/// Whoever uses a job's communicator holds this for reading, so that `MPI_Finalize` waits for that.
+static IS_FINALIZING: RwLock<bool> = RwLock::new(false);
+/// The jobs whose own threads call MPI at any time.
+static JOBS_SHARING: AtomicUsize = AtomicUsize::new(0);
+/// At `MPI_THREAD_SERIALIZED`, held by a wait or a solver that calls MPI.
+static SERIALIZER: Mutex<()> = Mutex::new(());
+
+/// Runs at the start of `MPI_Finalize`.
+fn stop_using_mpi() {
+    if JOBS_SHARING.load(Ordering::Acquire) != 0 {
+        say("farspan: MPI was finalized while a job on the MPI link was running");
+        end_job(1);
+    }
+    *IS_FINALIZING
+        .write()
+        .unwrap_or_else(PoisonError::into_inner) = true;
+}
+
+/// Refuses a thread that MPI's thread level never lets call it.
+fn check_thread() -> Result<()> {
+    if !calls::is_running()
+        || calls::thread_level()? >= Threading::Serialized
+        || calls::is_main_thread()?
+    {
+        return Ok(());
+    }
+    Err(Error::Start(
+        "below MPI_THREAD_SERIALIZED, only the thread that initialized MPI may start or end a job"
+            .to_owned(),
+    ))
+}
 
 /// Starts MPI unless the program has, and says whether it did. MPI starts only once in a process,
 /// so it then outlives every job, and is finalized at the exit.
@@ -90,6 +121,8 @@ pub struct Mpi {
     thread_level: Threading,
     /// Whoever uses `comm` holds this for reading, so that `leave` cannot free it meanwhile.
     has_left: RwLock<bool>,
+    /// Whether it counts in `JOBS_SHARING`.
+    is_shared: AtomicBool,
 }
 
 impl Mpi {
@@ -103,6 +136,7 @@ impl Mpi {
                 "`run` cannot be called by two threads at once, as the default test harness does";
             return Err(Error::Start(cause.to_owned()));
         }
+        check_thread()?;
         timed(timeout, || {
             let (initializes, comm) = (initialize()?, running_world()?);
             if let Some(rank) = vote(false)? {
@@ -120,6 +154,7 @@ impl Mpi {
 
     /// Collective over `parent`.
     pub(crate) fn duplicate(parent: Comm, timeout: Option<Duration>) -> Result<Self> {
+        check_thread()?;
         // The size of `parent` would prove nothing: the program may have chosen a small one.
         if running_world()?.size()? == 1 {
             environment::check_launched_alone()?;
@@ -130,6 +165,13 @@ impl Mpi {
             ));
         }
         prepare_descriptors();
+        // MPI runs these hooks last first, so a C library's own still finds MPI usable.
+        static HOOK: OnceLock<bool> = OnceLock::new();
+        if !HOOK.get_or_init(|| before_finalize(stop_using_mpi).is_ok()) {
+            return Err(Error::Start(
+                "MPI refuses an attribute on MPI_COMM_SELF".to_owned(),
+            ));
+        }
         let comm = timed(timeout, || parent.duplicate())?;
         JOBS_RUNNING.fetch_add(1, Ordering::AcqRel);
         Ok(Self {
@@ -138,6 +180,7 @@ impl Mpi {
             size: comm.size()?,
             thread_level: calls::thread_level()?,
             has_left: RwLock::new(false),
+            is_shared: AtomicBool::new(false),
         })
     }
 
@@ -145,9 +188,19 @@ impl Mpi {
         self.comm
     }
 
-    /// The communicator, if any thread may use it at any time.
+    /// The communicator, if any thread may use it at any time. MPI must then outlast the job.
     pub(crate) fn shared_communicator(&self) -> Option<ffi::MPI_Comm> {
-        (self.thread_level == Threading::Multiple).then_some(self.comm.0)
+        let may_share = self.thread_level == Threading::Multiple;
+        if may_share && !self.is_shared.swap(true, Ordering::AcqRel) {
+            JOBS_SHARING.fetch_add(1, Ordering::AcqRel);
+        }
+        may_share.then_some(self.comm.0)
+    }
+
+    /// Keeps the library's waits on all threads out of MPI, where the thread level asks for that.
+    #[cfg_attr(not(feature = "scalapack"), expect(dead_code))]
+    pub(crate) fn exclude_waits(&self) -> Option<MutexGuard<'static, ()>> {
+        (self.thread_level == Threading::Serialized).then(|| lock(&SERIALIZER))
     }
 
     /// Collective over `ranks` alone. A new communicator of these ranks of the job.
@@ -165,12 +218,12 @@ impl Mpi {
     /// Runs `call`, unless the communicator has been freed or MPI finalized.
     fn if_usable<R>(&self, call: impl FnOnce() -> R) -> Option<R> {
         let has_left = self.has_left.read().unwrap_or_else(PoisonError::into_inner);
-        (!*has_left && calls::is_running()).then(call)
+        let is_finalizing = IS_FINALIZING.read().unwrap_or_else(PoisonError::into_inner);
+        (!*has_left && !*is_finalizing && calls::is_running()).then(call)
     }
 
     /// Calls into MPI if the thread level lets this thread do so without the program's knowledge.
     fn progress_if_allowed(&self) -> Result<()> {
-        static SERIALIZER: Mutex<()> = Mutex::new(());
         match self.thread_level {
             Threading::Multiple => self.comm.progress(),
             // Another thread may be inside MPI during a get or a lock. But collectives count as MPI
@@ -211,7 +264,7 @@ impl Boot for Mpi {
     }
 
     fn all_gather(&self, mine: &[u8], all: &mut [u8]) -> Result<()> {
-        self.if_usable(|| self.comm.all_gather(mine, all))
+        self.if_usable(|| check_thread().and_then(|()| self.comm.all_gather(mine, all)))
             .unwrap_or_else(|| Err(Error::invalid("MPI was finalized before the job had ended")))
     }
 
@@ -228,6 +281,8 @@ impl Boot for Mpi {
             // SAFETY: the transports have stopped, and every other use first checks `has_left`.
             self.abort_on_error(unsafe { self.comm.free() });
         }
+        let was_shared = self.is_shared.swap(false, Ordering::AcqRel);
+        JOBS_SHARING.fetch_sub(was_shared.into(), Ordering::AcqRel);
         JOBS_RUNNING.fetch_sub(1, Ordering::AcqRel);
     }
 
