@@ -131,6 +131,10 @@ impl Running {
         self.read(0)
     }
 
+    pub fn stderr(&self) -> String {
+        self.read(1)
+    }
+
     pub fn finish(&mut self) -> Outcome {
         let status = self.wait_for(|job| job.process.try_wait().expect("a status"));
         Outcome {

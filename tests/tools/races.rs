@@ -4,7 +4,7 @@ use farspan::raw::{self, Contents, Mode, Transfer};
 use farspan::{Atomic, Blocks, Compare, Layout, Result, Signal, Team, Window};
 
 use crate::cases;
-use crate::support::{Job, Suite};
+use crate::support::{Job, Running, Suite};
 
 const LEN: usize = 1024;
 const DATA: [u64; 16] = [7; 16];
@@ -395,6 +395,22 @@ fn harmless(world: &Team) -> Result<()> {
     Ok(())
 }
 
+/// Rank 2, the target, never enters the library again.
+fn stalls_after_a_race(world: &Team) -> Result<()> {
+    let window = world.allocate::<u64>(1)?;
+    if world.rank() < 2 {
+        world.put_value(window.at(2, 0)?, 1)?;
+    }
+    loop {
+        std::thread::sleep(std::time::Duration::from_secs(1));
+    }
+}
+
+fn is_reported_meanwhile(job: Job) {
+    let has_report = |job: &mut Running| job.stderr().contains("'s put conflicts with rank ");
+    job.start().wait_for(|job| has_report(job).then_some(()));
+}
+
 fn silent(job: Job) {
     let outcome = job.run();
     outcome.assert_passed();
@@ -404,6 +420,8 @@ fn silent(job: Job) {
 pub fn suites() -> Vec<Suite> {
     let suites = [
         Suite::cases("races_planted", &[3], cases![planted]).judged_by(all_are_named),
+        Suite::cases("races_stalled", &[3], cases![stalls_after_a_race])
+            .judged_by(is_reported_meanwhile),
         Suite::cases("races_corrected", &[3], cases![corrected, harmless]).judged_by(silent),
     ];
     suites
