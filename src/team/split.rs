@@ -18,6 +18,20 @@ struct ColourAndKey {
 }
 
 impl Context {
+    /// Fails unless `ranks` are distinct ranks of this context's team.
+    pub(super) fn check_members(&self, ranks: &[usize]) -> Result<()> {
+        let mut listed = vec![false; self.size()];
+        for &rank in ranks {
+            self.group.member(rank)?;
+            if std::mem::replace(&mut listed[rank], true) {
+                return Err(Error::invalid(format!(
+                    "rank {rank} is listed twice for a new team"
+                )));
+            }
+        }
+        Ok(())
+    }
+
     /// The default context of a new team of `world_ranks`.
     pub(super) fn for_members(&self, world_ranks: impl IntoIterator<Item = usize>) -> Self {
         let group = Arc::new(Group::new(self.runtime(), world_ranks));
@@ -111,15 +125,7 @@ impl Team {
     ///
     /// Members may give different lists, to make disjoint teams at once.
     pub fn include(&self, ranks: &[usize]) -> Result<Option<Team>> {
-        let mut listed = vec![false; self.size()];
-        for &rank in ranks {
-            self.group.member(rank)?;
-            if std::mem::replace(&mut listed[rank], true) {
-                return Err(Error::invalid(format!(
-                    "rank {rank} is listed twice for a new team"
-                )));
-            }
-        }
+        self.check_members(ranks)?;
         let place = ranks.iter().position(|&rank| rank == self.rank());
         let mut collective = self.begin_in_turn(Call::named("include"))?;
         let team = collective.split(place.map(|_| ranks[0]), place.unwrap_or(0) as i64)?;

@@ -148,11 +148,7 @@ impl SubsetTeams {
                 parent.rank()
             )));
         }
-        if std::collections::BTreeSet::from_iter(ranks).len() != ranks.len() {
-            return Err(Error::invalid(format!(
-                "the ranks {ranks:?} are not distinct"
-            )));
-        }
+        parent.check_members(ranks)?;
         let world_ranks = ranks.iter().map(|&rank| parent.world_rank(rank));
         let context = parent.for_members(world_ranks.collect::<Result<Vec<_>>>()?);
         let mine = Introduction {

@@ -164,7 +164,8 @@ fn bad_arguments(world: &Team) -> Result<()> {
     refused(world.include(&[0, 0]), "rank 0 is listed twice");
     // SAFETY: it gets one call.
     let subsets = unsafe { farspan::raw::SubsetTeams::new(world) }?;
-    refused(subsets.team(&[world.rank(); 2], 0), "are not distinct");
+    let twice = format!("rank {} is listed twice", world.rank());
+    refused(subsets.team(&[world.rank(); 2], 0), &twice);
     refused(world.include(&[0, size]), &format!("rank {size}"));
     refused(world.strided(size, 1, 1), &format!("start {size}"));
     refused(world.strided(0, 1, 0), "size 0");

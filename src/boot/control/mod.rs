@@ -18,7 +18,6 @@ mod socket;
 
 use std::io;
 use std::net::TcpStream;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 
@@ -94,10 +93,12 @@ impl Control {
             let (mut event_loop, waker) =
                 EventLoop::new(listener, addresses.clone(), topology, options)?;
             let boot = boot.clone();
-            let run = move || match catch_unwind(AssertUnwindSafe(|| event_loop.run(received))) {
-                Ok(Ok(())) => {}
-                Ok(Err(cause)) => boot.abort(&format!("the control service failed: {cause}")),
-                Err(_) => boot.abort("the control service panicked"),
+            let run = move || {
+                let served =
+                    boot.without_unwinding("the control service", || event_loop.run(received));
+                if let Err(cause) = served {
+                    boot.abort(&format!("the control service failed: {cause}"));
+                }
             };
             let thread = thread::Builder::new().name("farspan-control".to_owned());
             io::Result::Ok((waker, thread.spawn(run)?))

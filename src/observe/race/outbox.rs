@@ -106,15 +106,14 @@ impl Outbox {
     /// Flushes, and releases the join of `clocks`, of which the first is the origin's.
     #[inline]
     pub(super) fn release(&mut self, rank: u32, point: SyncPoint, clocks: [&VectorClock; 2]) {
-        let is_near = self.mailboxes[rank as usize].is_some();
-        let fits = if is_near {
-            self.flush();
-            let mut mailbox = self.mailboxes[rank as usize].iter();
-            mailbox.all(|it| it.release(point, clocks.map(|clock| &**clock)).is_ok())
-        } else {
-            // That rank's own batch goes in the same query.
+        if self.mailboxes[rank as usize].is_none() {
+            // That rank's own batch goes in the same query as the clock.
             self.targets.retain(|&target| target != rank);
-            self.flush();
+        }
+        self.flush();
+        let fits = if let Some(mailbox) = &self.mailboxes[rank as usize] {
+            mailbox.release(point, clocks.map(|clock| &**clock)).is_ok()
+        } else {
             let mut released = clocks[0].clone();
             released.join(clocks[1]);
             self.add(rank, clocks[0], item::RELEASE, |batch| {

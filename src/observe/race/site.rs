@@ -17,6 +17,22 @@ const MOST_FRAMES: usize = 1 << 19;
 const DEPTH: usize = 48;
 /// The program's frames that a report shows. Global Arrays has four between a program and ARMCI.
 const SHOWN_FRAMES: usize = 8;
+/// How the names of functions start that are not the program's, in lower case and without the P of
+/// a profiling name.
+const LIBRARY_PREFIXES: &[&str] = &[
+    "farspan::",
+    "farspan_",
+    "armci::",
+    "armci_",
+    "armcix_",
+    "shmem_",
+    "shmemx_",
+    "std::",
+    "core::",
+    "alloc::",
+    "__rust",
+    "__libc_",
+];
 
 /// The number of a call stack of its origin.
 pub(super) type Site = u32;
@@ -141,24 +157,11 @@ fn programs_frames(backtrace: &str) -> String {
     let is_library = |&&(function, place): &&(&str, &str)| {
         let name = function.trim_start_matches(['<', '&']).to_ascii_lowercase();
         let name = name.strip_prefix('p').unwrap_or(&name);
-        let crates = [
-            "farspan::",
-            "farspan_",
-            "armci::",
-            "std::",
-            "core::",
-            "alloc::",
-            "__rust",
-            "__libc_",
-        ];
         let inside = root
             .and_then(|root| place.strip_prefix(root.0))
             .unwrap_or_default();
         let folders = ["src/", "capi/armci/src/", "capi/shmem/src/", "python/src/"];
-        crates.iter().any(|it| name.starts_with(it))
-            || ["armci_", "armcix_", "shmem_", "shmemx_"]
-                .iter()
-                .any(|it| name.starts_with(it))
+        LIBRARY_PREFIXES.iter().any(|it| name.starts_with(it))
             || function.contains(" as farspan::")
             || place.starts_with("/rustc/")
             || folders.iter().any(|it| inside.starts_with(it))
