@@ -76,6 +76,7 @@ pub struct Options {
     pub(crate) interface: Option<String>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
     pub(crate) servers: Option<usize>,
+    connections: Option<usize>,
     pub(crate) server_delay: Option<Duration>,
     pub(crate) stats: bool,
     pub(crate) timeout: Option<Duration>,
@@ -132,6 +133,7 @@ impl Options {
                 Some(low.parse().ok()?..=high.parse().ok()?)
             })?,
             servers: count("FARSPAN_SERVERS")?,
+            connections: count("FARSPAN_CONNECTIONS")?,
             server_delay: seconds("FARSPAN_SERVER_DELAY")?,
             stats: choice("FARSPAN_STATS", &[("0", false), ("1", true)])?,
             timeout: seconds("FARSPAN_TIMEOUT")?,
@@ -220,6 +222,18 @@ impl Options {
         self
     }
 
+    /// `FARSPAN_CONNECTIONS`: the most sockets, and the most queue pairs, that a node has for
+    /// transfers. The device and the limits may allow fewer. Default: 65536.
+    pub fn connections(mut self, most: usize) -> Self {
+        self.connections = Some(most);
+        self
+    }
+
+    /// The value of `connections`.
+    pub(crate) fn node_connections(&self) -> usize {
+        self.connections.unwrap_or(1 << 16)
+    }
+
     /// `FARSPAN_SERVER_DELAY`: makes servers pause before each write, to expose a missing fence.
     pub fn server_delay(mut self, delay: Duration) -> Self {
         self.server_delay = Some(delay).filter(|delay| !delay.is_zero());
@@ -284,6 +298,7 @@ impl Options {
                 u32::MAX as usize,
             ),
             ("FARSPAN_SERVERS", self.servers, MAX_LOCAL_RANKS),
+            ("FARSPAN_CONNECTIONS", self.connections, 1 << 24),
             ("FARSPAN_TRACE_LIMIT", self.trace_limit, 1 << 20),
         ];
         for (name, value, most) in counts {

@@ -1,5 +1,6 @@
 //! How ranks start and meet: alone, through the built-in launcher, or through MPI.
 
+mod admission;
 mod control;
 mod descriptors;
 mod environment;
@@ -19,6 +20,7 @@ use std::io::Write;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+pub(crate) use admission::{Admission, Backoff, ConnectionBound, Lease, Permit};
 use bytemuck::{Pod, Zeroable};
 #[cfg(fuzzing)]
 pub(crate) use control::harness;

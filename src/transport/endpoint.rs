@@ -6,6 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::task::Waker;
 use std::time::Instant;
 
+use crate::boot::Lease;
 use crate::memory::{Key, Span};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,6 +35,16 @@ pub(crate) trait Endpoint: Send {
 
     /// Called before the caller stops polling. It need not be called while the caller spins.
     fn arm(&mut self, interest: Interest) -> io::Result<Readiness>;
+
+    /// Of an endpoint that this rank has opened, what the other end has granted. `None` while it is
+    /// connecting, which includes trying again after refusals.
+    fn lease(&self) -> Option<Lease> {
+        Some(Lease::Unlimited)
+    }
+
+    /// Says that all its work has taken effect and been answered, and that the other end expects no
+    /// more. It is dropped next, which must give its place at the other end back.
+    fn retire(&mut self) {}
 }
 
 /// An ordered, reliable stream of bytes in both directions.

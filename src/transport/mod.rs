@@ -64,6 +64,7 @@ pub(crate) struct Capabilities {
     /// Whether a waker or a descriptor announces all events. Otherwise it has to be polled.
     pub(crate) can_sleep: bool,
     /// Whether two ranks are faster with one connection for both directions than with one each.
+    /// Such a connection is never retired, so this needs room for all that the job can make.
     pub(crate) prefers_duplex: bool,
     /// `None` if it carries messages alone.
     pub(crate) direct: Option<DirectCapabilities>,
@@ -103,6 +104,12 @@ fn unsupported<T>() -> io::Result<T> {
 /// The methods from `connect_direct` on are called only if the capabilities have `direct`.
 pub(crate) trait Transport: Send + Sync {
     fn capabilities(&self) -> Capabilities;
+
+    /// The most endpoints of both kinds that this rank may have opened, if they take something
+    /// scarce. A transport that has such a bound keeps those that it accepts under one by itself.
+    fn most_opened(&self) -> Option<usize> {
+        None
+    }
 
     /// Starts to connect to `rank`, which listens. Until that is done the endpoint takes nothing.
     /// It calls `waker` for each event that its descriptor does not show.

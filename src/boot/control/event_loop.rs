@@ -1,6 +1,6 @@
 //! The control thread. It sleeps until a socket has news, a client has a command, or a timer is due.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io::{self, ErrorKind};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
@@ -42,6 +42,7 @@ pub(super) enum Command {
     Call(usize, Service, Vec<u8>, Callback<Vec<u8>>),
     OnConnection(Service, ConnectionHandler),
     OnCall(Service, CallHandler),
+    After(Duration, Box<dyn FnOnce() + Send>),
     Repeat(RepeatedCheck),
     Stop,
 }
@@ -55,6 +56,8 @@ enum ControlTask {
     /// An authenticated connection that has not yet gone to its handler.
     Dispatch(Hello, ControlSocket),
     Answer(Callee),
+    /// It has no socket, and runs at its alarm.
+    Delayed(Box<dyn FnOnce() + Send>),
 }
 
 pub(super) struct EventLoop {
@@ -74,6 +77,8 @@ pub(super) struct EventLoop {
     checks: Vec<RepeatedCheck>,
     /// When to check the timers, if any is running.
     next_tick: Option<Instant>,
+    /// The tasks to advance at times of their own.
+    alarms: BTreeSet<(Instant, Token)>,
 }
 
 impl EventLoop {
@@ -110,6 +115,7 @@ impl EventLoop {
             call_handlers: HashMap::new(),
             checks: Vec::new(),
             next_tick: None,
+            alarms: BTreeSet::new(),
         };
         Ok((event_loop, waker))
     }
@@ -117,9 +123,10 @@ impl EventLoop {
     pub(super) fn run(&mut self, commands: mpsc::Receiver<Command>) -> io::Result<()> {
         let (mut events, mut may_accept) = (Events::with_capacity(256), false);
         loop {
-            let until_tick =
-                (self.next_tick).map(|it| it.saturating_duration_since(Instant::now()));
-            let timeout = may_accept.then_some(Duration::ZERO).or(until_tick);
+            let times = self.alarms.first().map(|it| it.0).into_iter();
+            let due = times.chain(self.next_tick).min();
+            let until_due = due.map(|it| it.saturating_duration_since(Instant::now()));
+            let timeout = may_accept.then_some(Duration::ZERO).or(until_due);
             match self.poll.poll(&mut events, timeout) {
                 Err(cause) if cause.kind() != ErrorKind::Interrupted => return Err(cause),
                 _ => {}
@@ -136,7 +143,12 @@ impl EventLoop {
                     return Ok(());
                 }
             }
-            if self.next_tick.is_some_and(|tick| tick <= Instant::now()) {
+            let now = Instant::now();
+            while let Some(&(_, token)) = self.alarms.first().filter(|it| it.0 <= now) {
+                self.alarms.pop_first();
+                self.advance(token);
+            }
+            if self.next_tick.is_some_and(|tick| tick <= now) {
                 self.tick();
             }
         }
@@ -160,6 +172,11 @@ impl EventLoop {
             Command::OnCall(service, handler) => {
                 self.call_handlers.insert(service, handler);
                 self.advance_all(|task| matches!(task, ControlTask::Answer(_)));
+            }
+            Command::After(delay, task) => {
+                let token = self.new_token();
+                self.alarms.insert((Instant::now() + delay, token));
+                self.tasks.insert(token, ControlTask::Delayed(task));
             }
             Command::Repeat(check) => {
                 self.checks.push(check);
@@ -346,6 +363,10 @@ impl EventLoop {
                 callee.advance(&self.call_handlers).ok()?;
                 Some(ControlTask::Answer(callee))
             }
+            ControlTask::Delayed(task) => {
+                task();
+                None
+            }
         }
     }
 
@@ -371,7 +392,7 @@ impl ControlTask {
             Self::Connect(..) | Self::Call(_, Some(_), _) => Some(DIAL_INTERVAL),
             Self::Call(_, None, caller) => (!caller.is_idle()).then_some(SilenceTimer::INTERVAL),
             Self::Accept(_) => Some(SilenceTimer::INTERVAL),
-            Self::Dispatch(..) | Self::Answer(_) => None,
+            Self::Dispatch(..) | Self::Answer(_) | Self::Delayed(_) => None,
         }
     }
 }

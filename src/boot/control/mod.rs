@@ -20,6 +20,7 @@ use std::io;
 use std::net::TcpStream;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use addresses::AddressBook;
 pub use addresses::offered_addresses;
@@ -167,8 +168,13 @@ impl Control {
         self.send(Command::OnCall(service, Box::new(handler)));
     }
 
+    /// Runs `task` on the control thread after `delay`, unless the service has stopped by then.
+    pub(crate) fn after(&self, delay: Duration, task: impl FnOnce() + Send + 'static) {
+        self.send(Command::After(delay, Box::new(task)));
+    }
+
     /// Runs `check` four times a second, until it returns false.
-    pub(super) fn repeat(&self, check: impl FnMut() -> bool + Send + 'static) {
+    pub(crate) fn repeat(&self, check: impl FnMut() -> bool + Send + 'static) {
         self.send(Command::Repeat(Box::new(check)));
     }
 
