@@ -11,7 +11,7 @@ use std::net::TcpStream;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
-use super::{Boot, Control, GRACE, Service, SilenceTimer, Topology, say};
+use super::{Admission, Boot, Control, GRACE, Service, SilenceTimer, Topology, say};
 use crate::{Options, Result};
 
 const LIVENESS: Service = Service::named("liveness");
@@ -35,7 +35,7 @@ impl FailureDetector {
         let mut next_node = None;
         if !topology.one_network && topology.local_index(topology.rank) == 0 {
             let held = Mutex::new(Vec::new());
-            control.on_connection(LIVENESS, move |_, stream| {
+            control.on_connection(LIVENESS, Admission::new(1, 1), move |_, stream, _| {
                 held.lock().expect("no holder panics").push(stream);
             });
             next_node = WatchedNode::connect(control, topology, options);
@@ -92,7 +92,7 @@ impl WatchedNode {
         control.connect(rank, LIVENESS, move |stream| _ = sender.send(stream));
         let too_slow = |_| io::Error::other(format!("no answer from it for {CONNECT_TIME:?}"));
         let stream = connected.recv_timeout(CONNECT_TIME).map_err(too_slow);
-        let watched = stream.flatten().and_then(|stream| {
+        let watched = stream.flatten().and_then(|(stream, _)| {
             Ok(Self {
                 timer: SilenceTimer::start(&stream, options.silence_limit())?,
                 stream,

@@ -4,10 +4,12 @@
 mod device;
 mod direct;
 mod group;
+mod link;
 mod network;
 mod observed;
 mod order;
 mod peer;
+mod pool;
 mod region;
 mod request;
 mod router;

@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use super::direct::{DirectChannel, Registry};
 use super::peer::Peer;
+use super::pool::Pool;
 use super::request::Channel;
 use super::select::{CROSSOVER_BYTES, Lane, Selector};
 use super::server::protocol::Purpose;
-use super::server::{self, Connection};
+use super::server::{self, BufferPool, Connection};
 use super::stats::Counters;
 use crate::boot::{Boot, GRACE, Topology};
 use crate::memory::{Arena, lock};
@@ -36,6 +37,9 @@ pub(super) struct Network {
     pub(super) server_delay: Option<Duration>,
     /// For how many more steps bulk connections leave frequent turns to small operations.
     pub(super) short_steps: Arc<AtomicU32>,
+    pub(super) buffers: Arc<BufferPool>,
+    /// For messages and for direct work, if their transports have bounds. They may be the same.
+    pools: [Option<Arc<Pool>>; 2],
     boot: Arc<dyn Boot>,
     servers: usize,
     local_index: usize,
@@ -86,6 +90,9 @@ impl Network {
         let wake_rank = move || memory.block(local_index).doorbell.ring();
         let registry =
             (transports.direct.clone()).map(|direct| Registry::new(direct, arena.clone()));
+        let new_pool =
+            |it: &Arc<dyn Transport>| Some(Pool::new(it.most_opened()?, environment.control));
+        let pools: Vec<_> = transports.iter().map(new_pool).collect();
         let network = Arc::new(Self {
             engine: Engine::start(boot.clone(), wake_rank)?,
             messages: transports.messages.clone(),
@@ -99,6 +106,8 @@ impl Network {
             counters: counters.clone(),
             server_delay: options.server_delay,
             short_steps: Arc::default(),
+            buffers: Arc::default(),
+            pools: [pools[0].clone(), pools[pools.len() - 1].clone()],
             boot: boot.clone(),
             servers: options.servers.unwrap_or(1),
             local_index,
@@ -137,14 +146,25 @@ impl Network {
         }));
     }
 
+    /// A source whose events move a lane along.
+    pub(super) fn new_source(self: &Arc<Self>, node: usize, lane: Lane) -> Source {
+        let source = Source::new(&self.engine);
+        self.attach(&source, node, lane);
+        source
+    }
+
+    pub(super) fn pool(&self, lane: Lane) -> Option<&Arc<Pool>> {
+        self.pools[usize::from(lane.is_direct())].as_ref()
+    }
+
     /// Starts to connect a lane. Also returns whether that only asks the other end to connect.
     pub(super) fn connect(
-        self: &Arc<Self>,
+        &self,
+        source: Source,
         node: usize,
         lane: Lane,
     ) -> io::Result<(Box<dyn Channel>, bool)> {
-        let source = Source::new(&self.engine);
-        self.attach(&source, node, lane);
+        self.counters.connection();
         if let Some(registry) = self.registry.as_ref().filter(|_| lane.is_direct()) {
             let endpoint = registry.transport.connect_direct(node, source.waker())?;
             let link = Watched::new(endpoint, source);

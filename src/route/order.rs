@@ -5,8 +5,8 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
 use smallvec::SmallVec;
@@ -293,7 +293,7 @@ fn unless_ended_whole(network: &Network, coverage: Coverage, error: Error) -> Re
 }
 
 /// Waits until all that this process has issued, on any context, has taken effect.
-pub(super) fn quiesce(runtime: &Runtime, network: &Network) -> Result<()> {
+pub(super) fn quiesce(runtime: &Runtime, network: &Arc<Network>) -> Result<()> {
     let goal = |node| network.with_peer(node, |peer| Ok((node, peer.quiescence())));
     let (goals, failures): (Vec<_>, Vec<_>) =
         network.used_nodes().map(goal).partition(Result::is_ok);
@@ -304,7 +304,11 @@ pub(super) fn quiesce(runtime: &Runtime, network: &Network) -> Result<()> {
 }
 
 /// Takes one step towards each of `goals`, and returns whether all are reached.
-fn step_all(network: &Network, goals: &[(usize, Goal)], waker: Option<&Waker>) -> Result<bool> {
+fn step_all(
+    network: &Arc<Network>,
+    goals: &[(usize, Goal)],
+    waker: Option<&Waker>,
+) -> Result<bool> {
     goals.iter().try_fold(true, |all, (node, goal)| {
         network.with_peer(*node, |peer| {
             let reached = peer.pursue(network, goal, false)?;

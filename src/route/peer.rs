@@ -5,6 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::task::Waker;
 
+use super::link::Link;
 use super::network::Network;
 use super::request::{Channel, Completion, Request};
 use super::select::{LANES, Lane};
@@ -27,9 +28,7 @@ pub(super) struct Goal {
 #[derive(Default)]
 struct Queue {
     /// Opened on first use. It is dropped first, since it refers to the requests' memory.
-    channel: Option<Box<dyn Channel>>,
-    /// The channel only asks the other end to connect, and takes no requests.
-    awaits_call_back: bool,
+    link: Link,
     requests: VecDeque<Request>,
     /// The last request that was submitted, and the last one that is posted whole.
     submitted: u64,
@@ -39,6 +38,56 @@ struct Queue {
     /// Somebody waits for the requests up to this one to leave, so none is held back for a burst.
     awaited: u64,
     completion: Completion,
+}
+
+impl Queue {
+    /// Takes over how far the channel has come.
+    #[inline]
+    fn update_completion(&mut self) {
+        if let Some(now) = self.link.channel().map(|channel| channel.completion()) {
+            let applied = now.applied.max(self.completion.applied);
+            self.completion = Completion {
+                applied,
+                promised: now.promised.max(applied),
+                ..now
+            };
+        }
+    }
+
+    /// Posts what there is room for and the order allows, with a fence if one is wanted.
+    fn post(&mut self, network: &Network, applied: &[u64; LANES]) -> io::Result<()> {
+        loop {
+            let next = self.requests.front();
+            let is_blocked = next.is_some_and(|next| must_wait(next, applied));
+            let has_started = next.is_some_and(|next| next.posted.is_some());
+            let channel = match has_started {
+                true => self.link.channel(),
+                false => self.link.accepting(),
+            };
+            let Some(channel) = channel else {
+                return Ok(());
+            };
+            let promised = channel.completion().promised.max(self.completion.applied);
+            // A blocked request may be waiting, through another lane, for this very fence.
+            let fence_is_due = self.wanted.min(self.posted) > promised
+                && (self.wanted <= self.posted || is_blocked)
+                && !has_started;
+            if fence_is_due {
+                if !channel.post(&mut Request::fence(self.posted))? {
+                    return Ok(());
+                }
+                network.counters.fence();
+            }
+            let Some(next) = self.requests.front_mut().filter(|_| !is_blocked) else {
+                return Ok(());
+            };
+            if !channel.post(next)? {
+                return Ok(());
+            }
+            self.posted = next.number;
+            self.requests.pop_front();
+        }
+    }
 }
 
 /// A waker of the program's, which is woken when it is dropped.
@@ -145,7 +194,6 @@ impl Peer {
         lane: Lane,
         request: &mut Request,
     ) -> io::Result<u64> {
-        self.open(network, lane)?;
         for (other, number) in Lane::ALL.into_iter().zip(request.after) {
             let queue = &mut self.queues[other as usize];
             if number > queue.completion.applied {
@@ -160,10 +208,9 @@ impl Peer {
         let queue = &mut self.queues[lane as usize];
         queue.submitted = self.issued;
         let is_next = queue.requests.is_empty() && queue.wanted <= queue.completion.promised;
-        if let Some(channel) = &mut queue.channel
-            && is_next
+        if is_next
             && !is_blocked
-            && !queue.awaits_call_back
+            && let Some(channel) = queue.link.accepting()
             && channel.post(request)?
         {
             queue.posted = self.issued;
@@ -176,76 +223,66 @@ impl Peer {
     }
 
     pub(super) fn open(&mut self, network: &Arc<Network>, lane: Lane) -> io::Result<()> {
-        let queue = &mut self.queues[lane as usize];
-        if queue.channel.is_none() {
-            let (channel, awaits_call_back) = network.connect(self.node, lane)?;
-            (queue.channel, queue.awaits_call_back) = (Some(channel), awaits_call_back);
-        }
-        Ok(())
+        (self.queues[lane as usize].link).open(network, self.node, lane)
     }
 
     /// Makes the connection that the node's server has opened the channel of the small lane.
     pub(super) fn share(&mut self, channel: Box<dyn Channel>) -> io::Result<()> {
         let queue = &mut self.queues[Lane::Small as usize];
-        if queue.channel.is_some() && !queue.awaits_call_back {
+        if matches!(queue.link, Link::Open(..)) {
             return Err(io::Error::other("it offered a second shared connection"));
         }
-        (queue.channel, queue.awaits_call_back) = (Some(channel), false);
+        queue.link = Link::Open(channel, None);
         Ok(())
     }
 
     /// Posts what can be posted in `lane`. If `is_awaited`, nothing is held back for a burst.
     pub(super) fn advance(
         &mut self,
-        network: &Network,
+        network: &Arc<Network>,
         lane: Lane,
         is_awaited: bool,
     ) -> io::Result<()> {
         let applied = self.applied();
         let queue = &mut self.queues[lane as usize];
         let is_awaited = is_awaited || queue.posted < queue.awaited;
-        let Some(channel) = &mut queue.channel else {
-            return Ok(());
-        };
-        while !queue.awaits_call_back {
-            let next = queue.requests.front();
-            let is_blocked = next.is_some_and(|next| must_wait(next, &applied));
-            // A blocked request may be waiting, through another lane, for this very fence.
-            let fence_is_due = queue.wanted.min(queue.posted) > channel.completion().promised
-                && (queue.wanted <= queue.posted || is_blocked)
-                && next.is_none_or(|next| next.posted.is_none());
-            if fence_is_due {
-                if !channel.post(&mut Request::fence(queue.posted))? {
-                    break;
-                }
-                network.counters.fence();
+        // A lane whose request has to wait for another lane could hold the slot that this needs.
+        let can_start = |next: &&Request| !must_wait(next, &applied);
+        loop {
+            if queue.link.channel().is_none() && queue.requests.front().filter(can_start).is_some()
+            {
+                queue.link.open(network, self.node, lane)?;
             }
-            let Some(next) = queue.requests.front_mut().filter(|_| !is_blocked) else {
+            queue.post(network, &applied)?;
+            if let Some(channel) = queue.link.channel() {
+                self.moves += u64::from(channel.flush(is_awaited)?);
+            }
+            let next = queue.requests.front().filter(can_start);
+            if !queue.link.retire_if_due(queue.posted, next)? {
                 break;
+            }
+            queue.completion = Completion {
+                applied: queue.posted,
+                promised: queue.posted,
+                unanswered: None,
             };
-            if !channel.post(next)? {
-                break;
-            }
-            queue.posted = next.number;
-            queue.requests.pop_front();
+            queue.requests.shrink_to_fit();
+            self.moves += 1;
         }
         if queue.requests.is_empty() {
             queue.requests.shrink_to(64);
         }
-        self.moves += u64::from(channel.flush(is_awaited)?);
-        queue.completion = channel.completion();
+        queue.update_completion();
         Ok(())
     }
 
     /// Takes what has come in `lane`, and posts whatever that allows, in other lanes too.
-    pub(super) fn poll(&mut self, network: &Network, lane: Lane) -> io::Result<()> {
+    pub(super) fn poll(&mut self, network: &Arc<Network>, lane: Lane) -> io::Result<()> {
         let queue = &mut self.queues[lane as usize];
-        let Some(channel) = &mut queue.channel else {
-            return Ok(());
-        };
-        channel.poll()?;
-        let before = std::mem::replace(&mut queue.completion, channel.completion());
-        let has_applied_more = queue.completion.applied > before.applied;
+        let before = queue.completion.applied;
+        queue.link.channel().map_or(Ok(()), Channel::poll)?;
+        queue.update_completion();
+        let has_applied_more = queue.completion.applied > before;
         self.advance(network, lane, false)?;
         for other in Lane::ALL
             .into_iter()
@@ -264,8 +301,9 @@ impl Peer {
         let queue = &mut self.queues[lane as usize];
         let is_needed = !queue.requests.is_empty()
             || queue.completion.unanswered.is_some()
-            || queue.wanted > queue.completion.applied;
-        match &mut queue.channel {
+            || queue.wanted > queue.completion.applied
+            || queue.link.is_retiring();
+        match queue.link.channel() {
             Some(channel) if after_event && !is_needed => channel.arm_after_event(),
             Some(channel) => channel.arm(is_needed),
             None => Ok(()),
@@ -276,7 +314,7 @@ impl Peer {
     /// `will_return` for another step at once, the lanes are left to the engine.
     pub(super) fn pursue(
         &mut self,
-        network: &Network,
+        network: &Arc<Network>,
         goal: &Goal,
         will_return: bool,
     ) -> io::Result<bool> {

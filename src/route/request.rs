@@ -7,6 +7,8 @@ use super::region::{Payload, Region, Side};
 use super::select::LANES;
 use super::server::protocol::{MAX_PIECES, RemoteSide, Task, WordOp};
 use super::{Action, Rmw, Shape, Transfer};
+use crate::boot::Lease;
+use crate::progress::Source;
 
 /// When a request that has been posted to a data server is sent.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,6 +57,15 @@ impl Request {
             number,
             acknowledged,
             ..nothing
+        }
+    }
+
+    /// A fence after which the connection is closed.
+    pub(super) fn farewell(number: u64) -> Self {
+        let task = Task::Farewell;
+        Self {
+            task,
+            ..Self::fence(number)
         }
     }
 
@@ -153,7 +164,16 @@ pub(super) trait Channel: Send {
     /// since the last call.
     fn flush(&mut self, is_awaited: bool) -> io::Result<bool>;
 
+    /// It knows nothing of the requests that the lane's earlier channels have carried.
     fn completion(&self) -> Completion;
+
+    fn source(&self) -> &Source;
+
+    /// See [`Endpoint::lease`](crate::transport::Endpoint::lease).
+    fn lease(&self) -> Option<Lease>;
+
+    /// See [`Endpoint::retire`](crate::transport::Endpoint::retire).
+    fn retire(&mut self);
 
     /// Leaves the channel to the engine. Unless `is_needed`, a channel that has nothing to do of its
     /// own accord may spare itself the events.

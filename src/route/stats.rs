@@ -46,6 +46,9 @@ pub struct Stats {
     /// Those of them that were copied through the pool of registered memory. A
     /// [`Buffer`](crate::Buffer) saves that copy.
     pub staged_bytes: u64,
+    /// Connections that it has opened. This keeps growing in a job that needs more than
+    /// `FARSPAN_CONNECTIONS` or the device allows.
+    pub connections: u64,
 }
 
 impl fmt::Display for Stats {
@@ -58,11 +61,12 @@ impl fmt::Display for Stats {
             fences,
             rdma_bytes,
             staged_bytes,
+            connections,
         } = self;
         write!(
             formatter,
             "shm={shm} rdma={rdma} server={server} messages={messages} fences={fences} \
-             rdma_bytes={rdma_bytes} staged_bytes={staged_bytes}"
+             rdma_bytes={rdma_bytes} staged_bytes={staged_bytes} connections={connections}"
         )
     }
 }
@@ -75,6 +79,7 @@ pub(crate) struct Counters {
     fences: AtomicU64,
     rdma_bytes: AtomicU64,
     staged_bytes: AtomicU64,
+    connections: AtomicU64,
 }
 
 impl Counters {
@@ -99,6 +104,10 @@ impl Counters {
         self.add(&self.messages, count);
     }
 
+    pub(super) fn connection(&self) {
+        self.add(&self.connections, 1);
+    }
+
     pub(super) fn fence(&self) {
         self.add(&self.fences, 1);
     }
@@ -118,6 +127,7 @@ impl Counters {
             fences: self.fences.load(Relaxed),
             rdma_bytes: self.rdma_bytes.load(Relaxed),
             staged_bytes: self.staged_bytes.load(Relaxed),
+            connections: self.connections.load(Relaxed),
         }
     }
 }

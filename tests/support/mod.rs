@@ -42,11 +42,16 @@ const TCP: (&str, &str) = ("FARSPAN_LINK", "tcp");
 const FABRIC: (&str, &str) = ("FARSPAN_LINK", "fabric");
 
 /// `mixed` has nodes of two ranks, and so uneven nodes on an odd number. `hosts` leaves the nodes
-/// to the launcher. The hostile routes need `FARSPAN_TEST_HOSTILE`: see `tests/transport/hostile`.
+/// to the launcher. On `bounded` a rank opens one connection at a time, and a server accepts one.
+/// The hostile routes need `FARSPAN_TEST_HOSTILE`: see `tests/transport/hostile`.
 pub const ROUTES: &[Route] = &[
     route("shm", &[NO_RDMA]),
     route("tcp", &[ALONE, NO_RDMA, TCP]),
     route("mixed", &[PAIRS, NO_RDMA, TCP]),
+    route(
+        "bounded",
+        &[PAIRS, NO_RDMA, TCP, ("FARSPAN_CONNECTIONS", "2")],
+    ),
     route("mpi-link", &[PAIRS, NO_RDMA, ("FARSPAN_LINK", "mpi")]),
     route("hosts", &[]),
     route("hostile", &[ALONE]),

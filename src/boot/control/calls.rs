@@ -2,13 +2,13 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable, bytes_of};
 
 use super::socket::ControlSocket;
 use super::{Callback, Service};
-use crate::boot::SilenceTimer;
+use crate::boot::{Lease, SilenceTimer};
 
 /// What a connection for calls asks for in its handshake. Each call names its own service.
 pub(super) const CALLS: Service = Service::named("calls");
@@ -65,12 +65,15 @@ pub(super) struct Caller {
     connection: Option<(Framed, SilenceTimer)>,
     unsent: Vec<(Service, Vec<u8>)>,
     unanswered: VecDeque<Callback<Vec<u8>>>,
+    pub(super) lease: Option<Lease>,
+    last_call: Option<Instant>,
 }
 
 impl Caller {
     pub(super) fn push(&mut self, service: Service, message: Vec<u8>, done: Callback<Vec<u8>>) {
         self.unsent.push((service, message));
         self.unanswered.push_back(done);
+        self.last_call = Some(Instant::now());
     }
 
     pub(super) fn attach(&mut self, connection: ControlSocket, limit: Duration) -> io::Result<()> {
@@ -81,6 +84,22 @@ impl Caller {
 
     pub(super) fn is_idle(&self) -> bool {
         self.unanswered.is_empty()
+    }
+
+    /// Whether its lease is over, if it is idle.
+    pub(super) fn has_expired(&self) -> bool {
+        match self.lease.zip(self.last_call) {
+            Some((Lease::Long, last_call)) => last_call.elapsed() > Lease::LONG_IDLE,
+            _ => self.lease == Some(Lease::Short),
+        }
+    }
+
+    /// Closes an idle connection. After an orderly close its port would be taken for a minute.
+    pub(super) fn close(self) {
+        if let Some((framed, _)) = self.connection {
+            let _ =
+                socket2::SockRef::from(framed.connection.stream()).set_linger(Some(Duration::ZERO));
+        }
     }
 
     pub(super) fn advance(&mut self) -> io::Result<()> {

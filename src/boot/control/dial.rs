@@ -16,7 +16,7 @@ use super::Service;
 use super::addresses::{AddressBook, NodeAddress};
 use super::handshake::{self, Hello, Transcript};
 use super::socket::ControlSocket;
-use crate::boot::{Secret, SilenceTimer, prepare_descriptors, say};
+use crate::boot::{Backoff, Lease, Secret, SilenceTimer, prepare_descriptors, say};
 
 /// The time between the starts of two attempts.
 const STAGGER: Duration = Duration::from_millis(100);
@@ -30,6 +30,7 @@ const TRIES: u32 = 16;
 /// What this process needs to open connections, and what it has learnt from them.
 pub(super) struct Dialer {
     pub(super) rank: usize,
+    pub(super) backoff: Backoff,
     pub(super) secret: Secret,
     pub(super) peer_timeout: Duration,
     pub(super) book: Arc<AddressBook>,
@@ -57,6 +58,7 @@ impl Dialer {
             address,
             port,
             tries: 0,
+            backoff: self.backoff,
             started: Instant::now(),
             state: AttemptState::Untried,
         };
@@ -86,7 +88,9 @@ pub(super) struct Dial {
 struct Attempt {
     address: NodeAddress,
     port: u16,
+    /// Since the listener last proved itself.
     tries: u32,
+    backoff: Backoff,
     started: Instant,
     state: AttemptState,
 }
@@ -99,7 +103,9 @@ enum AttemptState {
     Proven(ControlSocket, SilenceTimer, Transcript),
     /// This end has sent its own proof. Only one attempt does, so the listener keeps only one.
     Chosen(ControlSocket, SilenceTimer),
-    Accepted(ControlSocket),
+    Accepted(ControlSocket, Lease),
+    /// The listener had no room, and is tried again at this time.
+    Refused(Instant),
     Failed(io::Error),
 }
 
@@ -112,7 +118,7 @@ impl Dial {
         dialer: &mut Dialer,
         registry: &Registry,
         token: Token,
-    ) -> io::Result<Option<ControlSocket>> {
+    ) -> io::Result<Option<(ControlSocket, Lease)>> {
         let mut may_start = true;
         for attempt in &mut self.attempts {
             if may_start || !matches!(attempt.state, Untried) {
@@ -142,11 +148,19 @@ impl Dial {
                 self.describe()
             ));
         }
-        let accepted = |attempt: &mut Attempt| matches!(attempt.state, Accepted(_));
+        let accepted = |attempt: &mut Attempt| matches!(attempt.state, Accepted(..));
         Ok(match self.attempts.pop_if(accepted).map(|it| it.state) {
-            Some(Accepted(connection)) => Some(connection),
+            Some(Accepted(connection, lease)) => Some((connection, lease)),
             _ => None,
         })
+    }
+
+    /// If it has been refused, when it has to be advanced again.
+    pub(super) fn paused_until(&self) -> Option<Instant> {
+        match self.attempts.first()?.state {
+            Refused(until) => Some(until),
+            _ => None,
+        }
     }
 
     /// Keeps only the best attempt whose listener has proved itself, unless a better one may yet.
@@ -261,15 +275,20 @@ impl Attempt {
                     Greeted(connection, timer, transcript)
                 }
             }
-            Chosen(mut connection, mut timer) => {
-                if handshake::is_accepted(&mut connection)? {
-                    Accepted(connection)
-                } else {
+            Chosen(mut connection, mut timer) => match handshake::receive_verdict(&mut connection)?
+            {
+                Some(Some(lease)) => Accepted(connection, lease),
+                Some(None) => {
+                    self.tries = 0;
+                    Refused(Instant::now() + self.backoff.pause())
+                }
+                None => {
                     timer.check(connection.stream())?;
                     Chosen(connection, timer)
                 }
-            }
-            settled @ (Proven(..) | Accepted(_) | Failed(_)) => settled,
+            },
+            Refused(until) if until <= Instant::now() => Untried,
+            settled @ (Proven(..) | Accepted(..) | Refused(_) | Failed(_)) => settled,
         })
     }
 }

@@ -15,17 +15,25 @@ use socket2::SockRef;
 use super::addresses::AddressBook;
 use super::calls::{CALLS, CallHandler, Callee, Caller};
 use super::dial::{Dial, Dialer};
-use super::handshake::{Hello, Unproven};
+use super::handshake::{self, Hello, Unproven};
 use super::socket::ControlSocket;
 use super::{Callback, Service};
 use crate::Options;
-use crate::boot::{SilenceTimer, Topology, prepare_descriptors, say};
+use crate::boot::{
+    Admission, Backoff, ConnectionBound, Lease, Permit, SilenceTimer, Topology,
+    prepare_descriptors, say,
+};
 
 const WAKER: Token = Token(0);
 const LISTENER: Token = Token(1);
 
 /// Connections that have not proved themselves, beyond one for each rank of the job.
-const MOST_UNPROVEN: usize = 128;
+const SPARE_UNPROVEN: usize = 128;
+/// The limit on those connections, and on accepted ones for calls, in a job of any size.
+const MOST_ACCEPTED: usize = 1024;
+/// For so long an unproven connection is not dropped to make room, and the next ones wait in the
+/// kernel. One that has begun its proof gets ten times as long.
+const UNPROVEN_TIME: Duration = Duration::from_millis(100);
 /// How long a connection gets to prove itself.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(3);
 /// Beyond this many, a connection for calls is closed when it falls idle. The rank that writes a
@@ -34,13 +42,13 @@ const MOST_KEPT: usize = 256;
 /// How often timers are checked while a connection is being opened.
 const DIAL_INTERVAL: Duration = Duration::from_millis(50);
 
-type ConnectionHandler = Box<dyn Fn(usize, TcpStream) + Send>;
+type ConnectionHandler = Box<dyn Fn(usize, TcpStream, Permit) + Send>;
 type RepeatedCheck = Box<dyn FnMut() -> bool + Send>;
 
 pub(super) enum Command {
-    Connect(usize, Service, Callback<TcpStream>),
+    Connect(usize, Service, Callback<(TcpStream, Lease)>),
     Call(usize, Service, Vec<u8>, Callback<Vec<u8>>),
-    OnConnection(Service, ConnectionHandler),
+    OnConnection(Service, Arc<Admission>, ConnectionHandler),
     OnCall(Service, CallHandler),
     After(Duration, Box<dyn FnOnce() + Send>),
     Repeat(RepeatedCheck),
@@ -49,13 +57,13 @@ pub(super) enum Command {
 
 /// What the sockets of one token are for.
 enum ControlTask {
-    Connect(Dial, Callback<TcpStream>),
+    Connect(Dial, Callback<(TcpStream, Lease)>),
     /// The calls to a rank, and the dial until it has succeeded.
     Call(usize, Option<Dial>, Caller),
     Accept(Unproven),
     /// An authenticated connection that has not yet gone to its handler.
     Dispatch(Hello, ControlSocket),
-    Answer(Callee),
+    Answer(Callee, Permit),
     /// It has no socket, and runs at its alarm.
     Delayed(Box<dyn FnOnce() + Send>),
 }
@@ -67,12 +75,14 @@ pub(super) struct EventLoop {
     /// Tokens are never used again, so the order is that of age.
     tasks: BTreeMap<Token, ControlTask>,
     last_token: Token,
-    /// The tokens of [`ControlTask::Accept`].
-    unproven: HashSet<Token>,
+    /// The tokens of [`ControlTask::Accept`], by when they may be dropped to make room.
+    unproven: BTreeSet<(Instant, Token)>,
     most_unproven: usize,
     /// By rank, the token of its [`ControlTask::Call`].
     callers: HashMap<usize, Token>,
-    connection_handlers: HashMap<Service, ConnectionHandler>,
+    most_kept: usize,
+    callees: Arc<Admission>,
+    connection_handlers: HashMap<Service, (Arc<Admission>, ConnectionHandler)>,
     call_handlers: HashMap<Service, CallHandler>,
     checks: Vec<RepeatedCheck>,
     /// When to check the timers, if any is running.
@@ -95,11 +105,15 @@ impl EventLoop {
             let source = &mut SourceFd(&listener.as_raw_fd());
             (poll.registry()).register(source, LISTENER, Interest::READABLE)?;
         }
+        let ranks = topology.node_of.len();
+        let bound = ConnectionBound::new(topology, options, usize::MAX);
+        let most_accepted = (bound.accepted / 4).clamp(8, MOST_ACCEPTED);
         let event_loop = Self {
             poll,
             listener,
             dialer: Dialer {
                 rank: topology.rank,
+                backoff: Backoff::new(ranks),
                 secret: topology.secret,
                 peer_timeout: options.silence_limit(),
                 book,
@@ -108,9 +122,11 @@ impl EventLoop {
             },
             tasks: BTreeMap::new(),
             last_token: LISTENER,
-            unproven: HashSet::new(),
-            most_unproven: MOST_UNPROVEN + topology.node_of.len(),
+            unproven: BTreeSet::new(),
+            most_unproven: most_accepted.min(SPARE_UNPROVEN + ranks),
             callers: HashMap::new(),
+            most_kept: MOST_KEPT.min(bound.opened),
+            callees: Admission::new(most_accepted, ranks),
             connection_handlers: HashMap::new(),
             call_handlers: HashMap::new(),
             checks: Vec::new(),
@@ -126,7 +142,8 @@ impl EventLoop {
             let times = self.alarms.first().map(|it| it.0).into_iter();
             let due = times.chain(self.next_tick).min();
             let until_due = due.map(|it| it.saturating_duration_since(Instant::now()));
-            let timeout = may_accept.then_some(Duration::ZERO).or(until_due);
+            let until_room = may_accept.then(|| self.time_until_room());
+            let timeout = until_room.into_iter().chain(until_due).min();
             match self.poll.poll(&mut events, timeout) {
                 Err(cause) if cause.kind() != ErrorKind::Interrupted => return Err(cause),
                 _ => {}
@@ -136,7 +153,7 @@ impl EventLoop {
                 self.advance(event.token());
             }
             // One at a time, so that a flood of connections cannot hold up everything else.
-            may_accept = may_accept && self.accept();
+            may_accept = may_accept && (!self.time_until_room().is_zero() || self.accept());
             for command in commands.try_iter() {
                 if !self.obey(command) {
                     self.close_listener();
@@ -165,13 +182,14 @@ impl EventLoop {
                 Err(cause) => done.finish(Err(cause)),
             },
             Command::Call(rank, service, message, done) => self.call(rank, service, message, done),
-            Command::OnConnection(service, handler) => {
-                self.connection_handlers.insert(service, handler);
+            Command::OnConnection(service, admission, handler) => {
+                self.connection_handlers
+                    .insert(service, (admission, handler));
                 self.advance_all(|task| matches!(task, ControlTask::Dispatch(..)));
             }
             Command::OnCall(service, handler) => {
                 self.call_handlers.insert(service, handler);
-                self.advance_all(|task| matches!(task, ControlTask::Answer(_)));
+                self.advance_all(|task| matches!(task, ControlTask::Answer(..)));
             }
             Command::After(delay, task) => {
                 let token = self.new_token();
@@ -260,15 +278,16 @@ impl EventLoop {
         waiting
     }
 
-    /// Drops the oldest unproven connection, sparing those that have begun to prove themselves.
+    /// How long it takes at most until one more unproven connection can be taken.
+    fn time_until_room(&self) -> Duration {
+        let first = self.unproven.first();
+        let first = first.filter(|_| self.unproven.len() >= self.most_unproven);
+        first.map_or(Duration::ZERO, |it| it.0 - Instant::now())
+    }
+
+    /// Drops the unproven connection that has the least time left.
     fn evict(&mut self) -> bool {
-        let has_begun =
-            |it| matches!(&self.tasks[it], ControlTask::Accept(it) if it.transcript.is_some());
-        let oldest = self.unproven.iter().min_by_key(|&it| (has_begun(it), it));
-        oldest.copied().is_some_and(|token| {
-            self.tasks.remove(&token);
-            self.unproven.remove(&token)
-        })
+        (self.unproven.pop_first()).is_some_and(|(_, token)| self.tasks.remove(&token).is_some())
     }
 
     fn close_listener(&mut self) {
@@ -298,7 +317,9 @@ impl EventLoop {
     /// Takes `task` as far as it can go, and keeps it if it is unfinished.
     fn drive(&mut self, token: Token, task: ControlTask) {
         if let Some(task) = self.step(token, task) {
-            if let Some(interval) = task.tick_interval() {
+            if let Some(until) = task.paused_until() {
+                self.alarms.insert((until, token));
+            } else if let Some(interval) = task.tick_interval() {
                 self.tick_within(interval);
             }
             self.tasks.insert(token, task);
@@ -312,22 +333,28 @@ impl EventLoop {
                 let Some(outcome) = dial.advance(dialer, registry, token).transpose() else {
                     return Some(ControlTask::Connect(dial, done));
                 };
-                done.finish(outcome.map(|connection| connection.hand_over(registry)));
+                done.finish(
+                    outcome.map(|(connection, lease)| (connection.hand_over(registry), lease)),
+                );
                 None
             }
             ControlTask::Call(rank, mut dial, mut caller) => {
                 let mut advance = || {
                     if let Some(dialing) = &mut dial
-                        && let Some(connection) = dialing.advance(dialer, registry, token)?
+                        && let Some((connection, lease)) =
+                            dialing.advance(dialer, registry, token)?
                     {
-                        dial = None;
+                        (dial, caller.lease) = (None, Some(lease));
                         caller.attach(connection, dialer.peer_timeout)?;
                     }
                     caller.advance()
                 };
+                let is_surplus = self.callers.len() > self.most_kept;
                 match advance() {
                     Err(cause) => caller.fail(&cause),
-                    Ok(()) if caller.is_idle() && self.callers.len() > MOST_KEPT => {}
+                    Ok(()) if caller.is_idle() && (is_surplus || caller.has_expired()) => {
+                        caller.close();
+                    }
                     Ok(()) => return Some(ControlTask::Call(rank, dial, caller)),
                 }
                 self.callers.remove(&rank);
@@ -335,33 +362,44 @@ impl EventLoop {
             }
             ControlTask::Accept(mut unproven) => {
                 let is_overdue = unproven.since.elapsed() > HANDSHAKE_TIME;
-                self.unproven.remove(&token);
+                let entry = |it: &Unproven| {
+                    let factor = if it.transcript.is_some() { 10 } else { 1 };
+                    (it.since + UNPROVEN_TIME * factor, token)
+                };
+                self.unproven.remove(&entry(&unproven));
                 match unproven.advance(dialer.rank, &dialer.secret).ok()? {
                     Some(hello) => {
                         self.step(token, ControlTask::Dispatch(hello, unproven.connection))
                     }
                     None if is_overdue => None,
                     None => {
-                        self.unproven.insert(token);
+                        self.unproven.insert(entry(&unproven));
                         Some(ControlTask::Accept(unproven))
                     }
                 }
             }
-            ControlTask::Dispatch(hello, connection) if hello.service == CALLS => {
+            ControlTask::Dispatch(hello, mut connection) if hello.service == CALLS => {
+                let permit = admit(&self.callees, &mut connection)?;
                 let callee = Callee::new(hello.origin as usize, connection);
-                self.step(token, ControlTask::Answer(callee))
+                self.step(token, ControlTask::Answer(callee, permit))
             }
-            ControlTask::Dispatch(hello, connection) => {
-                let Some(handler) = self.connection_handlers.get(&hello.service) else {
+            ControlTask::Dispatch(hello, mut connection) => {
+                let Some((admission, handler)) = self.connection_handlers.get(&hello.service)
+                else {
                     return Some(ControlTask::Dispatch(hello, connection));
                 };
-                handler(hello.origin as usize, connection.hand_over(registry));
+                let permit = admit(admission, &mut connection)?;
+                handler(
+                    hello.origin as usize,
+                    connection.hand_over(registry),
+                    permit,
+                );
                 None
             }
-            ControlTask::Answer(mut callee) => {
+            ControlTask::Answer(mut callee, permit) => {
                 // The caller learns of a failure too, and reports it.
                 callee.advance(&self.call_handlers).ok()?;
-                Some(ControlTask::Answer(callee))
+                Some(ControlTask::Answer(callee, permit))
             }
             ControlTask::Delayed(task) => {
                 task();
@@ -385,14 +423,32 @@ impl EventLoop {
     }
 }
 
+/// Ends a handshake, by granting a lease or refusing.
+fn admit(admission: &Arc<Admission>, connection: &mut ControlSocket) -> Option<Permit> {
+    let permit = admission.admit();
+    handshake::send_verdict(connection, permit.as_ref().map(|it| it.lease)).ok()?;
+    permit
+}
+
 impl ControlTask {
+    fn paused_until(&self) -> Option<Instant> {
+        match self {
+            Self::Connect(dial, _) | Self::Call(_, Some(dial), _) => dial.paused_until(),
+            _ => None,
+        }
+    }
+
     /// How often it must be advanced without an event, if it has a timer running.
     fn tick_interval(&self) -> Option<Duration> {
         match self {
+            _ if self.paused_until().is_some() => None,
             Self::Connect(..) | Self::Call(_, Some(_), _) => Some(DIAL_INTERVAL),
-            Self::Call(_, None, caller) => (!caller.is_idle()).then_some(SilenceTimer::INTERVAL),
+            Self::Call(_, None, caller) => {
+                let has_timer = !caller.is_idle() || caller.lease == Some(Lease::Long);
+                has_timer.then_some(SilenceTimer::INTERVAL)
+            }
             Self::Accept(_) => Some(SilenceTimer::INTERVAL),
-            Self::Dispatch(..) | Self::Answer(_) | Self::Delayed(_) => None,
+            Self::Dispatch(..) | Self::Answer(..) | Self::Delayed(_) => None,
         }
     }
 }

@@ -3,7 +3,7 @@
 //! 1. The caller sends a [`Hello`] and a proof of it. Whoever lacks the secret gets no reply.
 //! 2. The listener checks that it is the rank that was meant, and sends a nonce and a proof.
 //! 3. The caller sends a proof that covers that nonce, which a recording of step 1 cannot give.
-//! 4. The listener sends one byte, so that the caller knows that it was not dropped meanwhile.
+//! 4. The listener sends one byte: the connection's [`Lease`], or that it has no room for it.
 //!
 //! Each proof is an HMAC-SHA256, keyed with the secret, of the step's number and all said so far.
 
@@ -15,7 +15,7 @@ use hmac_sha256::HMAC;
 
 use super::Service;
 use super::socket::ControlSocket;
-use crate::boot::{Secret, random};
+use crate::boot::{Lease, Secret, random};
 
 type Nonce = [u8; 16];
 type Proof = [u8; 32];
@@ -101,9 +101,14 @@ pub(super) fn prove(to: &mut ControlSocket, said: &Transcript, secret: &Secret) 
     to.send(&[&said.mac(3, secret).finalize()])
 }
 
-/// The caller's side of step 4.
-pub(super) fn is_accepted(from: &mut ControlSocket) -> io::Result<bool> {
-    Ok(from.receive(1)?.is_some())
+/// The listener's side of step 4.
+pub(super) fn send_verdict(to: &mut ControlSocket, lease: Option<Lease>) -> io::Result<()> {
+    to.send(&[&[Lease::encode(lease)]])
+}
+
+/// The caller's side of step 4, once it has come.
+pub(super) fn receive_verdict(from: &mut ControlSocket) -> io::Result<Option<Option<Lease>>> {
+    Ok(from.receive_value()?.map(Lease::decode))
 }
 
 /// The listener's side of a connection that has not yet proved itself.
@@ -115,7 +120,7 @@ pub(super) struct Unproven {
 }
 
 impl Unproven {
-    /// Goes on as far as it can. Returns what the caller asked for, once all steps are done.
+    /// Goes on as far as it can. Returns what the caller asked for, once step 3 has passed.
     pub(super) fn advance(&mut self, rank: usize, secret: &Secret) -> io::Result<Option<Hello>> {
         if self.transcript.is_none()
             && let Some(mut first) = self.connection.receive_value::<Signed>()?
@@ -132,7 +137,6 @@ impl Unproven {
             && let Some(proof) = self.connection.receive_value()?
         {
             transcript.verify(3, secret, &proof)?;
-            self.connection.send(&[&[1]])?;
             return Ok(Some(transcript.hello));
         }
         Ok(None)
@@ -201,7 +205,6 @@ mod tests {
             let mut whole = first;
             assert!(check_listener(caller, &mut whole, &SECRET).unwrap());
             prove(caller, &whole, &SECRET).unwrap();
-            assert!(is_accepted(caller).unwrap());
             recording = Some((first, whole));
         }));
         let (first, whole) = recording.unwrap();

@@ -27,7 +27,7 @@ pub use addresses::offered_addresses;
 use bytemuck::{Pod, Zeroable};
 use event_loop::{Command, EventLoop};
 
-use super::{Boot, Topology, failure};
+use super::{Admission, Boot, Lease, Permit, SilenceTimer, Topology, failure};
 use crate::{Error, Link, Options, Result};
 
 /// Names a client of the control service. Each client declares its own constant.
@@ -59,6 +59,8 @@ pub(crate) struct Control {
 }
 
 impl Control {
+    pub(crate) const REPEAT_INTERVAL: Duration = SilenceTimer::INTERVAL;
+
     /// Collective. Fails on every rank or on none.
     pub(crate) fn start(
         boot: &Arc<dyn Boot>,
@@ -127,24 +129,26 @@ impl Control {
     /// Opens a connection to `rank`, without waiting. `done` gets a non-blocking, authenticated
     /// stream with `TCP_NODELAY`, of which no byte of payload has been read.
     ///
-    /// It waits as long as it takes for a rank that is stopped, but fails once the rank's host has
+    /// It waits as long as it takes for a rank that is stopped or has no room, but fails once its host has
     /// been silent for `FARSPAN_PEER_TIMEOUT`.
     pub(crate) fn connect(
         &self,
         rank: usize,
         service: Service,
-        done: impl FnOnce(io::Result<TcpStream>) + Send + 'static,
+        done: impl FnOnce(io::Result<(TcpStream, Lease)>) + Send + 'static,
     ) {
         self.send(Command::Connect(rank, service, Callback::new(done)));
     }
 
-    /// Hands each connection for `service` to `handler`, with the rank that opened it.
+    /// Hands each connection for `service` that `admission` has room for to `handler`, with the
+    /// rank that opened it.
     pub(crate) fn on_connection(
         &self,
         service: Service,
-        handler: impl Fn(usize, TcpStream) + Send + Sync + 'static,
+        admission: Arc<Admission>,
+        handler: impl Fn(usize, TcpStream, Permit) + Send + Sync + 'static,
     ) {
-        self.send(Command::OnConnection(service, Box::new(handler)));
+        self.send(Command::OnConnection(service, admission, Box::new(handler)));
     }
 
     /// Sends `message` to `rank`, which may be this one, without waiting. `done` gets the answer.
@@ -173,7 +177,7 @@ impl Control {
         self.send(Command::After(delay, Box::new(task)));
     }
 
-    /// Runs `check` four times a second, until it returns false.
+    /// Runs `check` every `REPEAT_INTERVAL`, until it returns false.
     pub(crate) fn repeat(&self, check: impl FnMut() -> bool + Send + 'static) {
         self.send(Command::Repeat(Box::new(check)));
     }

@@ -16,8 +16,9 @@ use super::region::{GRANULE, Region};
 use super::request::{Channel, Completion, Request};
 use super::server::protocol::{RemoteSide, Task};
 use super::stats::Counters;
+use crate::boot::Lease;
 use crate::memory::{Key, Span};
-use crate::progress::Watched;
+use crate::progress::{Source, Watched};
 use crate::transport::{DirectEndpoint, Interest, Limits, Need, Piece, Verb, Work};
 
 /// Below this a copy costs less than the round trip for which a put in place holds its buffer.
@@ -250,8 +251,8 @@ impl DirectChannel {
 
     /// Arranges to learn that the requests up to `request` have taken effect, if it can yet.
     fn post_proof(&mut self, request: u64) -> io::Result<bool> {
-        if self.completion().promised < request {
-            let (_, allocation, offset) = self.last_write.expect("only writes lack a proof");
+        let lacks_proof = self.completion().promised < request;
+        if let Some((_, allocation, offset)) = self.last_write.filter(|_| lacks_proof) {
             let staged = if self.read_would_see_all_writes() {
                 self.stage(1)?
             } else {
@@ -356,6 +357,18 @@ impl Channel for DirectChannel {
             promised: self.proofs.back().map_or(self.applied, |last| last.request),
             unanswered: self.unanswered.front().map(|first| first.request),
         }
+    }
+
+    fn source(&self) -> &Source {
+        &self.link.source
+    }
+
+    fn lease(&self) -> Option<Lease> {
+        self.link.endpoint.lease()
+    }
+
+    fn retire(&mut self) {
+        self.link.endpoint.retire();
     }
 
     fn arm_after_event(&mut self) -> io::Result<()> {

@@ -9,6 +9,7 @@ use super::framing::Framing;
 use super::protocol::{Purpose, REPLY, REPLY_BYTES, Refusal, Task};
 use super::requester::Requester;
 use super::responder::Responder;
+use crate::boot::Lease;
 use crate::progress::{Source, Watched};
 use crate::route::network::Network;
 use crate::route::request::{Channel, Completion, Request, Urgency};
@@ -54,9 +55,9 @@ pub(in crate::route) struct Connection {
 
 impl Connection {
     /// The end that has accepted.
-    pub(super) fn new(network: &Network, link: Watched<dyn MessageEndpoint>) -> io::Result<Self> {
-        Ok(Self {
-            framing: Framing::new(link, LONG_STEP_BYTES)?,
+    pub(super) fn new(network: &Network, link: Watched<dyn MessageEndpoint>) -> Self {
+        Self {
+            framing: Framing::new(link, network.buffers.clone(), LONG_STEP_BYTES),
             requester: Requester::default(),
             responder: Responder::new(network.arena.clone(), network.server_delay),
             urgency: None,
@@ -69,7 +70,7 @@ impl Connection {
             is_bulk: false,
             short_steps: network.short_steps.clone(),
             counters: network.counters.clone(),
-        })
+        }
     }
 
     /// The end that connects.
@@ -78,7 +79,8 @@ impl Connection {
         link: Watched<dyn MessageEndpoint>,
         purpose: Purpose,
     ) -> io::Result<Self> {
-        let mut connection = Self::new(network, link)?;
+        let mut connection = Self::new(network, link);
+        connection.framing.outbox.reserve()?;
         Task::Greeting(purpose).encode(false, false, |part| connection.framing.outbox.append(part));
         // Otherwise the greeting goes with the first request.
         connection.urgency =
@@ -88,8 +90,10 @@ impl Connection {
         Ok(connection)
     }
 
-    pub(in crate::route) fn source(&self) -> &Source {
-        &self.framing.link.source
+    /// Whether `cause` is no more than the origin closing the connection.
+    pub(super) fn may_end_with(&self, cause: &io::Error) -> bool {
+        cause.kind() == io::ErrorKind::UnexpectedEof
+            || cause.kind() == io::ErrorKind::ConnectionReset && self.responder.has_farewell
     }
 
     pub(super) fn take_greeting(&mut self) -> Option<Purpose> {
@@ -140,7 +144,7 @@ impl Connection {
             return error;
         };
         let is_sending = self.requester.is_sending || self.responder.is_sending();
-        if !is_sending && self.framing.outbox.room() >= REPLY_BYTES {
+        if !is_sending && self.framing.make_room(REPLY_BYTES).unwrap_or(false) {
             self.framing.outbox.append(&refusal.reply());
             let _ = self.framing.flush();
         }
@@ -230,6 +234,18 @@ impl Channel for Connection {
 
     fn completion(&self) -> Completion {
         self.requester.completion()
+    }
+
+    fn source(&self) -> &Source {
+        &self.framing.link.source
+    }
+
+    fn lease(&self) -> Option<Lease> {
+        self.framing.link.endpoint.lease()
+    }
+
+    fn retire(&mut self) {
+        self.framing.link.endpoint.retire();
     }
 
     fn arm(&mut self, is_needed: bool) -> io::Result<()> {

@@ -1,71 +1,16 @@
 //! A message endpoint with a bounded buffer each way, and streaming payloads through it.
 
 use std::io;
-use std::ops::Range;
+use std::sync::Arc;
 
-use memmap2::MmapMut;
-
+use super::buffers::{BufferPool, ByteQueue};
 use crate::memory::{Span, Updater};
 use crate::progress::Watched;
 use crate::route::region::{GRANULE, Payload, Region};
 use crate::transport::MessageEndpoint;
 
-/// The size of each buffer: small enough that packing, sending and applying overlap in cache.
-const BUFFER_BYTES: usize = 64 << 10;
 /// From here on, consecutive bytes go between the endpoint and their place without a copy.
 pub(super) const UNBUFFERED_BYTES: usize = 32 << 10;
-
-/// A queue of bytes. It restarts whenever it empties, so small traffic touches one page.
-pub(super) struct ByteQueue {
-    memory: MmapMut,
-    filled: Range<usize>,
-}
-
-impl ByteQueue {
-    fn new() -> io::Result<Self> {
-        let memory = MmapMut::map_anon(BUFFER_BYTES)?;
-        Ok(Self {
-            memory,
-            filled: 0..0,
-        })
-    }
-
-    pub(super) fn bytes(&self) -> &[u8] {
-        &self.memory[self.filled.clone()]
-    }
-
-    pub(super) fn room(&self) -> usize {
-        BUFFER_BYTES - self.filled.len()
-    }
-
-    /// Space after the content for `bytes`, for which there is room.
-    fn spare(&mut self, bytes: usize) -> &mut [u8] {
-        if self.filled.end + bytes > BUFFER_BYTES {
-            self.memory.copy_within(self.filled.clone(), 0);
-            self.filled = 0..self.filled.len();
-        }
-        &mut self.memory[self.filled.end..][..bytes]
-    }
-
-    pub(super) fn append(&mut self, bytes: &[u8]) {
-        self.spare(bytes.len()).copy_from_slice(bytes);
-        self.filled.end += bytes.len();
-    }
-
-    /// Appends the `bytes` that `write` gives, for which there is room.
-    #[inline(always)]
-    pub(super) fn fill(&mut self, bytes: usize, write: impl FnOnce(Span)) {
-        write(self.spare(bytes).into());
-        self.filled.end += bytes;
-    }
-
-    pub(super) fn consume(&mut self, bytes: usize) {
-        self.filled.start += bytes;
-        if self.filled.is_empty() {
-            self.filled = 0..0;
-        }
-    }
-}
 
 /// How much of the `rest` of a payload to move through `available` bytes of a buffer.
 pub(super) fn portion(rest: usize, available: usize) -> usize {
@@ -98,23 +43,29 @@ pub(super) struct Framing {
 }
 
 impl Framing {
-    pub(super) fn new(link: Watched<dyn MessageEndpoint>, step_bytes: usize) -> io::Result<Self> {
-        Ok(Self {
+    pub(super) fn new(
+        link: Watched<dyn MessageEndpoint>,
+        buffers: Arc<BufferPool>,
+        step_bytes: usize,
+    ) -> Self {
+        Self {
             link,
-            inbox: ByteQueue::new()?,
-            outbox: ByteQueue::new()?,
+            inbox: ByteQueue::new(buffers.clone()),
+            outbox: ByteQueue::new(buffers),
             may_send: step_bytes,
             may_receive: step_bytes,
             moved: false,
             awaits_device: false,
             messages: 0,
-        })
+        }
     }
 
     /// Starts the next step, in which `step_bytes` may move each way, and returns whether anything
     /// moved in this one.
     pub(super) fn end_step(&mut self, step_bytes: usize) -> bool {
         (self.may_send, self.may_receive) = (step_bytes, step_bytes);
+        self.inbox.release_if_idle();
+        self.outbox.release_if_idle();
         std::mem::take(&mut self.moved)
     }
 
@@ -148,6 +99,7 @@ impl Framing {
 
     /// Whether the outbox has room for `bytes`, if need be after sending some of it.
     pub(super) fn make_room(&mut self, bytes: usize) -> io::Result<bool> {
+        self.outbox.reserve()?;
         if self.outbox.room() < bytes {
             self.flush()?;
         }
@@ -199,8 +151,7 @@ impl Framing {
             return Ok(false);
         }
         let room = self.inbox.room();
-        let received = self.link.endpoint.receive(self.inbox.spare(room).into())?;
-        self.inbox.filled.end += received;
+        let received = self.inbox.read(|into| self.link.endpoint.receive(into))?;
         self.count_received(received, room);
         Ok(received > 0)
     }

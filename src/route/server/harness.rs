@@ -142,7 +142,7 @@ impl ProtocolHarness {
             script as Box<dyn MessageEndpoint>,
             Source::new(&self.engine),
         );
-        (Framing::new(link, LEN).expect("buffers"), output)
+        (Framing::new(link, Arc::default(), LEN), output)
     }
 
     /// Serves the requests in `input`, which `cuts` divides, and returns how the connection ended.
@@ -255,7 +255,7 @@ impl Model<'_> {
             input = &input[request.header_bytes..];
             let mut fetched = Vec::new();
             match &request.task {
-                Task::Nothing => {}
+                Task::Nothing | Task::Farewell => {}
                 Task::Greeting(_) => continue,
                 Task::Release(key) => fetched.push(self.find(*key).map(|()| 0)?),
                 Task::Atomic(word) => {

@@ -3,6 +3,7 @@
 //! A [`Connection`] has a [`requester`] half and a [`responder`] half, which speak [`protocol`]
 //! through the buffers of [`framing`]. The data server is the handlers below, on the engine.
 
+mod buffers;
 mod connection;
 mod framing;
 #[cfg(test)]
@@ -18,6 +19,7 @@ mod staging;
 use std::io;
 use std::sync::{Arc, Mutex};
 
+pub(super) use buffers::BufferPool;
 pub(super) use connection::Connection;
 use protocol::Purpose;
 
@@ -50,7 +52,7 @@ impl Listener {
         };
         let mut link = Watched::new(endpoint, Source::new(&network.engine));
         link.endpoint.set_waker(link.source.waker());
-        let connection = Connection::new(network, link)?;
+        let connection = Connection::new(network, link);
         let client = Arc::new(Client {
             network: network.clone(),
             origin,
@@ -101,7 +103,7 @@ impl Handler for Client {
                 moved
             }
             Err(cause) => {
-                if cause.kind() != io::ErrorKind::UnexpectedEof {
+                if !connection.may_end_with(&cause) {
                     let message =
                         format!("the connection from rank {} failed: {cause}", self.origin);
                     self.network.fail_soon(message);

@@ -115,6 +115,8 @@ pub(in crate::route) enum Task {
     /// Nothing: its reply is a fence.
     Nothing,
     Greeting(Purpose),
+    /// As `Nothing`. Once its reply has come, the origin may close the connection in any way.
+    Farewell,
     /// A put, or an accumulate, then perhaps a signal.
     Write {
         remote: RemoteSide,
@@ -158,6 +160,7 @@ const READ: u8 = 2;
 const ATOMIC: u8 = 3;
 const RELEASE: u8 = 4;
 const GREETING: u8 = 5;
+const FAREWELL: u8 = 15;
 
 const WANTS_REPLY: u8 = 1;
 /// A 16-byte scale follows the header.
@@ -218,6 +221,7 @@ impl Task {
         let (mut scale, mut word, mut remote_side) = (None, None, None);
         match self {
             Self::Nothing => header.task = NOTHING,
+            Self::Farewell => header.task = FAREWELL,
             Self::Greeting(purpose) => (header.task, header.detail) = (GREETING, *purpose as u8),
             Self::Write {
                 remote,
@@ -346,6 +350,7 @@ fn decode_task(header: &Header, mut rest: &[u8]) -> Option<Task> {
     ];
     Some(match (header.task, word) {
         (NOTHING, None) => Task::Nothing,
+        (FAREWELL, None) => Task::Farewell,
         (GREETING, None) => Task::Greeting(*purposes.get(usize::from(header.detail))?),
         (WRITE, signal) => Task::Write {
             remote: remote(false)?,

@@ -63,6 +63,7 @@ pub(super) struct Responder {
     /// How much of the first reply's payload is sent, once the reply has started.
     sent: Option<usize>,
     pub(super) greeting: Option<Purpose>,
+    pub(super) has_farewell: bool,
 }
 
 impl Responder {
@@ -78,6 +79,7 @@ impl Responder {
             unanswered_bytes: 0,
             sent: None,
             greeting: None,
+            has_farewell: false,
         }
     }
 
@@ -166,6 +168,10 @@ impl Responder {
         };
         let reply = match task {
             Task::Nothing => reply(Payload::NONE, None),
+            Task::Farewell => {
+                self.has_farewell = true;
+                reply(Payload::NONE, None)
+            }
             Task::Greeting(purpose) => {
                 self.greeting = Some(purpose);
                 None

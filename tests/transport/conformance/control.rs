@@ -3,9 +3,10 @@
 use std::io::{self, Read, Write};
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::mpsc;
+use std::time::Duration;
 
 use super::{LIMIT, Ring, pattern};
-use crate::boot::{Control, Service};
+use crate::boot::{Admission, Control, Lease, Service};
 
 const ECHO: Service = Service::named("echo");
 const UNSERVED: Service = Service::named("unserved");
@@ -25,11 +26,6 @@ pub(super) fn run(ring: Ring, control: &Control) -> io::Result<()> {
     }
     let (connecting, connected) = mpsc::channel();
     control.connect(ring.next, ECHO, move |it| connecting.send(it).unwrap());
-    let mut outgoing = connected.recv_timeout(LIMIT).expect("an outcome")?;
-    assert!(outgoing.nodelay()?);
-    let unread = outgoing.read(&mut [0]).map_err(|cause| cause.kind());
-    assert_eq!(unread, Err(io::ErrorKind::WouldBlock));
-    outgoing.write_all(b"first")?;
     ring.barrier();
 
     let calls = AtomicU8::new(0);
@@ -45,14 +41,28 @@ pub(super) fn run(ring: Ring, control: &Control) -> io::Result<()> {
     assert_eq!(answer()?, [9, ring.rank as u8, 4]);
 
     let (accepting, accepted) = mpsc::channel();
-    control.on_connection(ECHO, move |origin, it| {
-        accepting.send((origin, it)).unwrap()
+    control.on_connection(ECHO, Admission::new(1, 2), move |origin, it, permit| {
+        accepting.send((origin, it, permit)).unwrap()
     });
-    let (origin, mut incoming) = accepted.recv_timeout(LIMIT).expect("a connection");
+    let (mut outgoing, lease) = connected.recv_timeout(LIMIT).expect("an outcome")?;
+    assert!(outgoing.nodelay()? && lease == Lease::Short);
+    let unread = outgoing.read(&mut [0]).map_err(|cause| cause.kind());
+    assert_eq!(unread, Err(io::ErrorKind::WouldBlock));
+    outgoing.write_all(b"first")?;
+    let (origin, mut incoming, permit) = accepted.recv_timeout(LIMIT).expect("a connection");
     let mut first = [0; 5];
     incoming.set_nonblocking(false)?;
     incoming.read_exact(&mut first)?;
     assert_eq!((origin, &first), (ring.previous, b"first"));
+
+    // A second connection is refused, and tried again, until the first has given up its place.
+    let (connecting, connected) = mpsc::channel();
+    control.connect(ring.next, ECHO, move |it| connecting.send(it).unwrap());
+    assert!(connected.recv_timeout(Duration::from_millis(50)).is_err());
+    ring.barrier();
+    drop(permit);
+    connected.recv_timeout(LIMIT).expect("an outcome")?;
+    accepted.recv_timeout(LIMIT).expect("a connection");
 
     call(ring.next, UNSERVED, vec![1]);
     ring.barrier();

@@ -51,6 +51,14 @@ impl Endpoint for HostileMessages {
         self.inner.descriptor().filter(|_| self.can_sleep)
     }
 
+    fn lease(&self) -> Option<crate::boot::Lease> {
+        self.inner.lease()
+    }
+
+    fn retire(&mut self) {
+        self.inner.retire();
+    }
+
     fn arm(&mut self, interest: Interest) -> io::Result<Readiness> {
         // The descriptor is level-triggered, so it also shows what was refused for no reason, and
         // that held bytes can go on.

@@ -109,7 +109,14 @@ impl Hostile {
 
 impl Transport for Hostile {
     fn capabilities(&self) -> Capabilities {
-        self.capabilities
+        Capabilities {
+            prefers_duplex: self.capabilities.prefers_duplex && self.most_opened().is_none(),
+            ..self.capabilities
+        }
+    }
+
+    fn most_opened(&self) -> Option<usize> {
+        self.inner.most_opened()
     }
 
     fn connect(&self, rank: usize, waker: Waker) -> io::Result<Box<dyn MessageEndpoint>> {

@@ -1,0 +1,121 @@
+//! The buffers of connections. Where there are many connections, only the busy ones have any.
+
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use memmap2::MmapMut;
+
+use crate::memory::{Span, lock};
+
+/// Small enough that packing, sending and applying overlap in cache.
+const BUFFER_BYTES: usize = 64 << 10;
+/// While no more buffers than this are taken, connections keep theirs, which saves them a lock.
+const KEPT_BUFFERS: usize = 256;
+const SPARE_BUFFERS: usize = 64;
+
+#[derive(Default)]
+pub(in crate::route) struct BufferPool {
+    spare: Mutex<Vec<MmapMut>>,
+    taken: AtomicUsize,
+}
+
+/// A queue of bytes. It restarts whenever it empties, so small traffic touches one page.
+pub(super) struct ByteQueue {
+    memory: Option<MmapMut>,
+    filled: Range<usize>,
+    pool: Arc<BufferPool>,
+}
+
+impl ByteQueue {
+    pub(super) fn new(pool: Arc<BufferPool>) -> Self {
+        Self {
+            memory: None,
+            filled: 0..0,
+            pool,
+        }
+    }
+
+    /// Comes before anything is added in a step.
+    #[inline]
+    pub(super) fn reserve(&mut self) -> io::Result<()> {
+        if self.memory.is_none() {
+            let spare = lock(&self.pool.spare).pop();
+            self.memory = Some(spare.map_or_else(|| MmapMut::map_anon(BUFFER_BYTES), Ok)?);
+            self.pool.taken.fetch_add(1, Relaxed);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn release_if_idle(&mut self) {
+        if self.filled.is_empty() && self.pool.taken.load(Relaxed) > KEPT_BUFFERS {
+            self.release();
+        }
+    }
+
+    fn release(&mut self) {
+        if let Some(memory) = self.memory.take() {
+            self.pool.taken.fetch_sub(1, Relaxed);
+            let mut spare = lock(&self.pool.spare);
+            if spare.len() < SPARE_BUFFERS {
+                spare.push(memory);
+            }
+        }
+    }
+
+    pub(super) fn bytes(&self) -> &[u8] {
+        &self.memory.as_deref().unwrap_or_default()[self.filled.clone()]
+    }
+
+    pub(super) fn room(&self) -> usize {
+        BUFFER_BYTES - self.filled.len()
+    }
+
+    /// Space after the content for `bytes`, for which there is room.
+    fn spare(&mut self, bytes: usize) -> &mut [u8] {
+        let memory = self.memory.as_mut().expect("it is reserved");
+        if self.filled.end + bytes > BUFFER_BYTES {
+            memory.copy_within(self.filled.clone(), 0);
+            self.filled = 0..self.filled.len();
+        }
+        &mut memory[self.filled.end..][..bytes]
+    }
+
+    pub(super) fn append(&mut self, bytes: &[u8]) {
+        self.spare(bytes.len()).copy_from_slice(bytes);
+        self.filled.end += bytes.len();
+    }
+
+    /// Appends the `bytes` that `write` gives, for which there is room.
+    #[inline(always)]
+    pub(super) fn fill(&mut self, bytes: usize, write: impl FnOnce(Span)) {
+        write(self.spare(bytes).into());
+        self.filled.end += bytes;
+    }
+
+    /// Offers all its room to `source`, which returns how much of that it has filled.
+    pub(super) fn read(
+        &mut self,
+        source: impl FnOnce(Span) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        self.reserve()?;
+        let bytes = source(self.spare(self.room()).into())?;
+        self.filled.end += bytes;
+        Ok(bytes)
+    }
+
+    pub(super) fn consume(&mut self, bytes: usize) {
+        self.filled.start += bytes;
+        if self.filled.is_empty() {
+            self.filled = 0..0;
+        }
+    }
+}
+
+impl Drop for ByteQueue {
+    fn drop(&mut self) {
+        self.release();
+    }
+}
