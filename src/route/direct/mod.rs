@@ -277,10 +277,11 @@ impl DirectChannel {
                 work: self.posted,
             });
         }
-        self.unanswered.push_back(Milestone {
-            request,
-            work: self.posted,
-        });
+        // No event would come for work that is complete already.
+        if self.posted > self.completed {
+            let work = self.posted;
+            self.unanswered.push_back(Milestone { request, work });
+        }
         Ok(true)
     }
 }
