@@ -49,6 +49,7 @@ struct ArenaHeader {
 #[repr(C)]
 pub(crate) struct RankBlock {
     pub(crate) doorbell: Doorbell,
+    pub(crate) fetch_add: super::combining::Record,
     pub(crate) stripes: Stripes,
     /// Heads the list of this rank's allocations that nobody holds any more.
     pub(super) released: AtomicU32,

@@ -2,6 +2,7 @@
 
 mod arena;
 mod atomic;
+pub(crate) mod combining;
 #[cfg(feature = "cuda")]
 pub(crate) mod device;
 mod doorbell;
@@ -20,6 +21,7 @@ mod table;
 pub(crate) use arena::{Arena, RankBlock};
 pub(crate) use atomic::deliver;
 pub use atomic::{AtomicKind, AtomicOp};
+pub(crate) use doorbell::Doorbell;
 pub use free_list::FreeList;
 pub use globals::keep_forks_private;
 pub(crate) use globals::share_globals;

@@ -8,6 +8,8 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use rustix::thread::{CpuSet, sched_setaffinity};
+
 use super::events::{EventSets, TIMER};
 use super::handover::Handover;
 use super::predictor::ReturnPredictor;
@@ -22,6 +24,10 @@ const POLLS_PER_ROUND: u32 = 4;
 /// A driver that leaves runs a round first if there has been none for this long. Otherwise a series
 /// of short waits could keep the engine to itself without ever running one.
 const ROUND_INTERVAL: Duration = Duration::from_micros(10);
+
+/// On a core of its own, the engine's thread polls until it has had no work for this long. That
+/// covers many round trips, so a rank that sends one request after another never has to wake it.
+const POLL_TIME: Duration = Duration::from_micros(200);
 
 thread_local! {
     /// Whether this thread has taken over an engine. It waits for one job at a time.
@@ -63,9 +69,11 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    /// The thread calls `after_work` whenever it has done some. It runs until `stop`.
+    /// The thread calls `after_work` whenever it has done some. It runs until `stop`, on
+    /// `free_cores` if there are any, and else where the caller does.
     pub(crate) fn start(
         boot: Arc<dyn Boot>,
+        free_cores: Option<CpuSet>,
         after_work: impl Fn() + Send + 'static,
     ) -> io::Result<Arc<Self>> {
         let engine = Arc::new(Self {
@@ -88,14 +96,16 @@ impl Engine {
         });
         let running = engine.clone();
         // Without this thread the job could only hang.
-        let body =
-            move || boot.without_unwinding("the progress thread", || running.run(after_work));
+        let body = move || {
+            let has_core = free_cores.is_some_and(|cores| sched_setaffinity(None, &cores).is_ok());
+            boot.without_unwinding("the progress thread", || running.run(has_core, after_work));
+        };
         let thread = std::thread::Builder::new().name("farspan-engine".to_owned());
         *lock(&engine.thread) = Some(thread.spawn(body)?);
         Ok(engine)
     }
 
-    fn run(&self, after_work: impl Fn()) {
+    fn run(&self, has_core: bool, after_work: impl Fn()) {
         while !self.stopping.load(Ordering::Acquire) {
             let was_left = self.handover.sleeper.sleep() && self.handover.resume();
             if self.run_round(&mut lock(&self.round)) {
@@ -103,8 +113,41 @@ impl Engine {
                 if was_left {
                     lock(&self.predictor).note_delayed_work();
                 }
+                if has_core {
+                    self.poll_while_busy(&after_work);
+                }
             }
         }
+    }
+
+    /// The engine's thread drives as a waiting one would, and leaves that to any that comes.
+    fn poll_while_busy(&self, after_work: impl Fn()) {
+        IS_DRIVING.set(true);
+        self.handover.take_over();
+        let (engine, mut last_work) = (self, Instant::now());
+        let mut driver = Driver { engine, polls: 0 };
+        while last_work.elapsed() < POLL_TIME
+            && !self.handover.has_several_drivers()
+            && !self.stopping.load(Ordering::Acquire)
+        {
+            if driver.poll(false) {
+                after_work();
+                last_work = Instant::now();
+            }
+        }
+        IS_DRIVING.set(false);
+        if self.leave(false) {
+            after_work();
+        }
+    }
+
+    /// Hands back for a thread that is no longer marked as driving. Returns whether it had work.
+    fn leave(&self, will_return: bool) -> bool {
+        // If it is to return and does not, the alarm brings a round.
+        let shared = self.shared_token().filter(|_| !will_return);
+        let worked = shared.is_some_and(|token| self.poll_handler(token));
+        self.handover.hand_back(will_return);
+        worked
     }
 
     /// Polls each handler that is due, and returns whether any had work.
@@ -175,11 +218,7 @@ impl Engine {
     pub(super) fn hand_back(&self, may_return: bool) {
         if IS_DRIVING.replace(false) {
             let will_return = lock(&self.predictor).note_hand_back() && may_return;
-            // If it is to return and does not, the alarm brings a round.
-            if let Some(token) = self.shared_token().filter(|_| !will_return) {
-                self.poll_handler(token);
-            }
-            self.handover.hand_back(will_return);
+            self.leave(will_return);
         }
     }
 

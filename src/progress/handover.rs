@@ -45,6 +45,10 @@ impl<S: Sleeper> Handover<S> {
         }
     }
 
+    pub(super) fn has_several_drivers(&self) -> bool {
+        lock(&self.state).drivers > 1
+    }
+
     /// If the caller `will_return` in a moment, events stay off until the alarm. That saves two
     /// system calls, which would add an eighth to a round trip.
     pub(super) fn hand_back(&self, will_return: bool) {

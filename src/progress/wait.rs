@@ -275,7 +275,7 @@ mod tests {
         let options = crate::Options::default().ranks(1);
         let boot = crate::boot::join(&options).unwrap();
         let topology = crate::boot::Topology::discover(&*boot, &options).unwrap();
-        let engine = Engine::start(boot.clone(), || ()).unwrap();
+        let engine = Engine::start(boot.clone(), None, || ()).unwrap();
         let waiter = Waiter {
             arena: Arc::new(Arena::share(&*boot, &topology).unwrap()),
             boot,

@@ -1,5 +1,6 @@
 //! The way of one operation: validate it, select its route, and keep each target's order.
 
+mod combined;
 #[cfg(feature = "cuda")]
 mod device;
 mod direct;

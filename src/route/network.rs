@@ -94,7 +94,7 @@ impl Network {
             |it: &Arc<dyn Transport>| Some(Pool::new(it.most_opened()?, environment.control));
         let pools: Vec<_> = transports.iter().map(new_pool).collect();
         let network = Arc::new(Self {
-            engine: Engine::start(boot.clone(), wake_rank)?,
+            engine: Engine::start(boot.clone(), None, wake_rank)?,
             messages: transports.messages.clone(),
             selector: Selector {
                 direct: registry.as_ref().map(|registry| registry.capabilities),
@@ -253,7 +253,7 @@ impl Network {
         outcome
     }
 
-    fn link_error(&self, node: usize, cause: String) -> Error {
+    pub(super) fn link_error(&self, node: usize, cause: String) -> Error {
         if self.is_ending.load(Ordering::Acquire) {
             return Error::Ended;
         }

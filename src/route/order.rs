@@ -42,6 +42,10 @@ struct OrderedWrites {
     ranks: u64,
 }
 
+fn rank_bit(target: &Member) -> u64 {
+    1 << (target.world_rank % 64)
+}
+
 /// By lane.
 #[derive(Default)]
 struct NodeState {
@@ -82,7 +86,7 @@ impl Outstanding {
         requests: &mut [Request],
     ) -> Result<(Ticket, u64)> {
         let (network, node) = (runtime.network(), target.node as usize);
-        let rank_bit = 1 << (target.world_rank % 64);
+        let rank_bit = rank_bit(target);
         let last = requests.last().expect("an operation has a request");
         let (bytes, is_read) = (last.local.bytes(), matches!(last.task, Task::Read(_)));
         let fetches = last.local.is_in_place() && !matches!(last.task, Task::Write { .. });
@@ -193,6 +197,19 @@ impl Outstanding {
         }
         let ticket = Ticket::new(node, number).in_lane(lane, needs_reply);
         outcome.map(|()| (if mode.blocks() { Ticket::DONE } else { ticket }, number))
+    }
+
+    /// Whether an operation on `target` would have to follow a write that may not have taken effect.
+    pub(super) fn has_unconfirmed_writes(&self, runtime: &Runtime, target: &Member) -> bool {
+        let node = target.node as usize;
+        let ordered = lock(&self.state).nodes.get(&node).map(|node| node.ordered);
+        ordered.is_some_and(|ordered| {
+            let applied = runtime.network().with_peer(node, |peer| Ok(peer.applied()));
+            let is_due = |(writes, applied): (OrderedWrites, u64)| {
+                writes.ranks & rank_bit(target) != 0 && writes.last > applied
+            };
+            applied.map_or(true, |applied| std::iter::zip(ordered, applied).any(is_due))
+        })
     }
 
     /// What each node has to reach for `coverage` to be complete, at the target too if `applied`.

@@ -164,6 +164,9 @@ impl Router {
             if route == Route::Shm {
                 return super::device::rmw(&self.runtime, rmw).map(|()| Ticket::DONE);
             }
+            if mode == Mode::Blocking && self.observed_as.is_none() && self.combine(rmw)? {
+                return Ok(Ticket::DONE);
+            }
             let requests = &mut [Request::atomic(rmw)];
             Ok((self.outstanding.issue(
                 &self.runtime,

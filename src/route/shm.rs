@@ -2,7 +2,7 @@
 
 use super::transfer::check_word;
 use super::{Action, Rmw, Transfer};
-use crate::memory::{Arena, AtomicKind, AtomicOp, RankBlock, Segment, Updater, deliver, ordering};
+use crate::memory::{Arena, AtomicKind, AtomicOp, RankBlock, Segment, Updater, ordering};
 
 /// Carries out `transfer` if all of it is in this node's host memory, and says whether it is.
 #[inline(always)]
@@ -51,13 +51,8 @@ pub(super) fn rmw(rmw: &Rmw) -> bool {
         return false;
     };
     // SAFETY: the word of an `Rmw` is aligned and within an allocation, which this process has
-    // mapped since its owner has a block. `previous` is null or writable for the word's width.
-    unsafe {
-        let value = atomic(&rmw.op, rmw.word.address(), owner);
-        if !rmw.previous.is_null() {
-            deliver(value, rmw.previous, rmw.op.bytes());
-        }
-    }
+    // mapped since its owner has a block.
+    rmw.deliver(unsafe { atomic(&rmw.op, rmw.word.address(), owner) });
     true
 }
 

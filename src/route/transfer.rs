@@ -357,6 +357,15 @@ impl<'a, 'local> Rmw<'a, 'local> {
         Self::new(word, op).map(|rmw| Self { previous, ..rmw })
     }
 
+    /// Stores the word's previous value, if it fetches.
+    #[inline(always)]
+    pub(super) fn deliver(&self, value: u64) {
+        if !self.previous.is_null() {
+            // SAFETY: `previous` is writable for the word's width unless it is null.
+            unsafe { crate::memory::deliver(value, self.previous, self.op.bytes()) };
+        }
+    }
+
     /// Lends the place for the previous value until the operation is complete.
     ///
     /// # Safety

@@ -11,9 +11,13 @@ use loom::thread;
 
 mod allocations;
 mod barrier;
+#[path = "../../src/memory/combining.rs"]
+mod combining;
+mod counter;
 #[path = "../../src/memory/doorbell.rs"]
 mod doorbell;
 mod engine;
+#[allow(dead_code, reason = "the models leave out what only spares work")]
 #[path = "../../src/progress/handover.rs"]
 mod handover;
 mod litmus;

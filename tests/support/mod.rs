@@ -240,7 +240,13 @@ pub fn assert_world(world: &Team) {
     }
 }
 
-/// Whether the transport refuses and splits work at random, so that messages cannot be counted.
+/// Whether a rank's count of messages is that of its operations: the transport splits none, and no
+/// connection is retired.
+pub fn counts_messages() -> bool {
+    !is_hostile() && std::env::var_os("FARSPAN_CONNECTIONS").is_none()
+}
+
+/// Whether the transport refuses and splits work at random.
 pub fn is_hostile() -> bool {
     std::env::var_os("FARSPAN_TEST_HOSTILE").is_some()
 }

@@ -94,3 +94,49 @@ pub fn races_lose_nothing(world: &Team) -> Result<()> {
     );
     Ok(())
 }
+
+/// The server is slow, so the fetch-adds of the seven ranks on the other node queue up.
+pub fn queued_adds_are_combined(world: &Team) -> Result<()> {
+    const ROUNDS: u64 = 40;
+    let (window, owner) = (world.allocate::<u64>(2 + world.size())?, world.size() - 1);
+    let narrow = window.cast::<u32>();
+    let (step, mut taken) = (world.rank() as u64 + 1, Vec::new());
+    if world.rank() == owner {
+        world.put_value(narrow.at(owner, 2)?, u32::MAX - 100)?;
+    }
+    world.barrier()?;
+    let before = world.stats().messages;
+    for _ in 0..ROUNDS {
+        taken.push([world.fetch_add(window.at(owner, 0)?, step)?, step]);
+    }
+    let messages = world.collect(&[world.stats().messages - before])?;
+    assert!(
+        messages.iter().sum::<u64>() < 7 * ROUNDS * 3 / 4 || !crate::support::counts_messages()
+    );
+
+    // Two words are in demand at once, one of which wraps. A fetch-add that follows a put sees it.
+    let mut narrow_taken = Vec::new();
+    for round in 0..ROUNDS {
+        if (round + step) % 2 == 0 {
+            taken.push([world.fetch_add(window.at(owner, 0)?, step)?, step]);
+        } else {
+            narrow_taken.push(world.fetch_add(narrow.at(owner, 2)?, 1)?.wrapping_add(101));
+        }
+        if round % 8 == step {
+            let own = window.at(owner, 2 + world.rank())?;
+            world.put_value(own, round)?;
+            assert_eq!(world.fetch_add(own, 0)?, round);
+        }
+    }
+    let (mut taken, mut narrow_taken) = (world.collect(&taken)?, world.collect(&narrow_taken)?);
+    taken.sort();
+    narrow_taken.sort();
+    let end = taken.iter().fold(0, |next, &[first, step]| {
+        assert_eq!(first, next);
+        first + step
+    });
+    assert_eq!(world.get_value(window.at(owner, 0)?)?, end);
+    assert!(narrow_taken.into_iter().eq(0..4 * ROUNDS as u32));
+    assert_eq!(world.get_value(narrow.at(owner, 3)?)?, 0);
+    Ok(())
+}

@@ -23,6 +23,14 @@ fn main() -> std::process::ExitCode {
         mutexes::waiters_are_served_in_order_without_traffic,
     ];
     let one_sided = Suite::cases("sync", &[1, 2, 3, 5, 8], all).with("FARSPAN_STATS", "1");
-    let suites = [one_sided].into_iter().chain(teams::suites());
+    let hot_counter = Suite::cases(
+        "hot_counter",
+        &[8],
+        cases![atomics::queued_adds_are_combined],
+    )
+    .with("FARSPAN_RANKS_PER_NODE", "7")
+    .with("FARSPAN_SERVER_DELAY", "0.002")
+    .with("FARSPAN_STATS", "1");
+    let suites = [one_sided, hot_counter].into_iter().chain(teams::suites());
     support::main(suites.chain(collectives::suites()))
 }

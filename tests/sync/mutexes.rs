@@ -77,7 +77,9 @@ pub fn waiters_are_served_in_order_without_traffic(world: &Team) -> Result<()> {
                 let before = world.stats().messages;
                 let _guard = world.lock(&mutexes, 0, 0)?;
                 // Joining the queue, and the other thread's message, each with a new connection.
-                assert!(world.stats().messages - before <= 12 || crate::support::is_hostile());
+                assert!(
+                    world.stats().messages - before <= 12 || !crate::support::counts_messages()
+                );
                 assert_eq!(world.fetch_add(served.at(0, 0)?, 1)?, world.rank() - 1);
                 Ok(())
             })?;

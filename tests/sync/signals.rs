@@ -69,7 +69,7 @@ pub fn a_small_signalled_write_is_one_message(world: &Team) -> Result<()> {
             write()?;
             let after = world.stats();
             let messages = after.messages - before.messages;
-            assert!(messages == far.into() || crate::support::is_hostile());
+            assert!(messages == far.into() || !crate::support::counts_messages());
             assert_eq!(after.rdma, before.rdma);
         }
     }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use farspan::{Compare, Result, Route, Signal, Team, Window};
 
-use crate::support::is_hostile;
+use crate::support::counts_messages;
 
 /// Rank 0 and the last rank are on different nodes on every route but `shm`.
 fn far_rank(world: &Team) -> usize {
@@ -37,7 +37,7 @@ pub fn aggregates_and_clean_fences_save_messages(world: &Team) -> Result<()> {
                 puts.put(window.at(target, at)?, value)?;
             }
             puts.wait()?;
-            assert!(world.stats().messages - before.messages == far || is_hostile());
+            assert!(world.stats().messages - before.messages == far || !counts_messages());
             let mut gets = scope.aggregate();
             for (at, value) in back.chunks_mut(1).enumerate() {
                 gets.get(window.at(target, at)?, value)?;
@@ -46,7 +46,7 @@ pub fn aggregates_and_clean_fences_save_messages(world: &Team) -> Result<()> {
         })?;
         assert_eq!(back[..], values);
         let after = world.stats();
-        assert!(after.messages - before.messages == 2 * far || is_hostile());
+        assert!(after.messages - before.messages == 2 * far || !counts_messages());
         assert_eq!(after.shm + after.server - before.shm - before.server, 200);
 
         // The gets' replies have shown that the puts arrived.

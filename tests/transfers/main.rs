@@ -1,6 +1,7 @@
 //! Put, get and accumulate on every route.
 
 mod completion;
+mod connections;
 mod float_modes;
 mod handles;
 mod layouts;
@@ -84,5 +85,6 @@ fn main() -> std::process::ExitCode {
             ],
         )
         .with("FARSPAN_SERVER_DELAY", "0.003"),
+        connections::suite(),
     ])
 }

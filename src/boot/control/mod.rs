@@ -173,6 +173,7 @@ impl Control {
     }
 
     /// Runs `task` on the control thread after `delay`, unless the service has stopped by then.
+    #[cfg_attr(not(feature = "rdma"), allow(dead_code))]
     pub(crate) fn after(&self, delay: Duration, task: impl FnOnce() + Send + 'static) {
         self.send(Command::After(delay, Box::new(task)));
     }

@@ -3,7 +3,7 @@
 use super::{DeviceAtomic, Stage};
 use crate::Result;
 use crate::memory::device::Device;
-use crate::memory::{Span, Updater, deliver, ordering};
+use crate::memory::{Span, Updater, ordering};
 use crate::progress::{Poll, Wakeup};
 use crate::route::region::{Payload, Region, Side};
 use crate::route::{Action, Rmw, Runtime, Shape, Transfer, shm};
@@ -102,12 +102,7 @@ fn move_payload(runtime: &Runtime, transfer: &Transfer<'_, 'static>) -> Result<(
 /// Carries out an atomic on device memory on this node.
 pub(in crate::route) fn rmw(runtime: &Runtime, rmw: &Rmw) -> Result<()> {
     let atomic = device_atomic(runtime, rmw)?.expect("the word is in device memory");
-    let previous = run_atomic(runtime, atomic)?;
-    if !rmw.previous.is_null() {
-        // SAFETY: an `Rmw` has a place for the previous value that is null or writable.
-        unsafe { deliver(previous, rmw.previous, rmw.op.bytes()) };
-    }
-    Ok(())
+    run_atomic(runtime, atomic).map(|previous| rmw.deliver(previous))
 }
 
 fn device_atomic(runtime: &Runtime, rmw: &Rmw) -> Result<Option<DeviceAtomic>> {

@@ -117,7 +117,7 @@ impl ProtocolHarness {
         }
         drop(heap);
         Self {
-            engine: Engine::start(runtime.boot.clone(), || ()).unwrap(),
+            engine: Engine::start(runtime.boot.clone(), None, || ()).unwrap(),
             runtime,
             target,
             initial: (0..LEN).map(|at| (at % 251) as u8).collect(),
