@@ -23,7 +23,7 @@ pub(crate) struct ConnectionBound {
 impl ConnectionBound {
     /// Divides what the node may have, which is `device_most` or the setting if that is lower: half
     /// for its ranks to open, and half for its servers to accept. Each connection is taken to need
-    /// a descriptor, and over a third of `ulimit -n` is left to the program and the control service.
+    /// a descriptor, and a quarter of `ulimit -n` is left to the program after the control service's share.
     pub(crate) fn new(topology: &Topology, options: &Options, device_most: usize) -> Self {
         let half = options.node_connections().min(device_most) / 2;
         let ranks = topology.neighbours().len();

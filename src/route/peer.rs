@@ -49,7 +49,8 @@ impl Queue {
             self.completion = Completion {
                 applied,
                 promised: now.promised.max(applied),
-                ..now
+                // A farewell has the number of a request that may be complete already.
+                unanswered: now.unanswered.filter(|&first| first > applied),
             };
         }
     }

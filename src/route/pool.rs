@@ -7,9 +7,13 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
+use std::time::{Duration, Instant};
 
 use crate::boot::{Control, Lease};
 use crate::memory::lock;
+
+/// A connection that takes longer to retire is not counted on. Its target may have been stopped.
+const RETIRING_TIME: Duration = Duration::from_millis(20);
 
 /// The flags publish nothing but themselves, and a wake-up follows each that is set.
 struct Holder {
@@ -32,27 +36,26 @@ impl Holder {
 struct State {
     /// Those that may stay, in the order in which they are looked at.
     open: VecDeque<Arc<Holder>>,
-    /// How many more have a slot, and have been asked for it.
-    retiring: usize,
+    /// The others that have a slot, with the time at which they were asked for it.
+    retiring: Vec<(Instant, Arc<Holder>)>,
     waiting: VecDeque<Arc<Holder>>,
-    /// Whether a slot has come free since the last sweep.
-    has_turned_over: bool,
     is_sweeping: bool,
 }
 
 impl State {
-    /// Asks connections to retire until `count` are doing so, sparing those in recent use.
-    fn evict(&mut self, count: usize) {
-        let mut spared = 0;
-        while self.retiring < count
+    /// Asks one connection to retire for each that waits, sparing those in recent use.
+    fn evict(&mut self) {
+        let (now, mut spared) = (Instant::now(), 0);
+        let overdue = (self.retiring).partition_point(|(asked, _)| now - *asked > RETIRING_TIME);
+        while self.retiring.len() - overdue < self.waiting.len()
             && let Some(holder) = self.open.pop_front()
         {
             if spared <= self.open.len() && holder.age.fetch_max(1, Relaxed) == 0 {
                 spared += 1;
                 self.open.push_back(holder);
             } else {
-                self.retiring += 1;
                 holder.set(&holder.must_retire);
+                self.retiring.push((now, holder));
             }
         }
     }
@@ -64,15 +67,12 @@ impl State {
         self.open.retain(|holder| {
             let expires = is_long(holder) && holder.age.fetch_add(1, Relaxed) >= longest;
             if expires {
-                self.retiring += 1;
                 holder.set(&holder.must_retire);
+                self.retiring.push((Instant::now(), holder.clone()));
             }
             !expires
         });
-        // A connection to a rank that is stopped cannot retire, and must not hold up others.
-        if !std::mem::take(&mut self.has_turned_over) {
-            self.evict(self.retiring + self.waiting.len());
-        }
+        self.evict();
         self.is_sweeping = !self.waiting.is_empty() || self.open.iter().any(is_long);
         self.is_sweeping
     }
@@ -96,7 +96,7 @@ impl Pool {
     /// Asks for a slot, in turn. `waker` is called if it is granted later, and when it is wanted back.
     pub(super) fn request(self: &Arc<Self>, waker: Waker) -> Slot {
         let mut state = lock(&self.state);
-        let has_room = state.open.len() + state.retiring < self.most;
+        let has_room = state.open.len() + state.retiring.len() < self.most;
         let holder = Arc::new(Holder {
             waker,
             is_granted: has_room.into(),
@@ -108,8 +108,7 @@ impl Pool {
             state.open.push_back(holder.clone());
         } else {
             state.waiting.push_back(holder.clone());
-            let waiting = state.waiting.len();
-            state.evict(waiting);
+            state.evict();
             self.start_sweeping(&mut state);
         }
         let pool = self.clone();
@@ -158,15 +157,14 @@ impl Drop for Slot {
         if !self.is_granted() {
             return state.waiting.retain(is_other);
         } else if self.must_retire() {
-            state.retiring -= 1;
+            state.retiring.retain(|(_, other)| is_other(other));
         } else {
             state.open.retain(is_other);
         }
-        state.has_turned_over = true;
         if let Some(next) = state.waiting.pop_front() {
             next.set(&next.is_granted);
             state.open.push_back(next);
-            state.evict(state.waiting.len());
+            state.evict();
         }
     }
 }

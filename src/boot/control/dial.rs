@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use mio::{Registry, Token};
 use rustix::io::Errno;
+use socket2::SockRef;
 
 use super::Service;
 use super::addresses::{AddressBook, NodeAddress};
@@ -26,6 +27,10 @@ const PREFERENCE: Duration = Duration::from_millis(1500);
 /// How often an address is tried whose listener hangs up. A rank's own listener does so when it is
 /// flooded, or when the caller was stopped during the handshake.
 const TRIES: u32 = 16;
+
+/// How long a try waits for the listener's kernel to answer. That drops packets while its queue of
+/// connections is full, and TCP would repeat them too few times to get through.
+const TRY_TIME: Duration = Duration::from_millis(1500);
 
 /// What this process needs to open connections, and what it has learnt from them.
 pub(super) struct Dialer {
@@ -58,6 +63,7 @@ impl Dialer {
             address,
             port,
             tries: 0,
+            silence: Duration::ZERO,
             backoff: self.backoff,
             started: Instant::now(),
             state: AttemptState::Untried,
@@ -88,8 +94,10 @@ pub(super) struct Dial {
 struct Attempt {
     address: NodeAddress,
     port: u16,
-    /// Since the listener last proved itself.
+    /// The tries that it has hung up on, and the time of those that got no answer, since the
+    /// listener last gave a verdict.
     tries: u32,
+    silence: Duration,
     backoff: Backoff,
     started: Instant,
     state: AttemptState,
@@ -104,8 +112,8 @@ enum AttemptState {
     /// This end has sent its own proof. Only one attempt does, so the listener keeps only one.
     Chosen(ControlSocket, SilenceTimer),
     Accepted(ControlSocket, Lease),
-    /// The listener had no room, and is tried again at this time.
-    Refused(Instant),
+    /// The listener may have had no room, and is tried again at this time.
+    Paused(Instant),
     Failed(io::Error),
 }
 
@@ -126,7 +134,7 @@ impl Dial {
             }
             may_start &= match attempt.state {
                 Connecting(..) | Greeted(..) => attempt.started.elapsed() > STAGGER,
-                Failed(_) => true,
+                Paused(_) | Failed(_) => true,
                 _ => false,
             };
         }
@@ -155,10 +163,15 @@ impl Dial {
         })
     }
 
-    /// If it has been refused, when it has to be advanced again.
+    /// If it is only waiting for its next try, when that is due.
     pub(super) fn paused_until(&self) -> Option<Instant> {
-        match self.attempts.first()?.state {
-            Refused(until) => Some(until),
+        match self.attempts[..] {
+            [
+                Attempt {
+                    state: Paused(until),
+                    ..
+                },
+            ] => Some(until),
             _ => None,
         }
     }
@@ -201,7 +214,7 @@ impl Dial {
                     }
                     cause.to_string()
                 }
-                Untried | Connecting(_) => "no answer yet".to_owned(),
+                Untried | Connecting(_) | Paused(_) => "no answer yet".to_owned(),
                 _ => "connected, but no reply".to_owned(),
             };
             format!("{}: {outcome}", attempt.destination())
@@ -223,10 +236,21 @@ impl Attempt {
             self.state = match stepped {
                 Ok(state) if std::mem::discriminant(&state) == before => return self.state = state,
                 Ok(state) => state,
-                Err(cause) if self.tries < TRIES && is_hang_up(&cause) => Untried,
+                Err(cause) if self.tries < TRIES && is_hang_up(&cause) => {
+                    self.tries += 1;
+                    self.pause()
+                }
+                Err(cause) if Errno::from_io_error(&cause) == Some(Errno::TIMEDOUT) => {
+                    self.silence += self.started.elapsed().min(2 * TRY_TIME);
+                    self.pause()
+                }
                 Err(cause) => Failed(cause),
             };
         }
+    }
+
+    fn pause(&mut self) -> AttemptState {
+        Paused(Instant::now() + self.backoff.pause())
     }
 
     /// Takes the state, and returns the next one, or the same if there is no news.
@@ -238,25 +262,23 @@ impl Attempt {
         token: Token,
     ) -> io::Result<AttemptState> {
         let (limit, destination) = (dialer.peer_timeout, self.destination());
-        let connect = || {
-            prepare_descriptors();
-            let stream = mio::net::TcpStream::connect(destination)?;
-            ControlSocket::new(stream.into(), registry, token)
+        let limit_tries = |connection: &ControlSocket, time| {
+            SockRef::from(connection.stream()).set_tcp_user_timeout(time)
         };
         Ok(match std::mem::replace(&mut self.state, Untried) {
             Untried => {
-                (self.tries, self.started) = (self.tries + 1, Instant::now());
-                Connecting(connect()?)
+                self.started = Instant::now();
+                prepare_descriptors();
+                let stream = mio::net::TcpStream::connect(destination)?;
+                let connection = ControlSocket::new(stream.into(), registry, token)?;
+                limit_tries(&connection, Some(TRY_TIME))?;
+                Connecting(connection)
             }
             Connecting(mut connection) => {
-                let is_overdue = self.started.elapsed() > limit;
+                let is_overdue = self.silence + self.started.elapsed() > limit;
                 if let Some(cause) = connection.stream().take_error()? {
-                    // The kernel gives up after two minutes, which may be less than the limit.
-                    if is_overdue || cause.kind() != ErrorKind::TimedOut {
-                        return Err(cause);
-                    }
-                    Connecting(connect()?)
-                } else if connection.stream().peer_addr().is_ok() {
+                    return Err(cause);
+                } else if connection.stream().peer_addr().is_ok() && self.silence <= limit {
                     let timer = SilenceTimer::start(connection.stream(), limit)?;
                     let transcript = handshake::greet(&mut connection, hello, &dialer.secret)?;
                     Greeted(connection, timer, transcript)
@@ -269,6 +291,7 @@ impl Attempt {
             }
             Greeted(mut connection, mut timer, mut transcript) => {
                 if handshake::check_listener(&mut connection, &mut transcript, &dialer.secret)? {
+                    limit_tries(&connection, None)?;
                     Proven(connection, timer, transcript)
                 } else {
                     timer.check(connection.stream())?;
@@ -279,16 +302,16 @@ impl Attempt {
             {
                 Some(Some(lease)) => Accepted(connection, lease),
                 Some(None) => {
-                    self.tries = 0;
-                    Refused(Instant::now() + self.backoff.pause())
+                    (self.tries, self.silence) = (0, Duration::ZERO);
+                    self.pause()
                 }
                 None => {
                     timer.check(connection.stream())?;
                     Chosen(connection, timer)
                 }
             },
-            Refused(until) if until <= Instant::now() => Untried,
-            settled @ (Proven(..) | Accepted(..) | Refused(_) | Failed(_)) => settled,
+            Paused(until) if until <= Instant::now() => Untried,
+            settled @ (Proven(..) | Accepted(..) | Paused(_) | Failed(_)) => settled,
         })
     }
 }

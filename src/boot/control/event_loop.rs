@@ -32,7 +32,7 @@ const SPARE_UNPROVEN: usize = 128;
 /// The limit on those connections, and on accepted ones for calls, in a job of any size.
 const MOST_ACCEPTED: usize = 1024;
 /// For so long an unproven connection is not dropped to make room, and the next ones wait in the
-/// kernel. One that has begun its proof gets ten times as long.
+/// kernel. One that has begun its proof gets five times as long.
 const UNPROVEN_TIME: Duration = Duration::from_millis(100);
 /// How long a connection gets to prove itself.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(3);
@@ -107,7 +107,7 @@ impl EventLoop {
         }
         let ranks = topology.node_of.len();
         let bound = ConnectionBound::new(topology, options, usize::MAX);
-        let most_accepted = (bound.accepted / 4).clamp(8, MOST_ACCEPTED);
+        let most_accepted = (bound.accepted / 16).clamp(8, MOST_ACCEPTED);
         let event_loop = Self {
             poll,
             listener,
@@ -125,7 +125,7 @@ impl EventLoop {
             unproven: BTreeSet::new(),
             most_unproven: most_accepted.min(SPARE_UNPROVEN + ranks),
             callers: HashMap::new(),
-            most_kept: MOST_KEPT.min(bound.opened),
+            most_kept: MOST_KEPT.min(bound.opened.div_ceil(2)),
             callees: Admission::new(most_accepted, ranks),
             connection_handlers: HashMap::new(),
             call_handlers: HashMap::new(),
@@ -363,7 +363,7 @@ impl EventLoop {
             ControlTask::Accept(mut unproven) => {
                 let is_overdue = unproven.since.elapsed() > HANDSHAKE_TIME;
                 let entry = |it: &Unproven| {
-                    let factor = if it.transcript.is_some() { 10 } else { 1 };
+                    let factor = if it.transcript.is_some() { 5 } else { 1 };
                     (it.since + UNPROVEN_TIME * factor, token)
                 };
                 self.unproven.remove(&entry(&unproven));

@@ -68,6 +68,8 @@ pub(super) struct DirectChannel {
     /// The work of the last write, and a byte that it wrote. A fence reads that back.
     last_write: Option<(u64, Key, usize)>,
     moved: bool,
+    /// Whether it has been able to start a request.
+    is_connected: bool,
 }
 
 impl DirectChannel {
@@ -92,6 +94,7 @@ impl DirectChannel {
             applied: 0,
             last_write: None,
             moved: false,
+            is_connected: false,
         }
     }
 
@@ -343,6 +346,7 @@ impl Channel for DirectChannel {
         let Some(limits) = self.link.endpoint.limits()? else {
             return Ok(false);
         };
+        self.is_connected = true;
         Ok(self.post_transfer(request, limits)?
             && (!request.acknowledged || self.post_proof(request.number)?))
     }
@@ -365,7 +369,7 @@ impl Channel for DirectChannel {
     }
 
     fn lease(&self) -> Option<Lease> {
-        self.link.endpoint.lease()
+        self.link.endpoint.lease().filter(|_| self.is_connected)
     }
 
     fn retire(&mut self) {
