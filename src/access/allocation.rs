@@ -1,56 +1,125 @@
-//! Untyped memory that a team allocated together, and releasing it without a collective.
+//! Untyped memory that a team allocated together. What a rank holds of it has a constant size.
 
-use std::ptr::with_exposed_provenance_mut;
+use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::{BytesMut, Context};
 use crate::Result;
-use crate::memory::Segment;
-use crate::route::Target;
+use crate::memory::{Key, Slot};
+use crate::route::{Group, Target, WindowInfo};
+
+/// Atomics in the arena that an allocation keeps alive.
+struct Shared<T>(NonNull<[T]>);
+
+// SAFETY: it is a shared reference in all but its lifetime.
+unsafe impl<T: Sync> Send for Shared<T> {}
+// SAFETY: it only hands out that shared reference.
+unsafe impl<T: Sync> Sync for Shared<T> {}
+
+impl<T> std::ops::Deref for Shared<T> {
+    type Target = [T];
+
+    #[inline(always)]
+    fn deref(&self) -> &[T] {
+        // SAFETY: it is a field of an allocation, which keeps the arena mapped, and which does not
+        // read it after letting go of the parts.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+/// Which lists of a word for each member a window has. Every node has them once, in the trailer of
+/// its leader's part.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Lists {
+    /// The parts' lengths. Only members on other nodes need them, and only if they differ.
+    pub(crate) lengths: bool,
+    /// Where each member has its own part, by which C programs name it.
+    pub(crate) addresses: bool,
+}
+
+impl Lists {
+    pub(crate) fn words(self, group: &Group) -> usize {
+        (usize::from(self.lengths) + usize::from(self.addresses)) * group.members.len()
+    }
+}
 
 /// Bytes on every member of a team. A [`Window`](crate::Window) is its typed form.
 pub struct Allocation {
-    /// The address at which this process has mapped the arena.
-    arena: usize,
-    /// By member; empty once freed.
-    segments: Box<[Segment]>,
+    window: WindowInfo,
+    /// The window's row in this node's table.
+    row: Shared<Slot>,
+    /// The slots of the group's `run`, which can be read without first loading a member's column.
+    run: Shared<Slot>,
+    run_start: usize,
+    /// The length of the caller's own part, and of all others unless there are `lengths`.
+    bytes: usize,
+    lengths: Shared<AtomicU64>,
+    addresses: Shared<AtomicU64>,
+    is_freed: bool,
     /// The default context of the team.
     pub(crate) context: Context,
 }
 
 impl Allocation {
-    /// The reference count that this rank's part starts with. Every member releases rank 0's part
-    /// when it drops the allocation, and the last to do so releases all the others.
-    pub(crate) fn holders(context: &Context) -> u32 {
-        if context.rank() == 0 {
-            context.size() as u32
-        } else {
-            1
+    /// The window in the row `id`. It enters this rank in this node's copy of its `lists`.
+    ///
+    /// # Safety
+    /// Every member of the team has its part in that row, and each leader's has a trailer for `lists`.
+    pub(crate) unsafe fn new(context: &Context, id: Key, lists: Lists, is_exposed: bool) -> Self {
+        let (arena, group) = (&context.runtime().arena, &context.group);
+        let table = arena.table();
+        let map = |column| table.find(id.in_column(column)).expect("it is live").0;
+        group.columns.iter().for_each(|&column| _ = map(column));
+        let own = map(group.members[group.rank].column());
+        // SAFETY: the leader's part has this trailer, and is freed only once this rank has let go.
+        let trailer = unsafe { arena.trailer(&map(group.columns[0]), lists.words(group)) };
+        let (lengths, addresses) = trailer.split_at(usize::from(lists.lengths) * context.size());
+        let address = arena.base().expose_provenance() + own.offset;
+        for (list, value) in [(lengths, own.bytes), (addresses, address)] {
+            (list.get(group.rank)).inspect(|word| word.store(value as u64, Relaxed));
+        }
+        let (row, first) = (table.row(id), group.members[group.run.start].column());
+        Self {
+            window: WindowInfo {
+                arena: arena.base().expose_provenance(),
+                id,
+                is_exposed,
+                is_on_device: own.is_on_device(),
+            },
+            row: Shared(row.into()),
+            run: Shared(row[first.into()..][..group.run.len()].into()),
+            run_start: group.run.start,
+            bytes: own.bytes,
+            lengths: Shared(lengths.into()),
+            addresses: Shared(addresses.into()),
+            is_freed: false,
+            context: context.clone(),
         }
     }
 
-    pub(crate) fn new(context: &Context, segments: Box<[Segment]>) -> Self {
-        assert_eq!(segments.len(), context.size());
-        for (member, segment) in context.group.members.iter().zip(&segments) {
-            if member.block().is_some() {
-                context.runtime().arena.map_segment(segment);
-            }
-        }
-        Self {
-            arena: context.runtime().arena.base().expose_provenance(),
-            segments,
-            context: context.clone(),
-        }
+    /// This node's copies of the lists, which at first have only its own members' words.
+    pub(crate) fn lists(&self) -> [BytesMut<'_>; 2] {
+        [&self.lengths, &self.addresses].map(|list| BytesMut::from(&list[..]))
     }
 
     /// The part of the member `rank`.
     #[inline(always)]
     pub fn target(&self, rank: usize) -> Result<Target<'_>> {
         let member = self.context.group.member(rank)?;
+        let (offset, bytes) = match self.run.get(rank.wrapping_sub(self.run_start)) {
+            Some(slot) => slot.extent(),
+            None if member.is_local() => self.row[usize::from(member.column())].extent(),
+            None => {
+                let listed = self.lengths.get(rank);
+                (0, listed.map_or(self.bytes, |it| it.load(Relaxed) as usize))
+            }
+        };
         Ok(Target {
-            arena: with_exposed_provenance_mut(self.arena),
-            segment: &self.segments[rank],
+            window: &self.window,
             member,
+            offset,
+            bytes,
         })
     }
 
@@ -58,11 +127,20 @@ impl Allocation {
     #[inline]
     pub fn own(&self) -> Target<'_> {
         let rank = self.context.rank();
+        let (offset, bytes) = self.run[rank - self.run_start].extent();
         Target {
-            arena: with_exposed_provenance_mut(self.arena),
-            segment: &self.segments[rank],
+            window: &self.window,
             member: &self.context.group.members[rank],
+            offset,
+            bytes,
         }
+    }
+
+    /// The address at which the member `rank` has its own part, if this came from
+    /// [`allocate_with_addresses`](crate::raw::allocate_with_addresses).
+    #[inline]
+    pub fn address_at(&self, rank: usize) -> Option<usize> {
+        Some(self.addresses.get(rank)?.load(Relaxed) as usize)
     }
 
     /// The first byte of the caller's own part. It is aligned to a page.
@@ -79,12 +157,12 @@ impl Allocation {
     /// The members of its team.
     #[inline]
     pub fn ranks(&self) -> usize {
-        self.segments.len()
+        self.context.size()
     }
 
     /// The same on every member, and different for any two live allocations of a team.
     pub(crate) fn identity(&self) -> u64 {
-        bytemuck::cast(self.segments[0].key)
+        bytemuck::cast(self.window.id)
     }
 
     pub(crate) fn belongs_to(&self, context: &Context) -> bool {
@@ -93,26 +171,23 @@ impl Allocation {
 
     /// Frees the caller's part, which no rank will touch again.
     pub(crate) fn free_own(mut self) -> Result<()> {
-        let slot = self.own().segment.key.slot;
-        self.segments = Box::default();
-        self.context.runtime().free(slot)
+        self.is_freed = true;
+        self.context.runtime().free(self.own().key().slot)
     }
 
     fn release(&self) -> Result<()> {
-        let (runtime, router) = (self.context.runtime(), &self.context.router);
+        let runtime = self.context.runtime();
         runtime.check_running()?;
         // Nothing of this rank's may still be on its way when the memory is reused.
         runtime.quiesce()?;
-        if router.release(self.target(0)?)? {
-            (1..self.ranks()).try_for_each(|rank| router.release(self.target(rank)?).map(drop))?;
-        }
+        (self.context.router).drop_window(&self.context.group, self.window.id)?;
         runtime.reclaim()
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if !self.segments.is_empty() && !std::thread::panicking() {
+        if !self.is_freed && !std::thread::panicking() {
             // On an error the memory stays until the job ends, and the next fence reports it.
             let _ = self.release();
         }

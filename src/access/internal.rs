@@ -56,7 +56,9 @@ impl Context {
     /// Call after a direct store that `rank`, on this node, may be waiting for.
     #[inline]
     pub(crate) fn wake(&self, rank: usize) {
-        if let Some(block) = self.group.members[rank].block() {
+        let member = &self.group.members[rank];
+        if member.is_local() {
+            let block = self.runtime().arena.block(member.column().into());
             block.doorbell.ring();
         }
     }

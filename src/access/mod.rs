@@ -19,6 +19,7 @@ mod watch;
 mod window;
 
 pub use allocation::Allocation;
+pub(crate) use allocation::Lists;
 pub use atomic::{Atomic, Word};
 pub use buffer::{Destination, Part, Source, Strided};
 pub use context::Context;

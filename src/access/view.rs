@@ -39,6 +39,12 @@ impl<'a> From<&'a mut [u8]> for BytesMut<'a> {
     }
 }
 
+impl<'a> From<&'a [AtomicU64]> for BytesMut<'a> {
+    fn from(words: &'a [AtomicU64]) -> Self {
+        Self::new(words.as_ptr().cast_mut().cast(), size_of_val(words))
+    }
+}
+
 impl<'a> From<BytesMut<'a>> for Bytes<'a> {
     #[inline(always)]
     fn from(bytes: BytesMut<'a>) -> Self {

@@ -17,6 +17,14 @@ pub(super) type Axes<T> = SmallVec<[T; MAX_AXES]>;
 pub(super) enum Cut {
     /// The start of each part, and the end of the last.
     Blocks(Vec<usize>),
+    /// Blocks that need no list: the first `longer` have one more index than `block`, and none
+    /// reaches past `len`.
+    Regular {
+        len: usize,
+        block: usize,
+        longer: usize,
+        parts: usize,
+    },
     Cyclic {
         len: usize,
         block: usize,
@@ -35,26 +43,31 @@ pub(super) struct AxisPlace {
 
 impl Cut {
     pub(super) fn even(len: usize, parts: usize) -> Self {
-        let start = |part: usize| part * (len / parts) + part.min(len % parts);
-        Self::Blocks((0..=parts).map(start).collect())
+        Self::Regular {
+            len,
+            block: len / parts,
+            longer: len % parts,
+            parts,
+        }
     }
 
     pub(super) fn cyclic(len: usize, block: usize, parts: usize) -> Self {
         match block.saturating_mul(parts) {
             _ if parts == 1 => Self::even(len, 1),
             cycle if cycle < len => Self::Cyclic { len, block, parts },
-            _ => Self::Blocks(
-                (0..=parts)
-                    .map(|part| block.saturating_mul(part).min(len))
-                    .collect(),
-            ),
+            _ => Self::Regular {
+                len,
+                block: block.min(len),
+                longer: 0,
+                parts,
+            },
         }
     }
 
     pub(super) fn parts(&self) -> usize {
         match self {
             Self::Blocks(bounds) => bounds.len() - 1,
-            Self::Cyclic { parts, .. } => *parts,
+            Self::Regular { parts, .. } | Self::Cyclic { parts, .. } => *parts,
         }
     }
 
@@ -62,6 +75,12 @@ impl Cut {
     pub(super) fn indices(&self, part: usize) -> Indices {
         match *self {
             Self::Blocks(ref bounds) => Indices::range(bounds[part]..bounds[part + 1]),
+            Self::Regular {
+                len, block, longer, ..
+            } => {
+                let start = |part: usize| (part.saturating_mul(block) + part.min(longer)).min(len);
+                Indices::range(start(part)..start(part + 1))
+            }
             Self::Cyclic { len, block, parts } => {
                 let (first, cycle) = (part * block, parts * block);
                 Indices {
@@ -84,6 +103,19 @@ impl Cut {
                     part,
                     local: index - bounds[part],
                     following: bounds[part + 1] - index,
+                }
+            }
+            Self::Regular {
+                len, block, longer, ..
+            } => {
+                let (shifted, block) = match index < longer * (block + 1) {
+                    true => (index, block + 1),
+                    false => (index - longer, block),
+                };
+                AxisPlace {
+                    part: shifted / block,
+                    local: shifted % block,
+                    following: (block - shifted % block).min(len - index),
                 }
             }
             Self::Cyclic { block, parts, .. } => AxisPlace {

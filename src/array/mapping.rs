@@ -189,7 +189,7 @@ impl Mapping {
         for at in self.followers(axis) {
             let (map, cut) = (self.axes[at], &grid.cuts[at]);
             let own = cut.indices(parts[at]);
-            if let Cut::Blocks(_) = cut {
+            if let Cut::Blocks(_) | Cut::Regular { .. } = cut {
                 let within = map.within(own.first..own.first + own.len);
                 range = range.start.max(within.start)..range.end.min(within.end);
             } else {
@@ -227,7 +227,9 @@ impl Mapping {
                 let last = map.at(indices.at(indices.len - 1));
                 let step = indices.step().map(|step| step as isize * map.step);
                 let step = match *cut {
-                    Cut::Blocks(_) => step.filter(|_| cut.place(last).part == place.part)?,
+                    Cut::Blocks(_) | Cut::Regular { .. } => {
+                        step.filter(|_| cut.place(last).part == place.part)?
+                    }
                     Cut::Cyclic { block, .. } if first / block == last / block => step?,
                     Cut::Cyclic { block, parts, .. } => match step {
                         Some(step) if step % (block * parts) as isize == 0 => step / parts as isize,

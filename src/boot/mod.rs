@@ -19,7 +19,7 @@ use std::io::Write;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Pod;
 #[cfg(fuzzing)]
 pub(crate) use control::harness;
 pub use control::offered_addresses;
@@ -37,6 +37,9 @@ use crate::{Error, Options, Result};
 /// How long a rank that has noticed another's failure waits before it ends the job, so that the
 /// launcher or the failed rank can report the first cause.
 pub(crate) const GRACE: Duration = Duration::from_secs(2);
+
+/// A gather of long records is cut into pieces that take about this much memory, or 8 bytes a rank.
+const GATHER_BYTES: usize = 64 << 10;
 
 /// The bootstrap: how a job's ranks reach each other before the library has connections of its own.
 ///
@@ -158,26 +161,66 @@ impl dyn Boot {
         Ok(all)
     }
 
+    /// Collective. Shows `visit` every rank's `mine`, a piece at a time, each with its rank and its
+    /// offset. So no rank needs the memory for all of them.
+    pub(crate) fn visit_all(
+        &self,
+        mine: &[u8],
+        mut visit: impl FnMut(usize, usize, &[u8]),
+    ) -> Result<()> {
+        let most = (GATHER_BYTES / self.size() / 8).max(1) * 8;
+        for (offset, piece) in (0..).step_by(most).zip(mine.chunks(most)) {
+            let mut all = vec![0; piece.len() * self.size()];
+            self.all_gather(piece, &mut all)?;
+            (all.chunks(piece.len()).enumerate()).for_each(|(rank, it)| visit(rank, offset, it));
+        }
+        Ok(())
+    }
+
+    /// Collective. The `mine` of `ranks`, which are ascending. Each rank may want others.
+    pub(crate) fn gather_from<T: Pod>(&self, ranks: &[u32], mine: T) -> Result<Vec<T>> {
+        let mut wanted = vec![T::zeroed(); ranks.len()];
+        self.visit_all(bytemuck::bytes_of(&mine), |rank, offset, piece| {
+            if let Ok(at) = ranks.binary_search(&(rank as u32)) {
+                let record = bytemuck::bytes_of_mut(&mut wanted[at]);
+                record[offset..][..piece.len()].copy_from_slice(piece);
+            }
+        })?;
+        Ok(wanted)
+    }
+
+    /// Collective. The `mine` of `root`. Each rank may name another.
+    pub(crate) fn broadcast<T: Pod>(&self, root: usize, mine: T) -> Result<T> {
+        Ok(self.gather_from(&[root as u32], mine)?[0])
+    }
+
+    /// Collective. The first rank whose `mine` is not that of rank 0.
+    pub(crate) fn first_unlike_rank_0<T: Pod + PartialEq>(&self, mine: T) -> Result<Option<usize>> {
+        let all = self.gather(mine)?;
+        Ok(all.iter().position(|&theirs| theirs != all[0]))
+    }
+
     /// Collective. Fails on every rank, with the first rank's cause, if `outcome` failed on any.
     pub(crate) fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
         let failures = self.gather(u8::from(outcome.is_err()))?;
         let Some(culprit) = failures.iter().position(|&failed| failed != 0) else {
             return outcome;
         };
-        let mut cause = <[u8; 1024]>::zeroed();
         let text = match outcome {
             Err(Error::Start(text)) => text,
             Err(error) => error.to_string(),
             Ok(_) => String::new(),
         };
         // A longer text is cut short.
-        let _ = cause.as_mut_slice().write(text.as_bytes());
-        let causes = self.gather(cause)?;
-        let cause = String::from_utf8_lossy(&causes[culprit]);
-        Err(Error::Start(format!(
-            "on rank {culprit}: {}",
-            cause.trim_end_matches('\0')
-        )))
+        let mut cause = text.into_bytes();
+        cause.resize(self.broadcast(culprit, cause.len().min(1024))?, 0);
+        self.visit_all(&cause.clone(), |rank, offset, piece| {
+            if rank == culprit {
+                cause[offset..][..piece.len()].copy_from_slice(piece);
+            }
+        })?;
+        let cause = String::from_utf8_lossy(&cause);
+        Err(Error::Start(format!("on rank {culprit}: {cause}")))
     }
 
     /// Prints `message` with this rank's number, and ends every rank with a status of 1.

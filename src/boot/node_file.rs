@@ -112,9 +112,11 @@ pub(super) fn share(boot: &(dyn Boot + 'static), candidates: &[u32]) -> Result<N
     let listening = (candidates.len() > 1).then(Recipient::listen).transpose();
     let mut failure = listening.as_ref().err().copied();
     let listening = listening.ok().flatten();
-    let recipients = boot.gather(listening.as_ref().map_or(Zeroable::zeroed(), |own| own.0))?;
+    let own = listening.as_ref().map_or(Zeroable::zeroed(), |own| own.0);
+    let recipients = boot.gather_from(candidates, own)?;
+    let recipient = |rank| recipients[candidates.partition_point(|&other| other < rank)];
     let mut waiting = candidates.to_vec();
-    waiting.retain(|&rank| recipients[rank as usize] != Zeroable::zeroed());
+    waiting.retain(|&rank| recipient(rank) != Zeroable::zeroed());
     if listening.is_none() {
         waiting = vec![me];
     }
@@ -126,7 +128,7 @@ pub(super) fn share(boot: &(dyn Boot + 'static), candidates: &[u32]) -> Result<N
             .transpose();
         if let Ok(Some(file)) = &made {
             for &rank in &waiting[1..] {
-                match recipients[rank as usize].of_sender(me).send(file) {
+                match recipient(rank).of_sender(me).send(file) {
                     Ok(connection) => connections.push((rank as usize, connection)),
                     Err(cause) => failure = Some(cause),
                 }

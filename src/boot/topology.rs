@@ -1,13 +1,12 @@
 //! Which ranks share memory, a network stack or cores.
 
 use std::collections::HashMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
-use bytemuck::{Pod, Zeroable};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, pidfd_open, test_kill_process};
 use rustix::thread::{CpuSet, sched_getaffinity};
@@ -16,76 +15,103 @@ use super::{Boot, is_readable, node_file, prepare_descriptors, random, say};
 use crate::{Error, Options, Result};
 
 /// Changes whenever the wire protocol, the arena's layout or a start-up record does.
-const PROTOCOL_VERSION: u64 = 3;
+const PROTOCOL_VERSION: u64 = 4;
 
 /// Random bytes that only the job's ranks know.
 pub(crate) type Secret = [u8; 32];
 
-/// Ranks with equal ids reach each other's Unix sockets and loopback. Host names prove nothing.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Pod, Zeroable)]
-#[repr(C)]
-struct HostId {
-    /// The kernel's boot id.
-    kernel: [u64; 2],
-    network_namespace: u64,
-}
-
-/// What each rank tells all others at start-up.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
+/// What a rank finds out about its process. The others get one field at a time, so that none ever
+/// holds more than a few words for each rank of the job.
 struct RankInfo {
-    host: HostId,
-    host_name_hash: u64,
-    pid_namespace: u64,
-    /// 0 if the launcher notices this process's death by itself.
-    pid: u32,
-    /// How many of its `FARSPAN_` variables are unknown.
-    unknown_variables: u32,
-    cores: [u64; 16],
-    /// The settings that must be equal, in the order of `SHARED_SETTINGS`.
-    settings: [u64; 4],
+    /// Equal for ranks that run on one kernel. Like the next three, it is a hash.
+    machine: u64,
+    /// Equal for ranks that reach each other's Unix sockets and loopback. Host names prove nothing.
+    host: u64,
+    /// Equal for ranks of one machine that have the same host name.
+    host_name: u64,
+    /// Equal for ranks that can name each other's processes.
+    pid_space: u64,
+    /// A bit for each core that it may run on.
+    cores: Vec<u64>,
     secret: Secret,
 }
 
-const SHARED_SETTINGS: [&str; 4] = [
-    "FARSPAN_RANKS_PER_NODE",
-    "FARSPAN_RDMA",
-    "FARSPAN_LINK",
-    "FARSPAN_SERVERS",
-];
-
 impl RankInfo {
-    fn mine(boot: &dyn Boot, options: &Options) -> io::Result<Self> {
+    fn mine() -> io::Result<Self> {
         prepare_descriptors();
-        let mut host_name = DefaultHasher::new();
-        std::fs::read("/proc/sys/kernel/hostname")?.hash(&mut host_name);
         let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-        let kernel = u128::from_str_radix(&boot_id.trim().replace('-', ""), 16);
-        let namespace = |kind| std::fs::metadata(format!("/proc/self/ns/{kind}"));
-        let mut mine = Self {
-            host: HostId {
-                kernel: bytemuck::cast(kernel.map_err(io::Error::other)?),
-                network_namespace: namespace("net")?.ino(),
-            },
-            host_name_hash: host_name.finish(),
-            pid_namespace: namespace("pid")?.ino(),
-            pid: u32::from(!boot.is_supervised()) * std::process::id(),
-            unknown_variables: options.unknown_variables.len() as u32,
-            settings: [
-                options.ranks_per_node.unwrap_or(0) as u64,
-                options.rdma as u64,
-                options.link as u64,
-                options.servers.unwrap_or(1) as u64,
-            ],
-            secret: random()?,
-            cores: [0; 16],
+        let hasher = BuildHasherDefault::<DefaultHasher>::default();
+        let on_machine = |name: &[u8]| hasher.hash_one((&boot_id, name));
+        let namespace = |kind| {
+            let inode = std::fs::metadata(format!("/proc/self/ns/{kind}"))?.ino();
+            io::Result::Ok(on_machine(&inode.to_ne_bytes()))
         };
-        let allowed = sched_getaffinity(None)?;
-        for core in (0..CpuSet::MAX_CPU.min(1024)).filter(|&core| allowed.is_set(core)) {
-            mine.cores[core / 64] |= 1 << (core % 64);
+        let (allowed, mut cores) = (sched_getaffinity(None)?, Vec::new());
+        for core in (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)) {
+            cores.resize(core / 64 + 1, 0);
+            cores[core / 64] |= 1 << (core % 64);
         }
-        Ok(mine)
+        Ok(Self {
+            machine: on_machine(&[]),
+            host: namespace("net")?,
+            host_name: on_machine(&std::fs::read("/proc/sys/kernel/hostname")?),
+            pid_space: namespace("pid")?,
+            cores,
+            secret: random()?,
+        })
     }
+}
+
+/// Collective. Fails if the settings that must be equal are not, and warns of unknown ones.
+fn compare_settings(boot: &(dyn Boot + 'static), options: &Options) -> Result<()> {
+    let has_unknown = boot.gather(u8::from(!options.unknown_variables.is_empty()))?;
+    if has_unknown.iter().position(|&has| has != 0) == Some(boot.rank()) {
+        options.warn_of_unknown_variables();
+    }
+    for (name, value) in [
+        (
+            "FARSPAN_RANKS_PER_NODE",
+            options.ranks_per_node.unwrap_or(0),
+        ),
+        ("FARSPAN_RDMA", options.rdma as usize),
+        ("FARSPAN_LINK", options.link as usize),
+        ("FARSPAN_SERVERS", options.servers.unwrap_or(1)),
+    ] {
+        if let Some(rank) = boot.first_unlike_rank_0(u32::try_from(value).unwrap_or(u32::MAX))? {
+            return Err(Error::Start(format!(
+                "{name} differs between ranks 0 and {rank}"
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// Collective. The ranks whose `key` is this one's, ascending.
+fn ranks_with(boot: &(dyn Boot + 'static), key: u64) -> Result<Vec<u32>> {
+    let all = (0..).zip(boot.gather(key)?);
+    Ok(all.filter(|it| it.1 == key).map(|it| it.0).collect())
+}
+
+/// Collective. How many cores `ranks` may run on between them.
+fn count_cores(boot: &(dyn Boot + 'static), ranks: &[u32], mut own: Vec<u64>) -> Result<usize> {
+    let words = boot.gather(own.len() as u8)?.into_iter().fold(0, u8::max);
+    own.resize(words.into(), 0);
+    let mut union = vec![0_u8; 8 * own.len()];
+    boot.visit_all(bytemuck::cast_slice(&own), |rank, offset, piece| {
+        if ranks.binary_search(&(rank as u32)).is_ok() {
+            (union[offset..].iter_mut().zip(piece)).for_each(|(all, theirs)| *all |= theirs);
+        }
+    })?;
+    Ok(union.iter().map(|bits| bits.count_ones() as usize).sum())
+}
+
+/// Collective. Random bytes from as many of the first ranks as it takes, so that each sends few.
+fn share_secret(boot: &(dyn Boot + 'static), mut secret: Secret) -> Result<Secret> {
+    let share = secret.len().div_ceil(boot.size());
+    let mut all = vec![0; share * boot.size()];
+    boot.all_gather(&secret[..share], &mut all)?;
+    secret.copy_from_slice(&all[..size_of::<Secret>()]);
+    Ok(secret)
 }
 
 /// A way to tell whether another process of this machine is alive.
@@ -113,7 +139,7 @@ impl Process {
 /// The job's ranks, by node. Nodes are numbered in the order of their first ranks.
 pub(crate) struct Topology {
     pub(crate) rank: usize,
-    pub(crate) node_of: Vec<u32>,
+    pub(crate) node_of: Arc<[u32]>,
     /// Each node's ranks, ascending.
     pub(crate) nodes: Vec<Vec<u32>>,
     /// Loopback reaches every rank.
@@ -144,56 +170,50 @@ impl Topology {
                 versions[0], versions[rank]
             )));
         }
-        let mine = RankInfo::mine(boot, options).map_err(Error::starting("identifying this host"));
-        let all = boot.gather(boot.agree(mine)?)?;
-        if all.iter().position(|one| one.unknown_variables > 0) == Some(boot.rank()) {
-            options.warn_of_unknown_variables();
-        }
-        for (at, name) in SHARED_SETTINGS.iter().enumerate() {
-            if let Some(rank) = all
-                .iter()
-                .position(|one| one.settings[at] != all[0].settings[at])
-            {
-                return Err(Error::Start(format!(
-                    "{name} differs between ranks 0 and {rank}"
-                )));
-            }
-        }
+        drop(versions);
+        let mine =
+            boot.agree(RankInfo::mine().map_err(Error::starting("identifying this host")))?;
+        compare_settings(boot, options)?;
 
         let (rank, most) = (boot.rank(), options.ranks_per_node.unwrap_or(usize::MAX));
-        let (wanted_nodes, wanted_node_of) = group(all.iter().map(|one| one.host), most);
-        let shared = node_file::share(boot, &wanted_nodes[wanted_node_of[rank] as usize])?;
-        let (nodes, node_of) = group(&shared.first_ranks, usize::MAX);
+        let hosts = boot.gather(mine.host)?;
+        let (wanted_nodes, wanted_node_of) = group(&hosts, most);
+        let wanted = &wanted_nodes[wanted_node_of[rank] as usize];
+        drop(wanted_node_of);
+        let shared = node_file::share(boot, wanted)?;
+        let host_names = boot.gather(mine.host_name)?;
         if rank == 0 && most > 1 {
-            warn_if_separated(&all, &wanted_nodes, &shared);
+            warn_if_separated(&hosts, &host_names, &wanted_nodes, &shared);
         }
+        let one_network = hosts.iter().all(|&host| host == mine.host);
+        drop((hosts, host_names, wanted_nodes));
+        let (nodes, node_of) = group(shared.first_ranks, usize::MAX);
 
-        let here = all[rank].host;
-        let same_machine = || all.iter().filter(|one| one.host.kernel == here.kernel);
-        let cores_in = |word: usize| same_machine().fold(0, |bits, one| bits | one.cores[word]);
-        let cores: u32 = (0..16).map(|word| cores_in(word).count_ones()).sum();
-        let pid_space = |rank: usize| (all[rank].host.kernel, all[rank].pid_namespace);
-        let next = (rank + 1..all.len())
-            .chain(0..rank)
-            .find(|&other| pid_space(other) == pid_space(rank))
-            .and_then(|next| Some((next, Process::open(Pid::from_raw(all[next].pid as i32)?))));
+        let (machine, pid_space) = (
+            ranks_with(boot, mine.machine)?,
+            ranks_with(boot, mine.pid_space)?,
+        );
+        let later = pid_space.iter().find(|&&other| other as usize > rank);
+        let next = *later.unwrap_or(&pid_space[0]) as usize;
+        // It is 0 if the launcher notices the process's death by itself.
+        let pid = boot.broadcast(next, u32::from(!boot.is_supervised()) * std::process::id())?;
+        let next = Pid::from_raw(pid as i32)
+            .filter(|_| next != rank)
+            .map(|pid| (next, Process::open(pid)));
         let hidden = (shared.connections.into_iter())
-            .filter(|&(other, _)| pid_space(other) != pid_space(rank))
+            .filter(|&(other, _)| !pid_space.contains(&(other as u32)))
             .map(|(other, socket)| (other, Process::Descriptor(socket)));
         Ok(Self {
             rank,
-            node_of,
+            node_of: node_of.into(),
             nodes,
-            one_network: all.iter().all(|one| one.host == here),
-            machine_ranks: same_machine().count(),
-            machine_index: all[..rank]
-                .iter()
-                .filter(|one| one.host.kernel == here.kernel)
-                .count(),
-            crowded: same_machine().count() > cores as usize,
+            one_network,
+            machine_ranks: machine.len(),
+            machine_index: machine.partition_point(|&other| (other as usize) < rank),
+            crowded: machine.len() > count_cores(boot, &machine, mine.cores)?,
             watched: next.into_iter().chain(hidden).collect(),
             node_file: Arc::new(shared.file),
-            secret: all[0].secret,
+            secret: share_secret(boot, mine.secret)?,
         })
     }
 
@@ -234,22 +254,25 @@ fn group(keys: impl IntoIterator<Item: Hash + Eq>, most: usize) -> (Vec<Vec<u32>
         nodes[*node].push(rank);
         node_of.push(*node as u32);
     }
+    nodes.iter_mut().for_each(Vec::shrink_to_fit);
     (nodes, node_of)
 }
 
 /// Warns, once, if ranks that the user takes to be on one host have become separate nodes.
-fn warn_if_separated(all: &[RankInfo], wanted_nodes: &[Vec<u32>], shared: &node_file::NodeFile) {
+fn warn_if_separated(
+    hosts: &[u64],
+    host_names: &[u64],
+    wanted_nodes: &[Vec<u32>],
+    shared: &node_file::NodeFile,
+) {
     let pair_that_differs = |groups: &[Vec<u32>], key: &dyn Fn(usize) -> u64| {
         groups.iter().find_map(|ranks| {
             let differs = |&&rank: &&u32| key(rank as usize) != key(ranks[0] as usize);
             Some((ranks[0], *ranks.iter().find(differs)?))
         })
     };
-    let names = all.iter().map(|one| (one.host.kernel, one.host_name_hash));
     let without_file = pair_that_differs(wanted_nodes, &|rank| shared.first_ranks[rank].into());
-    let without_network = pair_that_differs(&group(names, usize::MAX).0, &|rank| {
-        all[rank].host.network_namespace
-    });
+    let without_network = pair_that_differs(&group(host_names, usize::MAX).0, &|rank| hosts[rank]);
     let ((first, other), cause) = match (without_file.zip(shared.failure), without_network) {
         (Some((pair, cause)), _) => (pair, format!("a Unix socket cannot pass it: {cause}")),
         (None, Some(pair)) => (pair, "they are in different network namespaces".to_owned()),

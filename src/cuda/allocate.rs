@@ -6,8 +6,9 @@ use bytemuck::Pod;
 
 use super::{DeviceWindow, Gpu};
 use crate::access::Allocation;
+use crate::memory::Contents;
 use crate::memory::device::{Device, DeviceMemory};
-use crate::team::{Call, Collective};
+use crate::team::{Call, Collective, Demand};
 use crate::{Error, Result};
 
 impl Gpu {
@@ -80,28 +81,19 @@ impl Collective<'_> {
         self.free_dropped(device)?;
         let (team, runtime) = (self.team, self.team.runtime());
         let (arena, parts) = (&*runtime.arena, &runtime.arena.device_parts);
-        let mine = parts.allocate(
-            (arena, &runtime.heap),
-            device,
-            bytes,
-            Allocation::holders(team),
-        );
-        let slot = mine.as_ref().ok().map(|(segment, _)| segment.key.slot);
+        let mine = DeviceMemory::allocate_shared(device, bytes);
         let zeroed = mine.and_then(|mine| runtime.complete(device.queue()?).map(|()| mine));
-        let (segment, own) = self.agree(zeroed).inspect_err(|_| {
-            // The first error is the one to report.
-            let _ = slot.map(|slot| {
-                runtime
-                    .free(slot)
-                    .and_then(|()| runtime.collect_device_parts())
-            });
+        let (own, handle) = self.agree(zeroed)?;
+        let own = Arc::new(own);
+        let allocation = self.allocate_untyped(Demand {
+            move_to_device: Some(&|key| parts.adopt(arena, (key, bytes), (own.clone(), handle))),
+            ..Demand::new(bytes, 1, Contents::Zero)
         })?;
-        let allocation = Allocation::new(team, self.all_gather(segment)?.into());
         // Mapping waits for streams, so it is done now rather than in a transfer.
         let map = |rank| {
             let part = allocation.target(rank)?;
-            let is_mappable = part.member.block().is_some() && part.bytes() != 0;
-            let mapped = is_mappable.then(|| parts.find(arena, part.segment, Some(device)));
+            let is_mappable = part.member.is_local() && part.bytes() != 0;
+            let mapped = is_mappable.then(|| parts.find(arena, &part.segment(), Some(device)));
             mapped.transpose().map(drop)
         };
         self.agree((0..team.size()).try_for_each(map))?;

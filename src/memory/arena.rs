@@ -34,7 +34,7 @@ use crate::{Error, Result};
 pub(super) const CHUNK_BYTES: usize = 2 << 20;
 /// `libc` has this constant only for glibc.
 const MADV_COLLAPSE: libc::c_int = 25;
-/// The most allocations alive on a node, counting each rank's part as one.
+/// The most slots in the table. A rank has one in each row, and each of its allocations takes one.
 const MAX_SLOTS: usize = 1 << 22;
 
 #[repr(C)]
@@ -54,6 +54,20 @@ pub(crate) struct RankBlock {
     pub(super) released: AtomicU32,
 }
 
+impl RankBlock {
+    /// The block of the node's `local_index`th rank, without the loads that `Arena::block` needs.
+    ///
+    /// # Safety
+    /// An arena is mapped at `base` for `'a`, and its node has that rank.
+    #[inline(always)]
+    pub(crate) unsafe fn at<'a>(base: *mut u8, local_index: usize) -> &'a Self {
+        // SAFETY: the blocks are accessible for the life of the arena, and are made of atomics.
+        unsafe { &*base.add(BLOCKS_OFFSET).cast::<Self>().add(local_index) }
+    }
+}
+
+const BLOCKS_OFFSET: usize = size_of::<ArenaHeader>().next_multiple_of(align_of::<RankBlock>());
+
 /// The arena that a rank would make. A node takes the size and address of its first rank's.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -61,8 +75,6 @@ struct ArenaParameters {
     bytes: usize,
     /// All ranks try to use this one, because C programs pass pointers to their neighbours.
     address: usize,
-    /// 1 under `ulimit -v`.
-    is_limited: usize,
 }
 
 /// What a process has mapped under `ulimit -v`.
@@ -77,6 +89,8 @@ pub(crate) struct Arena {
     base: *mut u8,
     bytes: usize,
     slot_count: usize,
+    /// The slots in a row of the table.
+    columns: u32,
     /// The mapping is accessible from its start up to here.
     accessible: AtomicUsize,
     /// `Some` on all ranks of a job in which any has a `ulimit -v`.
@@ -119,27 +133,31 @@ impl Arena {
             Ok(ArenaParameters {
                 bytes,
                 address: random_address()?,
-                is_limited: limits::address_space_limit().is_some().into(),
             })
         };
         let mine = propose().map_err(Error::starting("creating the node's shared memory"));
-        let all = boot.gather(boot.agree(mine)?)?;
-        let is_limited = all.iter().any(|one| one.is_limited != 0);
-        let arena = Self::new(file.clone(), &all[first], is_limited, ranks);
+        let parameters = boot.broadcast(first, boot.agree(mine)?)?;
+        let is_limited = u8::from(limits::address_space_limit().is_some());
+        let is_limited = boot.gather(is_limited)?.contains(&1);
+        let largest_node = topology.nodes.iter().map(Vec::len).fold(1, usize::max);
+        let arena = Self::new(file.clone(), parameters, is_limited, [ranks, largest_node]);
         boot.agree(arena.map_err(Error::starting("mapping the node's shared memory")))
     }
 
     fn new(
         file: Arc<OwnedFd>,
-        &ArenaParameters { bytes, address, .. }: &ArenaParameters,
+        ArenaParameters { bytes, address }: ArenaParameters,
         is_limited: bool,
-        ranks: usize,
+        [ranks, largest_node]: [usize; 2],
     ) -> io::Result<Self> {
+        let columns = u16::try_from(largest_node.next_power_of_two())
+            .map_err(|_| io::Error::other("a node has more than 32768 ranks"))?;
         let mut arena = Self {
             base: std::ptr::without_provenance_mut(address),
             bytes,
             // The table counts against `ulimit -v` too.
             slot_count: MAX_SLOTS.min(bytes / if is_limited { 16384 } else { 4096 }),
+            columns: columns.into(),
             accessible: AtomicUsize::new(0),
             // Until something is mapped, this makes dropping the arena unmap nothing.
             chunks: Some(Mutex::default()),
@@ -229,6 +247,24 @@ impl Arena {
         }
     }
 
+    /// Where a trailer of `words` lies in an allocation of `bytes`.
+    pub(super) fn trailer_range(bytes: usize, words: usize) -> Range<usize> {
+        let start = bytes.saturating_add(7) / 8 * 8;
+        start..start.saturating_add(8 * words)
+    }
+
+    /// The `words` that follow an allocation. No operation reaches them.
+    ///
+    /// # Safety
+    /// `segment` was allocated with so many, and stays live while the result is in use.
+    pub(crate) unsafe fn trailer(&self, segment: &Segment, words: usize) -> &[AtomicU64] {
+        let range = Self::trailer_range(segment.host_bytes(), words);
+        let offset = segment.offset + range.start;
+        self.map_segment(&Segment::new(offset, range.len(), segment.key));
+        // SAFETY: the words are aligned, within the allocation's pages, and now mapped.
+        unsafe { std::slice::from_raw_parts(self.base.add(offset).cast(), words) }
+    }
+
     /// Whether the job runs under `ulimit -v`. It is the same on all ranks.
     pub(crate) fn is_limited(&self) -> bool {
         self.chunks.is_some()
@@ -311,9 +347,12 @@ impl Arena {
     /// The offsets of the rank blocks, the slots, and the map of the chunks in use.
     #[inline]
     fn table_offsets(&self) -> [usize; 3] {
-        let blocks = size_of::<ArenaHeader>().next_multiple_of(align_of::<RankBlock>());
-        let slots = blocks + self.ranks * size_of::<RankBlock>();
-        [blocks, slots, slots + self.slot_count * size_of::<Slot>()]
+        let slots = BLOCKS_OFFSET + self.ranks * size_of::<RankBlock>();
+        [
+            BLOCKS_OFFSET,
+            slots,
+            slots + self.slot_count * size_of::<Slot>(),
+        ]
     }
 
     /// The first chunk after the tables.
@@ -351,6 +390,7 @@ impl Arena {
         Table {
             arena: self,
             slots: self.shared_values(self.table_offsets()[1], self.slot_count),
+            columns: self.columns,
             used: &self.header().slots_used,
             blocks: self.blocks(),
         }

@@ -29,7 +29,8 @@ struct SharedRange {
 
 static SHARED_RANGES: Mutex<Vec<SharedRange>> = Mutex::new(Vec::new());
 
-/// Moves each of `ranges`, which are whole pages, into an allocation that is never freed.
+/// Moves each of `ranges`, which are whole pages, into an allocation that is never freed. Each
+/// has a trailer of a word for each of the job's `ranks`, since their lengths may differ.
 ///
 /// # Safety
 /// The ranges are readable and writable for the rest of the process, and no other thread writes
@@ -38,6 +39,7 @@ pub(crate) unsafe fn share_globals(
     arena: &Arena,
     heap: &mut Heap,
     ranges: &[Range<usize>],
+    ranks: usize,
 ) -> Result<Vec<Segment>> {
     let share_one = |pages: &Range<usize>| {
         keep_forks_private();
@@ -50,7 +52,12 @@ pub(crate) unsafe fn share_globals(
             ))
         };
         let segment = heap
-            .allocate(bytes, Contents::LazyZero, u32::MAX)
+            .allocate_in(
+                heap.propose(0),
+                (bytes, ranks),
+                Contents::LazyZero,
+                u32::MAX,
+            )
             .map_err(no_room)?;
         let failed = || Error::starting::<io::Error>("sharing the program's globals");
         let file = File::from(arena.duplicate_file().map_err(failed())?);

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::arena::CHUNK_BYTES;
-use super::{Arena, FreeList, Segment, limits};
+use super::rows::{RowUse, Rows};
+use super::{Arena, FreeList, Key, Segment, limits};
 
 /// Freed memory that keeps its pages for the next allocation, at most.
 const CACHE_BYTES: usize = 8 << 20;
@@ -31,6 +32,8 @@ pub(crate) enum Shortage {
     AddressSpace = 1,
     Slots,
     Pages,
+    /// Another thread has taken the row that was asked for.
+    Row,
 }
 
 struct MemoryReading {
@@ -42,6 +45,7 @@ struct MemoryReading {
 struct LivePages {
     pages: Range<usize>,
     committed: bool,
+    row: usize,
 }
 
 pub(crate) struct Heap {
@@ -50,7 +54,7 @@ pub(crate) struct Heap {
     /// This rank commits at most one in this many of the available bytes between two readings.
     share: usize,
     live: HashMap<u32, LivePages>,
-    spare_slots: Vec<u32>,
+    rows: Rows,
     /// The unused ranges in this rank's chunks. They have no pages.
     holes: FreeList,
     /// Oldest first.
@@ -60,13 +64,13 @@ pub(crate) struct Heap {
 
 impl Heap {
     pub(crate) fn new(arena: Arc<Arena>, owner: usize, machine_ranks: usize) -> Self {
-        let (live, spare_slots, holes, cache) = Default::default();
+        let (live, rows, holes, cache) = Default::default();
         Self {
             arena,
             owner,
             share: 8 * machine_ranks,
             live,
-            spare_slots,
+            rows,
             holes,
             cache,
             reading: None,
@@ -98,33 +102,54 @@ impl Heap {
         self.arena.bytes()
     }
 
-    /// Allocates `bytes`, page-aligned. It is freed by `free`, or once `holders` have released it.
+    /// What this rank could give to [`allocate_in`](Self::allocate_in), from the row `from` on.
+    pub(crate) fn propose(&self, from: usize) -> RowUse {
+        self.rows.propose(from)
+    }
+
+    /// Allocates `bytes`, page-aligned, which `holders` may release.
     pub(crate) fn allocate(
         &mut self,
         bytes: usize,
         contents: Contents,
         holders: u32,
     ) -> Result<Segment, Shortage> {
-        let slot = self
-            .spare_slots
-            .pop()
-            .or_else(|| self.arena.table().unused_slot());
-        let slot = slot.ok_or(Shortage::Slots)?;
-        let pages = self
-            .take_pages(bytes, contents)
-            .inspect_err(|_| self.spare_slots.push(slot))?;
-        let segment =
-            self.arena
-                .table()
-                .publish(slot, self.owner, pages.start..pages.start + bytes, holders);
-        self.live.insert(
-            slot,
-            LivePages {
-                pages,
-                committed: contents != Contents::LazyZero,
-            },
-        );
-        Ok(segment)
+        self.allocate_in(self.propose(0), (bytes, 0), contents, holders)
+    }
+
+    /// As `allocate`, in a given row, and followed by a [trailer](Arena::trailer) of zeroed `words`.
+    pub(crate) fn allocate_in(
+        &mut self,
+        row_use @ RowUse { row, number }: RowUse,
+        (bytes, words): (usize, usize),
+        contents: Contents,
+        holders: u32,
+    ) -> Result<Segment, Shortage> {
+        let id = self.arena.table().row_key(row, number);
+        let key = id.ok_or(Shortage::Slots)?.in_column(self.owner as u16);
+        if !self.rows.take(row_use) {
+            return Err(Shortage::Row);
+        }
+        let trailer = Arena::trailer_range(bytes, words);
+        let pages =
+            (self.take_pages(trailer.end, contents)).inspect_err(|_| self.rows.give(row))?;
+        if contents == Contents::Any {
+            (self.arena).zero(pages.start + trailer.start..pages.start + trailer.end);
+        }
+        let place = pages.start..pages.start + bytes;
+        let live = LivePages {
+            pages,
+            committed: contents != Contents::LazyZero,
+            row,
+        };
+        self.live.insert(key.slot, live);
+        Ok(self.arena.table().publish(key, place, holders))
+    }
+
+    /// This rank's allocation that has the arena's byte `offset`, and the byte's place in it.
+    pub(crate) fn holding(&self, offset: usize) -> Option<(Key, usize)> {
+        let (&slot, live) = (self.live.iter()).find(|(_, live)| live.pages.contains(&offset))?;
+        Some((self.arena.table().key(slot), offset - live.pages.start))
     }
 
     fn take_pages(&mut self, bytes: usize, contents: Contents) -> Result<Range<usize>, Shortage> {
@@ -194,7 +219,7 @@ impl Heap {
             .remove(&slot)
             .expect("an allocation is freed once");
         self.arena.table().retire(slot);
-        self.spare_slots.push(slot);
+        self.rows.give(block.row);
         if block.committed && (1..=CACHE_BYTES).contains(&block.pages.len()) {
             self.cache.push(block.pages);
             self.trim_cache(CACHE_BYTES);

@@ -15,7 +15,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
-use bytemuck::{Pod, Zeroable};
 pub(crate) use hang::{CallName, TeamName};
 pub(crate) use trace::{Activity, Timeline, Traffic};
 
@@ -30,17 +29,6 @@ use race::{Mailbox, OriginChecker, SyncWord};
 const TIMELINE_TIME: Duration = Duration::from_secs(60);
 /// How long a rank that has timed out waits for another to report and to end the job.
 const REPORT_TIME: Duration = Duration::from_secs(60);
-
-/// A rank's settings for the tools, which all ranks exchange at the start.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct ToolSettings {
-    /// `FARSPAN_CHECK` and `FARSPAN_TRACE`, which all must agree on.
-    tools: [u64; 2],
-    timeout: u64,
-    /// In nanoseconds since 1970.
-    now: u64,
-}
 
 pub(crate) struct Observer {
     observers: Arc<Observers>,
@@ -75,27 +63,28 @@ impl Observer {
             Instant::now(),
             SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
         );
-        let mine = ToolSettings {
-            tools: [options.check_races.into(), options.trace.is_some().into()],
-            timeout: options.timeout.is_some().into(),
-            now: now.as_nanos() as u64,
-        };
-        let all = boot.gather(mine)?;
+        let tools = [
+            options.check_races,
+            options.trace.is_some(),
+            options.timeout.is_some(),
+        ];
+        let all = boot.gather(tools.map(u8::from))?;
         for (at, name) in ["FARSPAN_CHECK", "FARSPAN_TRACE"].into_iter().enumerate() {
-            if let Some(rank) = all.iter().position(|one| one.tools[at] != all[0].tools[at]) {
+            if let Some(rank) = all.iter().position(|one| one[at] != all[0][at]) {
                 return Err(Error::Start(format!(
                     "{name} differs between ranks 0 and {rank}: have the launcher pass it to all"
                 )));
             }
         }
-        if mine.tools == [0, 0] && all.iter().all(|one| one.timeout == 0) {
+        if all.iter().all(|&one| one == [0; 3]) {
             return Ok(None);
         }
 
-        let first = all.iter().map(|one| one.now).min().unwrap_or(0);
+        let now = now.as_nanos() as u64;
+        let first = boot.gather(now)?.into_iter().fold(now, u64::min);
         let timeline = options.trace.as_ref().map(|_| {
             let (lag, share) = (
-                Duration::from_nanos(mine.now - first),
+                Duration::from_nanos(now - first),
                 options.trace_bytes() / all.len(),
             );
             Timeline::new(topology.rank, topology.node(), started, lag, share)
@@ -371,7 +360,7 @@ fn share_mailboxes(
         // SAFETY: its owner has just allocated it for this, and never frees it.
         (node as usize == topology.node()).then(|| unsafe { Mailbox::new(arena, segment) })
     };
-    Ok(all.iter().zip(&topology.node_of).map(mailbox).collect())
+    Ok(all.iter().zip(&*topology.node_of).map(mailbox).collect())
 }
 
 /// Finds out now, not after the run, whether the trace can be written. The program may change its

@@ -27,13 +27,15 @@ pub struct Mapping<V> {
 }
 
 impl<V> Mapping<V> {
+    /// Whether `address` is in the range.
     #[inline(always)]
-    fn contains(&self, address: usize) -> bool {
+    pub fn contains(&self, address: usize) -> bool {
         address.wrapping_sub(self.start) < self.bytes
     }
 
+    /// The same range, with another value.
     #[inline(always)]
-    fn with<W>(&self, value: W) -> Mapping<W> {
+    pub fn with<W>(&self, value: W) -> Mapping<W> {
         Mapping {
             start: self.start,
             bytes: self.bytes,

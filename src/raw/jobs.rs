@@ -38,13 +38,14 @@ pub fn start_in_place(mut options: Options) -> Result<Job> {
 /// Collective over `world_ranks` alone, which are distinct and include the caller. Their team.
 ///
 /// They meet through `all_gather`, which fills its second argument with every member's first.
+/// It is called a few times.
 ///
 /// # Safety
 /// `all_gather` delivers those bytes unchanged. They say where each member's memory is.
 pub unsafe fn assemble(
     context: &Context,
     world_ranks: &[usize],
-    all_gather: impl FnOnce(&[u8], &mut [u8]) -> Result<()>,
+    all_gather: impl FnMut(&[u8], &mut [u8]) -> Result<()>,
 ) -> Result<Team> {
     Team::assemble(context, world_ranks, all_gather)
 }

@@ -4,12 +4,27 @@ use std::sync::atomic::AtomicU64;
 
 use farspan_accumulate::ElementType;
 
-use super::{Allocation, Contents, Target};
+use super::{Allocation, Contents};
+use crate::team::{Call, Demand};
 use crate::{Element, Result, Team, Window};
 
 /// Collective. `bytes` on this rank, aligned to a page. Sizes may differ or be zero.
 pub fn allocate(team: &Team, bytes: usize, contents: Contents) -> Result<Allocation> {
     team.allocate_untyped("allocate", bytes, ElementType::U8, contents)
+}
+
+/// Collective. As [`allocate`], and [`Allocation::address_at`] then says where each member has its
+/// part. Every node keeps a word for each member.
+pub fn allocate_with_addresses(
+    team: &Team,
+    bytes: usize,
+    contents: Contents,
+) -> Result<Allocation> {
+    let call = Call::named("allocate").with_element(ElementType::U8);
+    team.begin(call)?.allocate_untyped(Demand {
+        lists_addresses: true,
+        ..Demand::new(bytes, 1, contents)
+    })
 }
 
 /// Collective. As [`Team::allocate`], for a table of the library's own with an entry for each rank.
@@ -27,36 +42,4 @@ pub fn own_word(window: &Window<u64>, index: usize) -> &AtomicU64 {
 /// Collective. As [`Team::free`].
 pub fn free(team: &Team, allocation: Allocation) -> Result<()> {
     team.free_untyped(allocation)
-}
-
-/// Gives every rank's part of every window an address. One rank's parts never overlap.
-///
-/// On this node it is where this process can load and store the part. For a rank on another node
-/// it is where that rank can.
-pub struct PartAddresses {
-    /// By world rank: the address of its node's shared memory.
-    bases: Box<[usize]>,
-}
-
-impl PartAddresses {
-    /// Collective over the job, whose world this is.
-    pub fn gather(world: &Team) -> Result<Self> {
-        let own = world.runtime().arena.base().expose_provenance();
-        let mut bases = vec![0; world.size()].into_boxed_slice();
-        world.fcollect(&[own], &mut bases)?;
-        for (rank, base) in bases.iter_mut().enumerate() {
-            if world.node_of(rank)? == world.node_of(world.rank())? {
-                *base = own;
-            }
-        }
-        Ok(Self { bases })
-    }
-
-    /// The address of `part`, which is 0 if it is empty.
-    pub fn of(&self, part: Target) -> usize {
-        match part.bytes() {
-            0 => 0,
-            _ => self.bases[part.world_rank()] + part.segment.offset,
-        }
-    }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::direct::{DirectChannel, Registry};
 use super::peer::Peer;
+use super::release::Relay;
 use super::request::Channel;
 use super::select::{CROSSOVER_BYTES, Lane, Selector};
 use super::server::protocol::Purpose;
@@ -33,6 +34,7 @@ pub(super) struct Network {
     pub(super) topology: Arc<Topology>,
     pub(super) arena: Arc<Arena>,
     pub(super) counters: Arc<Counters>,
+    pub(super) relay: Arc<Relay>,
     pub(super) server_delay: Option<Duration>,
     /// For how many more steps bulk connections leave frequent turns to small operations.
     pub(super) short_steps: Arc<AtomicU32>,
@@ -97,6 +99,7 @@ impl Network {
             topology: topology.clone(),
             arena: arena.clone(),
             counters: counters.clone(),
+            relay: Arc::default(),
             server_delay: options.server_delay,
             short_steps: Arc::default(),
             boot: boot.clone(),
@@ -113,6 +116,7 @@ impl Network {
             network.engine.drive_shared(&**transport, fail);
         }
         if local_index < network.servers {
+            Relay::start(&network);
             server::listen(&network);
         }
         Ok(network)

@@ -11,14 +11,19 @@ use farspan_strided::Vector;
 use super::order::Coverage;
 use super::{Action, Mode, Place, Rmw, Route, Router, Runtime, Shape, SignalOp, Ticket, Transfer};
 use crate::Result;
-use crate::memory::{AtomicKind, AtomicOp};
+use crate::memory::{AtomicKind, AtomicOp, Key, lock};
 use crate::observe::race::{ByteSet, CheckedOperation, Effect, LONGEST_WORD, Role, SyncWord};
 use crate::observe::{Activity, Observer, Traffic};
+
+/// A number for the byte `offset` of the part `key`, which origin and owner can both work out.
+fn word_position(key: Key, offset: usize) -> usize {
+    ((key.slot as usize) << 40) + offset
+}
 
 impl Place<'_> {
     /// The `bytes` here, as something to synchronize through.
     pub(crate) fn word(&self, bytes: usize) -> SyncWord {
-        let start = self.target.segment.offset + self.offset;
+        let start = word_position(self.target.key(), self.offset);
         SyncWord {
             rank: self.target.member.world_rank,
             bytes: [start, start + bytes],
@@ -26,7 +31,7 @@ impl Place<'_> {
     }
 
     fn access(&self, effect: Effect, region: ByteSet) -> (Effect, u64, ByteSet) {
-        (effect, bytemuck::cast(self.target.segment.key), region)
+        (effect, bytemuck::cast(self.target.key()), region)
     }
 
     fn atomic_access(&self, op: &AtomicOp) -> (Effect, u64, ByteSet) {
@@ -325,11 +330,18 @@ impl Runtime {
 
     #[cold]
     fn acquire(&self, observer: &Observer, address: usize, bytes: usize) {
+        if !observer.is_checking() {
+            return;
+        }
         let mut globals = self.options.globals.iter().zip(&self.globals);
-        let start = match globals.find(|(range, _)| range.contains(&address)) {
+        let offset = match globals.find(|(range, _)| range.contains(&address)) {
             Some((range, segment)) => segment.offset + (address - range.start),
             None => address - self.arena.base().addr(),
         };
+        let Some((key, offset)) = lock(&self.heap).holding(offset) else {
+            return;
+        };
+        let start = word_position(key, offset);
         let (rank, bytes) = (self.topology.rank as u32, [start, start + bytes]);
         observer.check(|origin| origin.acquire(SyncWord { rank, bytes }));
     }

@@ -94,7 +94,7 @@ impl Request {
         let is_get = matches!(transfer.action, Action::Get);
         let (side, skipped) = Side::of(transfer.shape, is_get, pieces.clone());
         let remote = RemoteSide {
-            key: transfer.remote.target.segment.key,
+            key: transfer.remote.target.key(),
             offset: transfer.remote.offset + skipped,
             side,
         };

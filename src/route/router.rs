@@ -8,10 +8,12 @@ use super::group::Member;
 use super::observed::Observed;
 use super::order::{Coverage, Outstanding};
 use super::region::{Payload, Region};
+use super::release::freed;
 use super::request::Request;
 use super::select::Lane;
 use super::server::protocol::{Task, WordOp};
 use super::{Mode, Rmw, Route, Runtime, Target, Ticket, Tickets, Transfer, shm};
+use crate::memory::Key;
 use crate::progress::{Poll, Wakeup};
 use crate::{Error, Result};
 
@@ -47,7 +49,7 @@ impl Router {
     /// Whether an operation on `target` can skip the counters, the observer and `admit`.
     #[inline(always)]
     pub(crate) fn is_plain(&self, target: &Target) -> bool {
-        target.arena.addr() == self.arena && !self.runtime.takes_detour()
+        target.window.arena == self.arena && !self.runtime.takes_detour()
     }
 
     /// Whether a wait or a fence has nothing to do.
@@ -77,7 +79,7 @@ impl Router {
     /// The lane that `transfer` takes, unless its target is on this node.
     fn select(&self, transfer: &Transfer, mode: Mode) -> Option<Lane> {
         let network = self.runtime.network.as_ref()?;
-        let is_remote = transfer.remote.target.member.block().is_none();
+        let is_remote = !transfer.remote.target.member.is_local();
         is_remote.then(|| network.selector.select(transfer, mode))
     }
 
@@ -154,7 +156,10 @@ impl Router {
     #[cold]
     fn submit_rmw_slowly(&self, rmw: &Rmw<'_, 'static>, mode: Mode) -> Result<Ticket> {
         let target = rmw.word.target;
-        let route = target.member.block().map_or(Route::Server, |_| Route::Shm);
+        let route = match target.member.is_local() {
+            true => Route::Shm,
+            false => Route::Server,
+        };
         self.admit(target, route, mode)?;
         let start = || {
             if shm::rmw(rmw) {
@@ -189,19 +194,18 @@ impl Router {
         }
     }
 
-    /// Takes one holder off `target`, and says whether that was the last.
-    pub(crate) fn release(&self, target: Target) -> Result<bool> {
-        let (key, mut was_last) = (target.segment.key, [0]);
-        if target.member.block().is_some() {
-            let was_last = self.runtime.arena.table().release(key);
-            return Ok(was_last.expect("a held allocation is live"));
+    /// Takes one holder off the part `key` of `owner`, and says whether that was the last.
+    pub(super) fn release(&self, owner: &Member, key: Key) -> Result<bool> {
+        if owner.is_local() {
+            return self.runtime.arena.table().release(key).ok_or_else(freed);
         }
+        let mut was_last = [0];
         // SAFETY: the request blocks, so it is complete or dropped before `was_last` is read.
         let answer = Payload::InPlace(unsafe { Region::of((&mut was_last[..]).into(), false) });
         let requests = &mut [Request::new(Task::Release(key), answer)];
         (self.outstanding).issue(
             &self.runtime,
-            target.member,
+            owner,
             (Lane::Small, Mode::Internal),
             requests,
         )?;
@@ -211,7 +215,7 @@ impl Router {
     /// Fails unless `target` is of this job, and that is running.
     pub(super) fn check_target(&self, target: Target) -> Result<()> {
         self.runtime.check_running()?;
-        if target.arena != self.runtime.arena.base() {
+        if target.arena() != self.runtime.arena.base() {
             return Err(Error::invalid(
                 "the window belongs to another job than the context",
             ));

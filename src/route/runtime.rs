@@ -50,7 +50,8 @@ impl Runtime {
         let mut heap = Heap::new(arena.clone(), local_index, topology.machine_ranks);
         // SAFETY: only `raw::start_sharing_globals` sets the ranges. It requires that the program's
         // other threads leave them alone, and ours start later.
-        let globals = boot.agree(unsafe { share_globals(&arena, &mut heap, &options.globals) })?;
+        let globals = unsafe { share_globals(&arena, &mut heap, &options.globals, boot.size()) };
+        let globals = boot.agree(globals)?;
         let control = Control::start(&boot, &topology, &options)?;
         let observer = Observer::start(&boot, &control, &topology, (&arena, &mut heap), &options)?;
         let environment = Environment {

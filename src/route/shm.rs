@@ -22,7 +22,7 @@ pub(super) fn transfer(transfer: &Transfer) -> bool {
         return false;
     }
     // SAFETY: a `Transfer` has a valid local side, and its remote side and signal are aligned and
-    // within allocations of one rank, which this process has mapped since that rank has a block.
+    // within allocations of one rank, which this process has mapped since that rank is on this node.
     unsafe {
         match action {
             _ if shape.bytes() == 0 => {}
@@ -32,7 +32,7 @@ pub(super) fn transfer(transfer: &Transfer) -> bool {
                 shape.copy(remote.address(), local);
             }
             Action::Accumulate(update) => {
-                let mut updater = Updater::new(&owner.stripes, remote.target.arena, update);
+                let mut updater = Updater::new(&owner.stripes, remote.target.arena(), update);
                 shape.accumulate(&mut updater, local, remote.address());
             }
         }
@@ -51,7 +51,7 @@ pub(super) fn rmw(rmw: &Rmw) -> bool {
         return false;
     };
     // SAFETY: the word of an `Rmw` is aligned and within an allocation, which this process has
-    // mapped since its owner has a block. `previous` is null or writable for the word's width.
+    // mapped since its owner is on this node. `previous` is null or writable for the word's width.
     unsafe {
         let value = atomic(&rmw.op, rmw.word.address(), owner);
         if !rmw.previous.is_null() {

@@ -11,28 +11,46 @@ use super::Shape;
 use super::group::Member;
 #[cfg(feature = "cuda")]
 use crate::memory::device::{Device, driver_may_be_loaded};
-use crate::memory::{AtomicKind, AtomicOp, RankBlock, Segment};
+use crate::memory::{AtomicKind, AtomicOp, Key, RankBlock};
 use crate::{Error, Result};
+
+/// What all parts of a window have in common.
+pub(crate) struct WindowInfo {
+    /// The address at which this process has mapped the arena of the window's job.
+    pub(crate) arena: usize,
+    /// The first key in the row of its parts. It is the same on every node.
+    pub(crate) id: Key,
+    /// Other nodes can reach every part without a server.
+    pub(crate) is_exposed: bool,
+    pub(crate) is_on_device: bool,
+}
 
 /// One rank's part of an allocation.
 #[derive(Clone, Copy)]
 pub struct Target<'a> {
-    /// Where this process has mapped the arena of the allocation's job.
-    pub(crate) arena: *mut u8,
-    pub(crate) segment: &'a Segment,
+    pub(crate) window: &'a WindowInfo,
     pub(crate) member: &'a Member,
+    /// Where it starts in the arena, if it is on this node.
+    pub(crate) offset: usize,
+    pub(crate) bytes: usize,
 }
-
-// SAFETY: the pointer is only used for transfers, which any thread may make.
-unsafe impl Send for Target<'_> {}
-// SAFETY: a shared target allows nothing that a copy of it does not.
-unsafe impl Sync for Target<'_> {}
 
 impl<'a> Target<'a> {
     /// Its length.
     #[inline(always)]
     pub fn bytes(&self) -> usize {
-        self.segment.bytes
+        self.bytes
+    }
+
+    /// Its name on its node.
+    #[inline(always)]
+    pub(crate) fn key(&self) -> Key {
+        self.window.id.in_column(self.member.column())
+    }
+
+    #[inline(always)]
+    pub(super) fn arena(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.window.arena)
     }
 
     /// Its owner.
@@ -44,20 +62,23 @@ impl<'a> Target<'a> {
     /// Its owner's block, if it is in this node's host memory.
     #[inline(always)]
     pub(super) fn host_owner(&self) -> Option<&'a RankBlock> {
-        self.member.block().filter(|_| !self.is_on_device())
+        let (member, is_on_host) = (self.member, !self.is_on_device());
+        // SAFETY: the window keeps its arena mapped, and a local member's column is its local index.
+        let block = || unsafe { RankBlock::at(self.arena(), member.column().into()) };
+        (member.is_local() && is_on_host).then(block)
     }
 
     /// Whether it is in device memory.
     #[inline(always)]
     pub fn is_on_device(&self) -> bool {
-        self.segment.is_on_device()
+        cfg!(feature = "cuda") && self.window.is_on_device
     }
 
     /// Its first byte, if it is in this node's host memory.
     #[inline(always)]
     pub fn mapped(&self) -> Option<*mut u8> {
         self.host_owner()
-            .map(|_| self.arena.wrapping_add(self.segment.offset))
+            .map(|_| self.arena().wrapping_add(self.offset))
     }
 
     /// The place `offset` bytes into it. Operations check the bounds.
@@ -82,8 +103,8 @@ impl Place<'_> {
     #[inline(always)]
     pub(super) fn address(&self) -> *mut u8 {
         self.target
-            .arena
-            .wrapping_add(self.target.segment.offset)
+            .arena()
+            .wrapping_add(self.target.offset)
             .wrapping_add(self.offset)
     }
 
@@ -222,7 +243,7 @@ impl<'a, 'local> Transfer<'a, 'local> {
             .map_err(|fault| remote.explain(fault))?;
         if let Some(SignalOp { word, op }) = &signal {
             let (payload, flag) = (remote.target, word.target);
-            if (payload.arena, payload.world_rank()) != (flag.arena, flag.world_rank())
+            if (payload.arena(), payload.world_rank()) != (flag.arena(), flag.world_rank())
                 || matches!(action, Action::Get)
             {
                 return Err(misplaced_signal(payload.world_rank(), flag.world_rank()));

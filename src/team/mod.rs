@@ -3,20 +3,22 @@
 mod allocate;
 mod collective;
 mod exclusive;
+mod new_window;
 mod split;
 mod subset;
 
 use std::ops::Deref;
 use std::sync::{Arc, Mutex, OnceLock};
 
+pub(crate) use allocate::Demand;
 pub(crate) use collective::{Call, Collective, untyped};
 use collective::{Misuse, Schedule};
 pub use subset::SubsetTeams;
 
-use crate::access::Allocation;
-use crate::memory::{Contents, lock};
+use crate::access::{Allocation, Lists};
+use crate::memory::{Contents, Segment, lock};
 use crate::route::{Group, Router, Runtime};
-use crate::{Context, Error, Result, Window};
+use crate::{Context, Error, Op, Result, Window};
 
 /// An ordered set of ranks. [`run`](crate::run) hands out the world, from which others are made.
 ///
@@ -57,20 +59,28 @@ impl std::fmt::Debug for Team {
 impl Team {
     /// Collective over the job.
     pub(crate) fn world(runtime: &Arc<Runtime>) -> Result<Self> {
-        let group = Arc::new(Group::new(runtime, 0..runtime.boot.size()));
+        let group = Arc::new(Group::new(&runtime.topology, 0..runtime.boot.size()));
         let context = Context::shared(Router::new(runtime), group);
         let bytes = Schedule::workspace_bytes(&context);
-        let workspace =
-            lock(&runtime.heap).allocate(bytes, Contents::LazyZero, Allocation::holders(&context));
+        let row = lock(&runtime.heap).propose(0);
+        let workspace = runtime.allocate_part(&context.group, row, (bytes, 0), Contents::LazyZero);
         let too_small = |_| {
             Error::Start(format!(
                 "`ulimit -v` or `ulimit -f` leaves no room for {bytes} bytes a rank"
             ))
         };
-        let segments = runtime
-            .boot
-            .gather(runtime.boot.agree(workspace.map_err(too_small))?)?;
-        Ok(Self::new(Allocation::new(&context, segments.into())))
+        let key = runtime.boot.agree(workspace.map_err(too_small))?.key;
+        // All ranks have made equally many allocations, so their rows are the same.
+        let id = runtime.arena.table().split(key).0;
+        if let Some(rank) = runtime.boot.first_unlike_rank_0(id)? {
+            return Err(Error::Start(format!(
+                "ranks 0 and {rank} have different numbers of ranges of global variables"
+            )));
+        }
+        // SAFETY: all ranks have their parts in this row, and there are no lists.
+        Ok(Self::new(unsafe {
+            Allocation::new(&context, id, Lists::default(), false)
+        }))
     }
 
     fn new(workspace: Allocation) -> Self {
@@ -96,7 +106,18 @@ impl Team {
     /// Collective over the job, whose world this is. The ranges that were shared at its start.
     pub(crate) fn globals(&self) -> Result<Vec<Allocation>> {
         let mut collective = self.begin(Call::named("sharing the globals"))?;
-        let join = |&mine| Ok(Allocation::new(self, collective.all_gather(mine)?.into()));
+        let join = |own: &Segment| {
+            let mut most = [own.bytes, !own.bytes, usize::from(!own.is_exposed())];
+            collective.all_reduce_in_place(Op::Max, &mut most)?;
+            let lists = Lists {
+                lengths: most[0] != !most[1],
+                addresses: false,
+            };
+            let id = self.runtime().arena.table().split(own.key).0;
+            // SAFETY: each rank has given its globals the first rows, and trailers for their
+            // lengths. The start of the job has checked that they are equally many.
+            collective.complete_lists(unsafe { Allocation::new(self, id, lists, most[2] == 0) })
+        };
         self.runtime().globals.iter().map(join).collect()
     }
 

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, bytes_of};
 
-use super::allocate::NewPart;
+use super::new_window::{Meeting, Words, maxima};
 use super::{Call, Collective, Team};
 use crate::route::Group;
 use crate::{Context, Error, Result};
@@ -34,7 +34,7 @@ impl Context {
 
     /// The default context of a new team of `world_ranks`.
     pub(super) fn for_members(&self, world_ranks: impl IntoIterator<Item = usize>) -> Self {
-        let group = Arc::new(Group::new(self.runtime(), world_ranks));
+        let group = Arc::new(Group::new(&self.runtime().topology, world_ranks));
         Self::shared(self.router.clone(), group)
     }
 }
@@ -61,17 +61,8 @@ impl Collective<'_> {
                 .map(|&rank| parent.group.members[rank].world_rank as usize);
             parent.for_members(world_ranks)
         });
-        let workspace = context
-            .as_ref()
-            .map_or(NewPart::zeroed(), NewPart::workspace);
-        let all = self.all_gather(workspace)?;
-        workspace.check(&all, parent)?;
-        Ok(context.map(|context| {
-            Team::new(NewPart::join(
-                &context,
-                members.iter().map(|&rank| all[rank]),
-            ))
-        }))
+        let workspace = self.in_meeting(|meeting| meeting.workspace(context.as_ref()))?;
+        Ok(workspace.map(Team::new))
     }
 }
 
@@ -86,20 +77,27 @@ impl Team {
     pub(crate) fn assemble(
         parent: &Context,
         world_ranks: &[usize],
-        all_gather: impl FnOnce(&[u8], &mut [u8]) -> Result<()>,
+        mut all_gather: impl FnMut(&[u8], &mut [u8]) -> Result<()>,
     ) -> Result<Team> {
         // Another member may need a held-back write before it can join.
         parent.router.flush()?;
         parent.runtime().reclaim()?;
         let context = parent.for_members(world_ranks.iter().copied());
-        let mine = NewPart::workspace(&context);
-        let mut all = vec![NewPart::zeroed(); context.size()];
-        all_gather(
-            bytemuck::bytes_of(&mine),
-            bytemuck::cast_slice_mut(&mut all),
-        )?;
-        mine.check(&all, &context)?;
-        Ok(Team::new(NewPart::join(&context, all)))
+        Team::meeting_through(&context, |mine| {
+            let mut all = vec![Words::default(); context.size()];
+            all_gather(bytes_of(&mine), bytemuck::cast_slice_mut(&mut all))?;
+            Ok(maxima(all))
+        })
+    }
+
+    /// The team of `context`, whose members learn the maxima of their words from `maxima`.
+    pub(super) fn meeting_through(
+        context: &Context,
+        mut maxima: impl FnMut(Words) -> Result<Words>,
+    ) -> Result<Team> {
+        let (parent, maxima) = (context, &mut maxima);
+        let workspace = Meeting { parent, maxima }.workspace(Some(context))?;
+        Ok(Team::new(workspace.expect("this rank is a member")))
     }
 
     fn split_all(&self, call: Call, colour: usize) -> Result<Team> {
@@ -117,7 +115,7 @@ impl Team {
     /// Collective. The members that have the same place on their nodes as this rank has on its own.
     pub fn across_nodes(&self) -> Result<Team> {
         let earlier = &self.group.members[..self.rank()];
-        let neighbours = earlier.iter().filter(|member| member.block().is_some());
+        let neighbours = earlier.iter().filter(|member| member.is_local());
         self.split_all(Call::named("across_nodes"), neighbours.count())
     }
 

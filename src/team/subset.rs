@@ -8,19 +8,19 @@ use bytemuck::{Pod, Zeroable, bytes_of};
 use farspan_accumulate::ElementType;
 
 use super::Team;
-use super::allocate::NewPart;
+use super::new_window::{Words, maxima};
 use crate::access::{InternalPut, Mailbox};
 use crate::memory::{Contents, lock};
 use crate::{Error, Result, Signal, Window};
 
-/// What each member of a new team tells each other.
+/// What each member of a new team tells each other, in each round.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Introduction {
     tag: u64,
     /// A hash of the members, as the sender knows them.
     members: u64,
-    workspace: NewPart,
+    words: Words,
 }
 
 const HEADER_BYTES: usize = 8;
@@ -151,20 +151,23 @@ impl SubsetTeams {
         parent.check_members(ranks)?;
         let world_ranks = ranks.iter().map(|&rank| parent.world_rank(rank));
         let context = parent.for_members(world_ranks.collect::<Result<Vec<_>>>()?);
-        let mine = Introduction {
-            tag,
-            members: BuildHasherDefault::<DefaultHasher>::default().hash_one(ranks),
-            workspace: NewPart::workspace(&context),
-        };
-        let all = self.all_gather(ranks, &mine)?;
-        if let Some(at) = all.iter().position(|theirs| theirs.members != mine.members) {
-            parent.abort(&format!(
-                "collective mismatch: this rank named the set {ranks:?}, but rank {} another",
-                ranks[at]
-            ));
-        }
-        let workspaces: Vec<NewPart> = all.iter().map(|theirs| theirs.workspace).collect();
-        mine.workspace.check(&workspaces, &context)?;
-        Ok(Team::new(NewPart::join(&context, workspaces)))
+        let members = BuildHasherDefault::<DefaultHasher>::default().hash_one(ranks);
+        Team::meeting_through(&context, |words| {
+            let all = self.all_gather(
+                ranks,
+                &Introduction {
+                    tag,
+                    members,
+                    words,
+                },
+            )?;
+            if let Some(at) = all.iter().position(|theirs| theirs.members != members) {
+                parent.abort(&format!(
+                    "collective mismatch: this rank named the set {ranks:?}, but rank {} another",
+                    ranks[at]
+                ));
+            }
+            Ok(maxima(all.iter().map(|theirs| theirs.words)))
+        })
     }
 }

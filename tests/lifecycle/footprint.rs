@@ -8,7 +8,11 @@ use farspan::{Layout, Result, Team};
 
 use crate::support;
 
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+thread_local! {
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+    /// What this thread has allocated, less what it has freed.
+    pub static HEAP_BYTES: Cell<isize> = const { Cell::new(0) };
+}
 
 struct Counting;
 
@@ -16,11 +20,13 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Allocation) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        HEAP_BYTES.set(HEAP_BYTES.get() + layout.size() as isize);
         // SAFETY: the trait gives `alloc` a layout that is not empty.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, memory: *mut u8, layout: Allocation) {
+        HEAP_BYTES.set(HEAP_BYTES.get() - layout.size() as isize);
         // SAFETY: `alloc` took `memory` from `System`, with this layout.
         unsafe { System.dealloc(memory, layout) }
     }

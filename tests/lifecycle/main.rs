@@ -3,6 +3,7 @@
 mod footprint;
 #[path = "../support/mod.rs"]
 mod support;
+mod windows;
 
 use std::time::Duration;
 
@@ -152,6 +153,27 @@ fn main() -> std::process::ExitCode {
             ],
         )
         .with("FARSPAN_STATS", "0"),
+        Suite::cases(
+            "windows",
+            &[3, 7],
+            cases![
+                windows::the_last_holder_may_be_anywhere,
+                windows::teams_drop_in_any_order,
+                windows::threads_allocate_side_by_side,
+                windows::a_failed_allocation_leaves_nothing,
+            ],
+        )
+        .with("FARSPAN_SERVERS", "2"),
+        Suite::cases(
+            "large_job",
+            &[32],
+            cases![
+                windows::memory_does_not_grow_with_the_team,
+                windows::messages_grow_with_the_logarithm,
+            ],
+        )
+        .with("FARSPAN_STATS", "1")
+        .only_on(&["tcp"]),
         Suite::cases("stats", &[2], cases![footprint::one_put_each])
             .with("FARSPAN_STATS", "1")
             .judged_by(|job| {

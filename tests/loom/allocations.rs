@@ -4,8 +4,8 @@
 #[path = "../../src/memory/table.rs"]
 mod table;
 
-use loom::sync::atomic::AtomicU32;
-use table::{Key, Segment, Slot, Table};
+use loom::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use table::{FreeStep, Key, Segment, Slot, Table};
 
 use crate::{Guarded, explore, primitives};
 
@@ -32,6 +32,7 @@ impl Node {
         Table {
             arena: &Arena,
             slots: &self.slots,
+            columns: 1,
             used: &self.used,
             blocks: &self.blocks,
         }
@@ -44,8 +45,8 @@ struct Allocated(Node, Key, [Guarded; 2]);
 impl Default for Allocated {
     fn default() -> Self {
         let node = Node::default();
-        let slot = node.table().unused_slot().unwrap();
-        let key = node.table().publish(slot, 0, 10..11, 2).key;
+        let key = node.table().row_key(0, 1).unwrap();
+        node.table().publish(key, 10..11, 2);
         Self(node, key, Default::default())
     }
 }
@@ -56,7 +57,7 @@ fn an_old_key_never_finds_the_next_allocation_in_its_slot() {
         let table = node.table();
         if number == 0 {
             table.retire(key.slot);
-            table.publish(key.slot, 0, 20..22, 1);
+            table.publish(table.row_key(0, 2).unwrap(), 20..22, 1);
         } else if let Some((segment, _)) = table.find(key) {
             assert_eq!((segment.offset, segment.bytes), (10, 1));
         }
@@ -71,10 +72,46 @@ fn an_owner_reuses_memory_only_after_the_writes_of_all_holders() {
     let body = |Allocated(node, key, data): &Allocated, number| {
         if let Some(own) = data.get(number as usize) {
             own.add(1);
-            node.table().release(*key).unwrap();
+            if node.table().release(*key).unwrap() {
+                node.table().hand_back(*key);
+            }
         } else if !node.table().take_released(0).is_empty() {
             assert_eq!(data.each_ref().map(|data| data.add(0)), [1, 1]);
         }
     };
     explore(3, body, |_| {});
+}
+
+/// A window that nobody holds, of which this node has told the ranks 1 and 2 on behalf of rank 3.
+struct Forwarded(Allocated, AtomicU32);
+
+impl Default for Forwarded {
+    fn default() -> Self {
+        let allocated = Allocated::default();
+        let (table, key) = (allocated.0.table(), allocated.1);
+        table.link(key, None, [Some(1), Some(2), Some(3)]);
+        assert_eq!(table.note_free(key, 3), None, "it is still held");
+        assert_eq!(
+            [(); 2].map(|()| table.release(key)),
+            [Some(false), Some(true)]
+        );
+        let forward = FreeStep::Forward([Some(1), Some(2), None]);
+        assert_eq!(table.note_free(key, 3), Some(forward));
+        Self(allocated, AtomicU32::new(0))
+    }
+}
+
+#[test]
+fn of_two_servers_that_take_the_last_answers_one_answers() {
+    let body = |Forwarded(Allocated(node, key, _), answers): &Forwarded, number| {
+        let step = node.table().note_free(*key, number as u32 + 1).unwrap();
+        if step != FreeStep::Wait {
+            assert_eq!(step, FreeStep::Answer(3));
+            answers.fetch_add(1, SeqCst);
+        }
+    };
+    explore(2, body, |Forwarded(Allocated(node, key, _), answers)| {
+        assert_eq!(answers.load(SeqCst), 1);
+        assert!(!node.table().is_held(*key));
+    });
 }

@@ -143,6 +143,9 @@ impl Group {
 
     /// What the world rank `rank` is called here.
     pub fn member(&self, rank: usize) -> Option<usize> {
+        if self.world_ranks.get(rank) == Some(&(rank as c_int)) {
+            return Some(rank);
+        }
         let world_rank = |&member: &u32| self.world_ranks[member as usize] as usize;
         let found = self.by_world_rank.binary_search_by_key(&rank, world_rank);
         Some(self.by_world_rank[found.ok()?] as usize)

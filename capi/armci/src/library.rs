@@ -67,7 +67,7 @@ impl Library {
         Ok(Self {
             groups: Groups::new(team, parent)?,
             // SAFETY: a reference lasts for one call, and no thread frees what another addresses.
-            memory: Memory::new(team, || unsafe { AddressMap::new() })?,
+            memory: Memory::new(team, || unsafe { AddressMap::new() }),
             locks: Locks::default(),
             notifications: Notifications::new(team)?,
             job,

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
 
 use farspan::raw::{
-    self, AddressMap, Allocation, Contents, Mapping, PageCache, PartAddresses, Place, Target, lock,
+    self, AddressMap, Allocation, Contents, Mapping, PageCache, Place, Target, lock,
 };
 use farspan::{Op, Result, Team};
 
@@ -16,6 +16,9 @@ use crate::group::Group;
 // program neither frees what it is using, nor makes any call beside `ARMCI_Finalize`.
 pub static PAGES: PageCache = unsafe { PageCache::new() };
 
+/// It bounds what a rank keeps for each allocation, however many ranks it addresses.
+const HINTS_FOR_EACH_BLOCK: usize = 4;
+
 /// What one collective call allocated.
 pub struct Block {
     allocation: Allocation,
@@ -25,8 +28,25 @@ pub struct Block {
 }
 
 impl Block {
-    fn part(&self, member: usize) -> Target<'_> {
-        (self.allocation.target(member)).expect("an allocation has a part for each member")
+    fn part(&self, member: usize) -> Part<'_> {
+        let target = (self.allocation.target(member)).expect("each member has a part");
+        // A neighbour's part is known by where this process can load and store it.
+        let start = target.mapped().map(|start| start.expose_provenance());
+        let start = start.or(self.allocation.address_at(member));
+        let start = start.filter(|_| target.bytes() != 0).unwrap_or(0);
+        Part { target, start }
+    }
+
+    /// The range of the world rank `rank`, if it has one.
+    fn mapping(&self, rank: usize) -> Option<Mapping<&Self>> {
+        let member = self.group.member(rank)?;
+        let Part { target, start } = self.part(member);
+        (start != 0).then_some(Mapping {
+            start,
+            bytes: target.bytes(),
+            member,
+            value: self,
+        })
     }
 }
 
@@ -38,14 +58,50 @@ struct Blocks {
     live: BTreeMap<Name, Arc<Block>>,
     /// Those that some member knows only as a null pointer.
     with_empty_parts: BTreeSet<Name>,
-    /// The ranks whose maps are kept up to date. Most ranks of a large job are never addressed.
+    /// The ranks of this node whose parts are in the maps. Only those that are addressed need be.
     mapped: BTreeSet<usize>,
+    /// Some parts on other nodes that were found lately, by world rank and start. They may be stale.
+    hints: BTreeMap<(usize, usize), Name>,
+    /// The block of the last of those, since programs tend to go through one array rank by rank.
+    latest: Name,
+}
+
+impl Blocks {
+    /// The block that has `address` on `rank`, a rank of another node.
+    fn search(&mut self, address: usize, rank: usize) -> Option<&Arc<Block>> {
+        let start_in = |block: &Block| {
+            let mapping = block.mapping(rank)?;
+            mapping.contains(address).then_some(mapping.start)
+        };
+        let hint = self.hints.range(..=(rank, address)).next_back();
+        let (key, hint) = hint.map_or(((rank, 0), self.latest), |(&key, &name)| (key, name));
+        let hinted = self.live.get(&hint);
+        if hinted.is_some_and(|block| start_in(block).is_some()) {
+            return hinted;
+        }
+        if hinted.is_none() {
+            self.hints.remove(&key);
+        }
+        let mut blocks = self
+            .live
+            .get_key_value(&self.latest)
+            .into_iter()
+            .chain(&self.live);
+        let (start, &name, block) =
+            blocks.find_map(|(name, block)| Some((start_in(block)?, name, block)))?;
+        if self.hints.len() >= HINTS_FOR_EACH_BLOCK * self.live.len() {
+            self.hints.clear();
+        }
+        self.hints.insert((rank, start), name);
+        self.latest = name;
+        Some(block)
+    }
 }
 
 pub struct Memory {
-    /// By world rank.
+    /// The parts on this node. Their number is a power of two, and a rank's low bits choose its map.
     maps: Box<[AddressMap<Block>]>,
-    addresses: PartAddresses,
+    world: Team,
     blocks: Mutex<Blocks>,
 }
 
@@ -63,20 +119,48 @@ impl Part<'_> {
     }
 }
 
+fn is_neighbour(world: &Team, rank: usize) -> bool {
+    world.node_of(rank).ok() == world.node_of(world.rank()).ok()
+}
+
+/// [`Block::mapping`], as a map takes it.
+fn owned(block: &Arc<Block>, rank: usize) -> Option<Mapping<Arc<Block>>> {
+    Some(block.mapping(rank)?.with(block.clone()))
+}
+
 impl Memory {
-    /// Collective.
-    pub fn new(world: &Team, new_map: fn() -> AddressMap<Block>) -> Result<Self> {
-        Ok(Self {
-            maps: (0..world.size()).map(|_| new_map()).collect(),
-            addresses: PartAddresses::gather(world)?,
+    pub fn new(world: &Team, new_map: fn() -> AddressMap<Block>) -> Self {
+        let neighbours = (0..world.size()).filter(|&rank| is_neighbour(world, rank));
+        Self {
+            maps: (0..neighbours.count().next_power_of_two())
+                .map(|_| new_map())
+                .collect(),
+            world: world.clone(),
             blocks: Mutex::default(),
-        })
+        }
+    }
+
+    #[inline(always)]
+    fn map(&self, rank: usize) -> &AddressMap<Block> {
+        &self.maps[rank & (self.maps.len() - 1)]
     }
 
     /// The part of the world rank `target` that holds `address`.
     #[inline(always)]
     pub fn part(&self, address: usize, target: c_int) -> Result<Part<'_>> {
-        let found = self.find(address, argument::rank(target, self.maps.len())?)?;
+        let rank = target as usize;
+        if let Some(Mapping {
+            start,
+            member,
+            value,
+            ..
+        }) = self.map(rank).find(address)
+            && let target = value.allocation.target(member)?
+            && target.world_rank() == rank
+        {
+            return Ok(Part { target, start });
+        }
+        let found = self.find(address, argument::rank(target, self.world.size())?)?;
         Ok(Part {
             target: found.value.allocation.target(found.member)?,
             start: found.start,
@@ -90,38 +174,27 @@ impl Memory {
         Ok(part.target.at(address.addr() - part.start))
     }
 
-    #[inline(always)]
-    fn find(&self, address: usize, rank: usize) -> Result<Mapping<&Block>> {
-        match self.maps[rank].find(address) {
-            Some(found) => Ok(found),
-            None => self.map_and_find(address, rank),
-        }
-    }
-
-    /// Fills the map of `rank`, if this is the first time that it is addressed.
+    /// It fills in the map of a neighbour that is addressed for the first time.
     #[cold]
-    fn map_and_find(&self, address: usize, rank: usize) -> Result<Mapping<&Block>> {
-        let (map, mut blocks) = (&self.maps[rank], lock(&self.blocks));
-        if blocks.mapped.insert(rank) {
-            let live = blocks.live.values();
-            let mut all: Vec<_> = live.filter_map(|block| self.mapping(block, rank)).collect();
-            all.sort_unstable_by_key(|mapping| mapping.start);
-            all.into_iter().for_each(|mapping| map.insert(mapping));
-        }
-        map.find(address).ok_or_else(|| {
+    fn find(&self, address: usize, rank: usize) -> Result<Mapping<&Block>> {
+        let mut blocks = lock(&self.blocks);
+        let block = if is_neighbour(&self.world, rank) {
+            if blocks.mapped.insert(rank) {
+                let live = blocks.live.values();
+                let mut all: Vec<_> = live.filter_map(|block| owned(block, rank)).collect();
+                all.sort_unstable_by_key(|mapping| mapping.start);
+                all.into_iter()
+                    .for_each(|mapping| self.map(rank).insert(mapping));
+            }
+            self.map(rank).find(address).map(|found| found.value)
+        } else {
+            // SAFETY: the reference lasts for one call, and no thread frees what another addresses.
+            (blocks.search(address, rank)).map(|block| unsafe { &*Arc::as_ptr(block) })
+        };
+        let found = block.and_then(|block| block.mapping(rank));
+        let found = found.filter(|found| found.contains(address));
+        found.ok_or_else(|| {
             invalid!("out of bounds: {address:#x} is in no live allocation of rank {rank}")
-        })
-    }
-
-    /// The range that the world rank `rank` has in `block`, if any.
-    fn mapping(&self, block: &Arc<Block>, rank: usize) -> Option<Mapping<Arc<Block>>> {
-        let member = block.group.member(rank)?;
-        let part = block.part(member);
-        (part.bytes() != 0).then(|| Mapping {
-            start: self.addresses.of(part),
-            bytes: part.bytes(),
-            member,
-            value: block.clone(),
         })
     }
 
@@ -129,12 +202,12 @@ impl Memory {
     pub fn allocate(&self, group: Arc<Group>, bytes: usize, addresses: &mut [usize]) -> Result<()> {
         let team = group.team()?;
         let block = Block {
-            allocation: raw::allocate(team, bytes, Contents::Any)?,
+            allocation: raw::allocate_with_addresses(team, bytes, Contents::Any)?,
             group: group.clone(),
             number: group.count_allocation(),
         };
         for (member, address) in addresses.iter_mut().enumerate() {
-            *address = self.addresses.of(block.part(member));
+            *address = block.part(member).start;
         }
         if addresses.iter().all(|&address| address == 0) {
             // No member could name it later.
@@ -146,8 +219,8 @@ impl Memory {
             blocks.with_empty_parts.insert(name);
         }
         for &rank in &blocks.mapped {
-            if let Some(mapping) = self.mapping(&block, rank) {
-                self.maps[rank].insert(mapping);
+            if let Some(mapping) = owned(&block, rank) {
+                self.map(rank).insert(mapping);
             }
         }
         blocks.live.insert(name, block);
@@ -193,9 +266,9 @@ impl Memory {
         let block = blocks.live.remove(&name).expect("it was found above");
         blocks.with_empty_parts.remove(&name);
         for &rank in &blocks.mapped {
-            if let Some(mapping) = self.mapping(&block, rank) {
-                self.maps[rank].remove(mapping.start);
-                PAGES.forget(block.part(mapping.member));
+            if let Some(mapping) = block.mapping(rank) {
+                self.map(rank).remove(mapping.start);
+                PAGES.forget(block.part(mapping.member).target);
             }
         }
         drop(blocks);

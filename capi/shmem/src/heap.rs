@@ -11,7 +11,7 @@ use farspan::cuda::Gpu;
 use farspan::raw::{self, Allocation, Contents, FreeList};
 use farspan::{Op, Result, Team};
 
-use crate::symmetric::{GRANULE, Region, SymmetricMemory};
+use crate::symmetric::{GRANULE, Region, Starts, SymmetricMemory};
 
 const POOL_BYTES: usize = 2 << 20;
 const LARGEST_POOLED: usize = POOL_BYTES / 8;
@@ -63,14 +63,16 @@ impl Heap {
         granules: usize,
     ) -> Result<usize> {
         let slack = alignment.saturating_sub(PAGE);
-        let allocation = raw::allocate(&self.world, bytes.saturating_add(slack), contents)?;
+        let (world, total) = (&self.world, bytes.saturating_add(slack));
+        let (allocation, starts) = match slack {
+            0 => (raw::allocate(world, total, contents)?, Starts::AtZero),
+            _ => (
+                raw::allocate_with_addresses(world, total, contents)?,
+                Starts::Aligned(alignment),
+            ),
+        };
         let first = allocation.as_ptr().expose_provenance();
         let start = first.next_multiple_of(alignment);
-        let mut starts = Vec::new();
-        if slack != 0 {
-            starts.resize(self.world.size(), 0);
-            self.world.fcollect(&[start - first], &mut starts)?;
-        }
         Ok(self.insert(memory, allocation, start..start + bytes, starts, granules))
     }
 
@@ -80,14 +82,14 @@ impl Heap {
         memory: &SymmetricMemory,
         allocation: Allocation,
         addresses: Range<usize>,
-        starts: Vec<usize>,
+        starts: Starts,
         granules: usize,
     ) -> usize {
         self.regions_made += 1;
         let region = Region {
             allocation,
             number: self.regions_made,
-            starts: starts.into_iter().map(Some).collect(),
+            starts,
             objects: (0..granules).map(|_| 0.into()).collect(),
         };
         self.regions.insert(self.regions_made, addresses.start);
@@ -110,7 +112,13 @@ impl Heap {
             address,
             bytes,
             is_pooled: false,
-            position: self.insert(memory, allocation, address..address + bytes, Vec::new(), 0),
+            position: self.insert(
+                memory,
+                allocation,
+                address..address + bytes,
+                Starts::AtZero,
+                0,
+            ),
         };
         self.objects.insert(address, object);
         Ok(object)

@@ -16,7 +16,7 @@ use crate::executable::Executable;
 use crate::exit::GlobalExit;
 use crate::handles::Handles;
 use crate::heap::Heap;
-use crate::symmetric::{Region, SymmetricMemory};
+use crate::symmetric::{Region, Starts, SymmetricMemory};
 use crate::teams::Teams;
 
 // SAFETY: a reference lasts for one call, and OpenSHMEM allows no call beside `shmem_finalize`.
@@ -99,11 +99,13 @@ impl Library {
             other_programs: (0..world.size()).filter(|&pe| !is_same(pe)).collect(),
         };
         for (number, (pages, allocation)) in (1..).zip(zip(executable.writable, allocations)) {
-            let pes = (0..world.size()).filter(|_| !memory.other_programs.is_empty());
             let region = Region {
                 allocation,
                 number,
-                starts: pes.map(|pe| is_same(pe).then_some(0)).collect(),
+                starts: match &memory.other_programs[..] {
+                    [] => Starts::AtZero,
+                    others => Starts::NotOn(others.into()),
+                },
                 objects: Box::default(),
             };
             memory.insert(pages, region);

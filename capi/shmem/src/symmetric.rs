@@ -10,17 +10,39 @@ use farspan::{Error, Result};
 /// Objects never share a cache line, since different PEs hammer on different flags and counters.
 pub const GRANULE: usize = 64;
 
+/// How far into each PE's part of its allocation a region starts.
+pub enum Starts {
+    AtZero,
+    /// At the first multiple of this among that PE's addresses.
+    Aligned(usize),
+    /// At 0, but the region is globals, and these PEs, ascending, run another executable.
+    NotOn(Box<[usize]>),
+}
+
 /// Local memory that has a counterpart on the other PEs.
 pub struct Region {
     pub allocation: Allocation,
     /// The same on every PE, and different for every region.
     pub number: usize,
-    /// For each PE, how far into its allocation the region starts. It is `None` for the globals of
-    /// a PE that runs another executable. The list is empty if all would be 0.
-    pub starts: Box<[Option<usize>]>,
+    pub starts: Starts,
     /// For each granule of a pool, a number that all the granules of one object have, and no others.
     /// Empty for any other region.
     pub objects: Box<[AtomicU16]>,
+}
+
+impl Region {
+    /// `None` if `pe` has no counterpart. A PE that does not exist is left to the operation to refuse.
+    #[cold]
+    fn start_on(&self, pe: usize) -> Option<usize> {
+        match &self.starts {
+            Starts::AtZero => Some(0),
+            Starts::Aligned(alignment) => {
+                let first = self.allocation.address_at(pe).unwrap_or(0);
+                Some(first.next_multiple_of(*alignment) - first)
+            }
+            Starts::NotOn(others) => others.binary_search(&pe).is_err().then_some(0),
+        }
+    }
 }
 
 /// A symmetric address.
@@ -36,7 +58,10 @@ pub struct Location<'a> {
 impl<'a> Location<'a> {
     #[inline(always)]
     fn offset_on(self, pe: usize) -> Option<usize> {
-        Some(self.offset + self.region.starts.get(pe).copied().unwrap_or(Some(0))?)
+        match self.region.starts {
+            Starts::AtZero => Some(self.offset),
+            _ => Some(self.offset + self.region.start_on(pe)?),
+        }
     }
 
     /// Its counterpart on `pe` of the world.
@@ -81,7 +106,7 @@ impl<'a> Location<'a> {
     /// A number for it that is the same on every PE, if all have a counterpart.
     pub fn name(self) -> Option<u64> {
         let name = (self.region.number as u64).rotate_right(24) ^ self.offset as u64;
-        (!self.region.starts.contains(&None)).then_some(name)
+        (!matches!(self.region.starts, Starts::NotOn(_))).then_some(name)
     }
 
     /// The number of the region that a result of [`name`](Self::name) lies in.

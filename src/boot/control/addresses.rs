@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use if_addrs::{IfAddr, Interface};
@@ -146,8 +147,9 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 /// Where every rank listens.
 #[derive(Default)]
 pub(super) struct AddressBook {
-    /// By rank: its node, and its port or 0.
-    ranks: Vec<(u32, u16)>,
+    node_of: Arc<[u32]>,
+    /// By rank, or 0 if it does not listen.
+    ports: Vec<u16>,
     /// By node, in the order that the node prefers.
     nodes: Vec<Vec<NodeAddress>>,
 }
@@ -178,17 +180,20 @@ impl AddressBook {
         for (&node, share) in topology.node_of.iter().zip(shares.chunks(share)) {
             nodes[node as usize].extend(share.iter().filter(|&&it| it != NodeAddress::zeroed()));
         }
-        let ports = all.iter().map(|one| one[0]);
-        let ranks = topology.node_of.iter().copied().zip(ports).collect();
-        Ok(Self { ranks, nodes })
+        nodes.iter_mut().for_each(Vec::shrink_to_fit);
+        Ok(Self {
+            node_of: topology.node_of.clone(),
+            ports: all.iter().map(|one| one[0]).collect(),
+            nodes,
+        })
     }
 
     pub(super) fn port(&self, rank: usize) -> Option<u16> {
-        Some(self.ranks.get(rank)?.1).filter(|&port| port != 0)
+        Some(*self.ports.get(rank)?).filter(|&port| port != 0)
     }
 
     pub(super) fn node(&self, rank: usize) -> usize {
-        self.ranks[rank].0 as usize
+        self.node_of[rank] as usize
     }
 
     pub(super) fn addresses(&self, rank: usize) -> &[NodeAddress] {

@@ -11,7 +11,7 @@ use crate::{Error, Result};
 const SHARED_BLOCK_BYTES: usize = 2 << 20;
 const IPC_LAZY_ENABLE_PEER_ACCESS: u32 = 1;
 
-pub(super) type IpcHandle = [u64; 8];
+pub(crate) type IpcHandle = [u64; 8];
 
 /// Device memory that this process can address. Dropping it never waits for a signal, and the memory
 /// outlasts all work that is already on a stream.
@@ -64,7 +64,7 @@ impl DeviceMemory {
     }
 
     /// As [`allocate`](Self::allocate), with the handle by which other processes import it.
-    pub(super) fn allocate_shared(
+    pub(crate) fn allocate_shared(
         device: &'static Device,
         bytes: usize,
     ) -> Result<(Self, IpcHandle)> {

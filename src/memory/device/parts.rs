@@ -9,9 +9,9 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
+use super::allocation::IpcHandle;
 use super::{Device, DeviceMemory};
-use crate::memory::table::RECORD_BYTES;
-use crate::memory::{Arena, Contents, Heap, Key, Segment, lock};
+use crate::memory::{Arena, Heap, Key, RECORD_BYTES, Segment, lock};
 use crate::{Error, Result};
 
 /// What a part's owner tells its node. It is valid when zeroed.
@@ -48,30 +48,24 @@ pub(crate) struct DeviceParts {
 }
 
 impl DeviceParts {
-    /// This rank's part of a new window. It is zeroed once the GPU has been waited for.
-    pub(crate) fn allocate(
+    /// Makes `key`, this rank's part of a new window, stand for `bytes` of `memory`.
+    pub(crate) fn adopt(
         &self,
-        (arena, heap): (&Arena, &Mutex<Heap>),
-        device: &'static Device,
-        bytes: usize,
-        holders: u32,
-    ) -> Result<(Segment, Arc<DeviceMemory>)> {
-        let (memory, handle) = DeviceMemory::allocate_shared(device, bytes)?;
-        let page = lock(heap).allocate(RECORD_BYTES, Contents::Zero, holders);
-        let page = page.map_err(|_| Error::OutOfMemory("the node has no page left".to_owned()))?;
-        let segment = arena.table().move_to_device(page, bytes);
+        arena: &Arena,
+        (key, bytes): (Key, usize),
+        (memory, handle): (Arc<DeviceMemory>, IpcHandle),
+    ) {
+        let segment = arena.table().move_to_device(key, bytes);
         let record = arena.record(&segment);
         let words = record.handle.iter().chain(&record.gpu);
-        (words.zip(handle.into_iter().chain(device.uuid)))
+        (words.zip(handle.into_iter().chain(memory.device.uuid)))
             .for_each(|(word, value)| word.store(value, SeqCst));
-        let memory = Arc::new(memory);
         let part = Part {
             segment,
-            memory: memory.clone(),
+            memory,
             is_own: true,
         };
         lock(&self.parts).insert(segment.key, part);
-        Ok((segment, memory))
     }
 
     /// The memory of a part on this node that is not empty. If it is not mapped yet, it is mapped

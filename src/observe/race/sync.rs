@@ -30,7 +30,7 @@ impl SyncPoint {
         Self { kind, name }
     }
 
-    /// Its start and end in the arena. An acquire gets the clocks of all words that it overlaps.
+    /// Its start and end among its rank's bytes. An acquire gets the clocks of all words that it overlaps.
     pub(super) fn word(bytes: [usize; 2]) -> Self {
         Self::new(Self::WORD, bytes.map(|at| at as u64))
     }

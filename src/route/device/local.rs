@@ -68,7 +68,7 @@ fn move_payload(runtime: &Runtime, transfer: &Transfer<'_, 'static>) -> Result<(
     };
     let (side, skipped) = Side::of(transfer.shape, is_get, pieces.clone());
     let (segment, offset) = (
-        transfer.remote.target.segment,
+        &transfer.remote.target.segment(),
         transfer.remote.offset + skipped,
     );
     let (arena, action) = (&runtime.arena, transfer.action);
@@ -80,12 +80,7 @@ fn move_payload(runtime: &Runtime, transfer: &Transfer<'_, 'static>) -> Result<(
         Payload::local(transfer, pieces),
         remote.expect("a transfer is valid"),
     );
-    let owner = transfer
-        .remote
-        .target
-        .member
-        .block()
-        .expect("the target is on this node");
+    let owner = arena.block(transfer.remote.target.member.column().into());
     let updater = || Some(Updater::new(&owner.stripes, arena.base(), update?));
     // As between host windows, a load must not overtake an earlier store, nor a store a later one.
     ordering::before_read();
@@ -111,7 +106,7 @@ pub(in crate::route) fn rmw(runtime: &Runtime, rmw: &Rmw) -> Result<()> {
 }
 
 fn device_atomic(runtime: &Runtime, rmw: &Rmw) -> Result<Option<DeviceAtomic>> {
-    let (segment, fetches) = (rmw.word.target.segment, !rmw.previous.is_null());
+    let (segment, fetches) = (&rmw.word.target.segment(), !rmw.previous.is_null());
     let new = || DeviceAtomic::new(&runtime.arena, (segment, rmw.word.offset), rmw.op, fetches);
     segment.is_on_device().then(new).transpose()
 }

@@ -18,7 +18,8 @@ pub(super) use proxy::Proxy;
 pub(super) use stage::{DeviceAtomic, Stage};
 pub use stream::DeviceStream;
 
-use super::{Action, Place, Runtime, Shape, Transfer};
+use super::{Action, Place, Runtime, Shape, Target, Transfer};
+use crate::memory::Segment;
 use crate::memory::device::{Device, DeviceMemory, Managed, Queue, find_allocation};
 use crate::progress::{Poll, Wakeup};
 use crate::{Error, Result};
@@ -67,14 +68,22 @@ impl<'a> Action<'a> {
     }
 }
 
+impl Target<'_> {
+    /// What the table has about it. It is on this node.
+    pub(crate) fn segment(&self) -> Segment {
+        assert!(self.member.is_local());
+        Segment::new(self.offset, self.bytes, self.key()).on_device(self.is_on_device())
+    }
+}
+
 impl Place<'_> {
     /// The memory that it is in, and its address, if it is in device memory on this node.
     pub(crate) fn on_device(&self, runtime: &Runtime) -> Result<Option<(Arc<DeviceMemory>, u64)>> {
-        let (arena, segment) = (&runtime.arena, self.target.segment);
-        if !segment.is_on_device() || self.target.member.block().is_none() {
+        if !self.target.is_on_device() || !self.target.member.is_local() {
             return Ok(None);
         }
-        let memory = arena.device_parts.find(arena, segment, None)?;
+        let (arena, segment) = (&runtime.arena, self.target.segment());
+        let memory = arena.device_parts.find(arena, &segment, None)?;
         let address = memory.address.wrapping_add(self.offset as u64);
         Ok(Some((memory, address)))
     }

@@ -54,7 +54,7 @@ impl Router {
         list.push(Deferred {
             handoff,
             router: self.clone(),
-            target: target.off_node(),
+            target: *target,
             lane,
             requests: requests.iter_mut().map(take).collect(),
             kept: Vec::new(),
@@ -109,7 +109,7 @@ impl Runtime {
                 let requests = std::mem::take(&mut operation.requests);
                 (
                     operation.router.clone(),
-                    operation.target.off_node(),
+                    operation.target,
                     operation.lane,
                     requests,
                 )

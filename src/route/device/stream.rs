@@ -50,7 +50,7 @@ impl DeviceStream {
 
     /// The address of `place`, unless it is on another node.
     fn address(&self, place: &Place, what: &str, needs_atomics: bool) -> Result<Option<u64>> {
-        if !place.target.segment.is_on_device() {
+        if !place.target.is_on_device() {
             return Err(Error::invalid(format!(
                 "on a stream, {what} must be in a device window"
             )));
@@ -79,11 +79,10 @@ impl DeviceStream {
     }
 
     fn admit(&self, place: &Place) -> Result<()> {
-        let route = place
-            .target
-            .member
-            .block()
-            .map_or(Route::Server, |_| Route::Shm);
+        let route = match place.target.member.is_local() {
+            true => Route::Shm,
+            false => Route::Server,
+        };
         self.router.admit(place.target, route, Mode::NonBlocking)
     }
 

@@ -58,7 +58,11 @@ impl Connection {
         Ok(Self {
             framing: Framing::new(link, LONG_STEP_BYTES)?,
             requester: Requester::default(),
-            responder: Responder::new(network.arena.clone(), network.server_delay),
+            responder: Responder::new(
+                network.arena.clone(),
+                network.relay.clone(),
+                network.server_delay,
+            ),
             urgency: None,
             deadline: None,
             is_timed: false,

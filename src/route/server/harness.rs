@@ -153,7 +153,7 @@ impl ProtocolHarness {
         window.copy_from(self.initial[..].into());
 
         let (mut framing, output) = self.connect(input, cuts);
-        let mut responder = Responder::new(arena.clone(), None);
+        let mut responder = Responder::new(arena.clone(), Arc::default(), None);
         let end = run(&mut framing, |framing| {
             responder.take_request(framing)?;
             responder.send_replies(framing)
@@ -258,6 +258,8 @@ impl Model<'_> {
                 Task::Nothing => {}
                 Task::Greeting(_) => continue,
                 Task::Release(key) => fetched.push(self.find(*key).map(|()| 0)?),
+                // The allocation always has holders left.
+                Task::Free { .. } => return Err(Refusal::NoAllocation),
                 Task::Atomic(word) => {
                     fetched.resize(word.op.bytes(), 0);
                     self.accept_any(self.word(word)?);

@@ -99,7 +99,7 @@ pub(in crate::route) struct WordOp {
 
 impl WordOp {
     pub(in crate::route) fn new(word: &Place, op: AtomicOp) -> Self {
-        let (key, offset) = (word.target.segment.key, word.offset);
+        let (key, offset) = (word.target.key(), word.offset);
         Self { key, offset, op }
     }
 }
@@ -126,6 +126,11 @@ pub(in crate::route) enum Task {
     Atomic(WordOp),
     /// Takes a holder off an allocation. It fetches a byte that says whether that was the last.
     Release(Key),
+    /// Says that nobody holds the window of `key` any more, as the world rank `from` knows.
+    Free {
+        key: Key,
+        from: u32,
+    },
 }
 
 /// A decoded request.
@@ -158,6 +163,7 @@ const READ: u8 = 2;
 const ATOMIC: u8 = 3;
 const RELEASE: u8 = 4;
 const GREETING: u8 = 5;
+const FREE: u8 = 6;
 
 const WANTS_REPLY: u8 = 1;
 /// A 16-byte scale follows the header.
@@ -231,6 +237,9 @@ impl Task {
             Self::Read(remote) => (header.task, remote_side) = (READ, Some(remote)),
             Self::Atomic(op) => (header.task, word) = (ATOMIC, Some(op)),
             Self::Release(key) => (header.task, header.key) = (RELEASE, *key),
+            &Self::Free { key, from } => {
+                (header.task, header.key, header.offset) = (FREE, key, from.into());
+            }
         }
         header.flags = u8::from(scale.is_some()) * HAS_UPDATE + u8::from(word.is_some()) * HAS_WORD;
         if let Some(remote) = remote_side {
@@ -355,6 +364,10 @@ fn decode_task(header: &Header, mut rest: &[u8]) -> Option<Task> {
         (READ, None) => Task::Read(remote(true)?),
         (ATOMIC, Some(word)) => Task::Atomic(word),
         (RELEASE, None) => Task::Release(header.key),
+        (FREE, None) => Task::Free {
+            key: header.key,
+            from: header.offset.try_into().ok()?,
+        },
         _ => return None,
     })
 }

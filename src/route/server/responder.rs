@@ -15,6 +15,7 @@ use crate::memory::{Arena, Key, RankBlock, Segment, Updater, ordering};
 #[cfg(feature = "cuda")]
 use crate::route::device::{DeviceAtomic, Stage};
 use crate::route::region::{Payload, Region};
+use crate::route::release::Relay;
 use crate::route::{Action, shm};
 
 /// A checked write whose payload is arriving.
@@ -50,6 +51,7 @@ impl PendingReply {
 
 pub(super) struct Responder {
     arena: Arc<Arena>,
+    relay: Arc<Relay>,
     delay: Option<Duration>,
     /// Under `FARSPAN_SERVER_DELAY`, when the next write may start.
     pub(super) paused_until: Option<Instant>,
@@ -66,9 +68,10 @@ pub(super) struct Responder {
 }
 
 impl Responder {
-    pub(super) fn new(arena: Arc<Arena>, delay: Option<Duration>) -> Self {
+    pub(super) fn new(arena: Arc<Arena>, relay: Arc<Relay>, delay: Option<Duration>) -> Self {
         Self {
             arena,
+            relay,
             delay,
             paused_until: None,
             write: None,
@@ -181,6 +184,11 @@ impl Responder {
                     .release(key)
                     .ok_or(Refusal::NoAllocation)?;
                 reply(Payload::copy_of(&[was_last.into()]), None)
+            }
+            Task::Free { key, from } => {
+                let step = self.arena.table().note_free(key, from);
+                self.relay.push(key, step.ok_or(Refusal::NoAllocation)?);
+                reply(Payload::NONE, None)
             }
             Task::Read(remote) => {
                 ordering::before_read();

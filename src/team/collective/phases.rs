@@ -5,7 +5,7 @@ use std::sync::{Arc, MutexGuard, TryLockError};
 use bytemuck::{Pod, bytes_of, cast_slice, cast_slice_mut};
 use farspan_accumulate::{Element, Op};
 
-use super::{Call, Misuse, Phase, Schedule};
+use super::{BUFFER_BYTES, Call, Misuse, Phase, Schedule, pieces};
 use crate::access::{BytesMut, Combiner};
 use crate::memory::lock;
 use crate::observe::{Observer, TeamName};
@@ -105,6 +105,37 @@ impl Collective<'_> {
         Ok(all)
     }
 
+    /// The most members that any node has.
+    pub fn largest_node(&self) -> usize {
+        self.schedule.by_node.map.largest_group()
+    }
+
+    /// The `mine` of each member on this node. It follows another exchange of the same call, since
+    /// it would not find other nodes that are in a different one.
+    pub fn gather_on_node<T: Pod>(&mut self, mine: T) -> Result<Vec<T>> {
+        self.phase(|phase| {
+            let step = phase.begin(size_of::<T>());
+            phase.own_buffer(step).write(0, mine);
+            phase.meet(step)?;
+            let members = 0..phase.levels.node.size();
+            Ok(members
+                .map(|index| phase.buffer(index, step).read(0))
+                .collect())
+        })
+    }
+
+    /// Sets each bit of `lists` that is set on any node. A node's members share one copy of them.
+    pub fn merge_between_nodes(&mut self, lists: &[BytesMut]) -> Result<()> {
+        let or = Combiner::new(Op::Or, u64::TYPE);
+        self.phase(|phase| {
+            let merge = |list: &BytesMut| {
+                let mut pieces = pieces(list.len(), BUFFER_BYTES).filter(|it| !it.is_empty());
+                pieces.try_for_each(|it| phase.combine_between_nodes(list.slice(it), true, or))
+            };
+            phase.join(phase.begin(0), || lists.iter().try_for_each(merge))
+        })
+    }
+
     /// Sends `outgoing[n]` to member `n`, and returns what each member sent to this one.
     pub fn all_to_all<T: Pod>(&mut self, outgoing: &[T]) -> Result<Vec<T>> {
         let mut all = vec![T::zeroed(); self.team.size()];
@@ -160,7 +191,7 @@ impl Phase<'_> {
             key: workspace.identity(),
         };
         let members = || (0..size).map(|rank| self.world_rank(rank) as u32).collect();
-        let own_key = bytemuck::cast(workspace.own().segment.key);
+        let own_key = bytemuck::cast(workspace.own().key());
         let meeting = observer.arrive((team, Arc::new(self.call)), own_key, size, &members);
         run()?;
         observer.depart(meeting, |mine| {
