@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::{BytesMut, Context};
 use crate::Result;
-use crate::memory::{Key, Slot};
+use crate::memory::{Segment, Slot};
 use crate::route::{Group, Target, WindowInfo};
 
 /// Atomics in the arena that an allocation keeps alive.
@@ -28,11 +28,14 @@ impl<T> std::ops::Deref for Shared<T> {
     }
 }
 
+/// Marks the length of a part that the direct route can reach. No length has this bit.
+const EXPOSED: usize = 1 << 63;
+
 /// Which lists of a word for each member a window has. Every node has them once, in the trailer of
 /// its leader's part.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Lists {
-    /// The parts' lengths. Only members on other nodes need them, and only if they differ.
+    /// The parts' lengths, with `EXPOSED`. Only other nodes need them, and only if they differ.
     pub(crate) lengths: bool,
     /// Where each member has its own part, by which C programs name it.
     pub(crate) addresses: bool,
@@ -52,8 +55,8 @@ pub struct Allocation {
     /// The slots of the group's `run`, which can be read without first loading a member's column.
     run: Shared<Slot>,
     run_start: usize,
-    /// The length of the caller's own part, and of all others unless there are `lengths`.
-    bytes: usize,
+    /// What `lengths` would have for the caller. It holds for all members if that list is empty.
+    length: usize,
     lengths: Shared<AtomicU64>,
     addresses: Shared<AtomicU64>,
     is_freed: bool,
@@ -62,13 +65,14 @@ pub struct Allocation {
 }
 
 impl Allocation {
-    /// The window in the row `id`. It enters this rank in this node's copy of its `lists`.
+    /// The window in which this rank has the part `own`. It enters that in this node's `lists`.
     ///
     /// # Safety
-    /// Every member of the team has its part in that row, and each leader's has a trailer for `lists`.
-    pub(crate) unsafe fn new(context: &Context, id: Key, lists: Lists, is_exposed: bool) -> Self {
+    /// Every member of the team has its part in the same row, and each leader's has a trailer for `lists`.
+    pub(crate) unsafe fn new(context: &Context, own: Segment, lists: Lists) -> Self {
         let (arena, group) = (&context.runtime().arena, &context.group);
         let table = arena.table();
+        let (id, is_exposed) = (table.split(own.key).0, own.is_exposed());
         let map = |column| table.find(id.in_column(column)).expect("it is live").0;
         group.columns.iter().for_each(|&column| _ = map(column));
         let own = map(group.members[group.rank].column());
@@ -76,7 +80,8 @@ impl Allocation {
         let trailer = unsafe { arena.trailer(&map(group.columns[0]), lists.words(group)) };
         let (lengths, addresses) = trailer.split_at(usize::from(lists.lengths) * context.size());
         let address = arena.base().expose_provenance() + own.offset;
-        for (list, value) in [(lengths, own.bytes), (addresses, address)] {
+        let length = own.bytes + usize::from(is_exposed) * EXPOSED;
+        for (list, value) in [(lengths, length), (addresses, address)] {
             (list.get(group.rank)).inspect(|word| word.store(value as u64, Relaxed));
         }
         let (row, first) = (table.row(id), group.members[group.run.start].column());
@@ -84,13 +89,12 @@ impl Allocation {
             window: WindowInfo {
                 arena: arena.base().expose_provenance(),
                 id,
-                is_exposed,
                 is_on_device: own.is_on_device(),
             },
             row: Shared(row.into()),
             run: Shared(row[first.into()..][..group.run.len()].into()),
             run_start: group.run.start,
-            bytes: own.bytes,
+            length,
             lengths: Shared(lengths.into()),
             addresses: Shared(addresses.into()),
             is_freed: false,
@@ -107,12 +111,13 @@ impl Allocation {
     #[inline(always)]
     pub fn target(&self, rank: usize) -> Result<Target<'_>> {
         let member = self.context.group.member(rank)?;
-        let (offset, bytes) = match self.run.get(rank.wrapping_sub(self.run_start)) {
-            Some(slot) => slot.extent(),
-            None if member.is_local() => self.row[usize::from(member.column())].extent(),
+        let ((offset, bytes), is_exposed) = match self.run.get(rank.wrapping_sub(self.run_start)) {
+            Some(slot) => (slot.extent(), false),
+            None if member.is_local() => (self.row[usize::from(member.column())].extent(), false),
             None => {
                 let listed = self.lengths.get(rank);
-                (0, listed.map_or(self.bytes, |it| it.load(Relaxed) as usize))
+                let length = listed.map_or(self.length, |it| it.load(Relaxed) as usize);
+                ((0, length & !EXPOSED), length & EXPOSED != 0)
             }
         };
         Ok(Target {
@@ -120,6 +125,7 @@ impl Allocation {
             member,
             offset,
             bytes,
+            is_exposed,
         })
     }
 
@@ -133,6 +139,7 @@ impl Allocation {
             member: &self.context.group.members[rank],
             offset,
             bytes,
+            is_exposed: false,
         }
     }
 

@@ -20,8 +20,6 @@ pub(crate) struct WindowInfo {
     pub(crate) arena: usize,
     /// The first key in the row of its parts. It is the same on every node.
     pub(crate) id: Key,
-    /// Other nodes can reach every part without a server.
-    pub(crate) is_exposed: bool,
     pub(crate) is_on_device: bool,
 }
 
@@ -33,6 +31,8 @@ pub struct Target<'a> {
     /// Where it starts in the arena, if it is on this node.
     pub(crate) offset: usize,
     pub(crate) bytes: usize,
+    /// It is on another node, and can be reached there without a server.
+    pub(crate) is_exposed: bool,
 }
 
 impl<'a> Target<'a> {

@@ -96,32 +96,42 @@ impl Collective<'_> {
             demand.lists_addresses.into(),
         ];
         let mine = mine.map(|word| word as u64);
-        let (row, [longest, shortest, available, addresses]) =
+        let (mut row, [longest, shortest, available, addresses]) =
             self.in_meeting(|meeting| meeting.choose_row(0, mine))?;
         // All members are here, so all windows that they dropped before have been released.
         runtime.reclaim()?;
         if is_on_host && longest.saturating_mul(self.largest_node() as u64) > !available {
             self.check_room(demand)?;
         }
-        let lists = Lists {
-            lengths: longest != !shortest && !team.group.is_on_one_node(),
-            addresses: addresses != 0,
-        };
-        let part = NewPart {
+        let spans_nodes = !team.group.is_on_one_node();
+        let mut part = NewPart {
             team,
             bytes: if is_on_host { bytes } else { RECORD_BYTES },
             contents: demand.contents,
-            lists,
-            is_exposed: is_on_host && demand.contents != Contents::LazyZero,
+            lists: Lists {
+                lengths: longest != !shortest && spans_nodes,
+                addresses: addresses != 0,
+            },
+            is_registered: is_on_host && demand.contents != Contents::LazyZero,
             is_checked: is_on_host,
         };
-        let (id, is_exposed) = self.in_meeting(|meeting| meeting.allocate(row, Some(&part)))?;
+        let own = loop {
+            let (own, lacks_rdma) = self.in_meeting(|it| it.allocate(row, Some(&part)))?;
+            let own = own.expect("this rank is a member");
+            if !lacks_rdma || !spans_nodes || part.lists.lengths {
+                break own;
+            }
+            // The parts differ after all, and the leaders have left no room to list them.
+            runtime.free(own.key.slot)?;
+            part.lists.lengths = true;
+            row = self.in_meeting(|meeting| meeting.choose_row(0, [0; 4]))?.0;
+        };
         if let Some(move_to_device) = demand.move_to_device {
-            move_to_device(id.in_column(team.group.members[team.rank()].column()));
+            move_to_device(own.key);
             self.sync()?;
         }
-        // SAFETY: all members have said that they have their parts, which are for the same `lists`.
-        self.complete_lists(unsafe { Allocation::new(team, id, lists, is_exposed) })
+        // SAFETY: all members have said that they have their parts, which are for the same lists.
+        self.complete_lists(unsafe { Allocation::new(team, own, part.lists) })
     }
 
     /// Gives every node the words of all members in the lists of `allocation`.

@@ -69,9 +69,9 @@ impl Team {
                 "`ulimit -v` or `ulimit -f` leaves no room for {bytes} bytes a rank"
             ))
         };
-        let key = runtime.boot.agree(workspace.map_err(too_small))?.key;
+        let own = runtime.boot.agree(workspace.map_err(too_small))?;
         // All ranks have made equally many allocations, so their rows are the same.
-        let id = runtime.arena.table().split(key).0;
+        let id = runtime.arena.table().split(own.key).0;
         if let Some(rank) = runtime.boot.first_unlike_rank_0(id)? {
             return Err(Error::Start(format!(
                 "ranks 0 and {rank} have different numbers of ranges of global variables"
@@ -79,7 +79,7 @@ impl Team {
         }
         // SAFETY: all ranks have their parts in this row, and there are no lists.
         Ok(Self::new(unsafe {
-            Allocation::new(&context, id, Lists::default(), false)
+            Allocation::new(&context, own, Lists::default())
         }))
     }
 
@@ -107,16 +107,16 @@ impl Team {
     pub(crate) fn globals(&self) -> Result<Vec<Allocation>> {
         let mut collective = self.begin(Call::named("sharing the globals"))?;
         let join = |own: &Segment| {
-            let mut most = [own.bytes, !own.bytes, usize::from(!own.is_exposed())];
+            let is_exposed = usize::from(own.is_exposed());
+            let mut most = [own.bytes, !own.bytes, is_exposed, !is_exposed];
             collective.all_reduce_in_place(Op::Max, &mut most)?;
             let lists = Lists {
-                lengths: most[0] != !most[1],
+                lengths: most[0] != !most[1] || most[2] != !most[3],
                 addresses: false,
             };
-            let id = self.runtime().arena.table().split(own.key).0;
             // SAFETY: each rank has given its globals the first rows, and trailers for their
             // lengths. The start of the job has checked that they are equally many.
-            collective.complete_lists(unsafe { Allocation::new(self, id, lists, most[2] == 0) })
+            collective.complete_lists(unsafe { Allocation::new(self, *own, lists) })
         };
         self.runtime().globals.iter().map(join).collect()
     }

@@ -5,7 +5,7 @@
 
 use crate::access::{Allocation, Lists};
 use crate::boot::{random, say};
-use crate::memory::{Contents, Key, RowUse, Shortage, lock};
+use crate::memory::{Contents, RowUse, Segment, Shortage, lock};
 use crate::{Context, Error, Rdma, Result};
 
 pub(super) type Words = [u64; 7];
@@ -100,14 +100,14 @@ pub(super) struct NewPart<'a> {
     pub(super) contents: Contents,
     pub(super) lists: Lists,
     /// Whether it is opened to the direct route, which commits its pages.
-    pub(super) is_exposed: bool,
+    pub(super) is_registered: bool,
     /// Whether the race checker has to know it.
     pub(super) is_checked: bool,
 }
 
 impl NewPart<'_> {
-    /// Returns its key, and why it is not registered if it should be.
-    fn allocate(&self, row: RowUse) -> Result<(Key, Option<Problem>), Shortage> {
+    /// Also returns why it is not registered, if it should be.
+    fn allocate(&self, row: RowUse) -> Result<(Segment, Option<Problem>), Shortage> {
         let (runtime, group) = (self.team.runtime(), &self.team.group);
         let size = (self.bytes, self.lists.words(group));
         let mut segment = runtime.allocate_part(group, row, size, self.contents)?;
@@ -115,10 +115,10 @@ impl NewPart<'_> {
             let name = (self.contents == Contents::LazyZero).then_some("the library's memory");
             observer.allocated(&segment, name, runtime.arena.base().addr() + segment.offset);
         }
-        let exposed = self.is_exposed.then(|| runtime.expose(&mut segment));
+        let exposed = self.is_registered.then(|| runtime.expose(&mut segment));
         let errno = |cause: std::io::Error| cause.raw_os_error().unwrap_or(libc::EIO);
         let refusal = exposed.and_then(Result::err).map(errno);
-        Ok((segment.key, refusal.map(Problem::Unregistered)))
+        Ok((segment, refusal.map(Problem::Unregistered)))
     }
 }
 
@@ -145,17 +145,17 @@ impl Meeting<'_> {
     }
 
     /// Allocates the parts in `row`, or else in another. It fails on all ranks or on none. Returns
-    /// the id of the window, and whether all parts are exposed.
+    /// this rank's, and whether any rank's could not be registered.
     pub(super) fn allocate(
         &mut self,
         mut row: RowUse,
         part: Option<&NewPart>,
-    ) -> Result<(Key, bool)> {
+    ) -> Result<(Option<Segment>, bool)> {
         let (parent, runtime) = (self.parent, self.parent.runtime());
         let world_rank = parent.world_rank(parent.rank())?;
         loop {
             let outcome = part.map(|part| part.allocate(row)).transpose();
-            let (key, problem) = match outcome {
+            let (segment, problem) = match outcome {
                 Ok(allocated) => (allocated.map(|it| it.0), allocated.and_then(|it| it.1)),
                 Err(Shortage::Row) => (None, None),
                 Err(shortage) => (None, Some(Problem::Shortage(shortage))),
@@ -168,13 +168,9 @@ impl Meeting<'_> {
             let [a, b, c, skip, ..] = (self.maxima)([a, b, c, skip.unwrap_or(0), 0, 0, 0])?;
             let verdict = check_problems(parent, [a, b, c]);
             if verdict.is_ok() && skip == 0 {
-                let id = runtime
-                    .arena
-                    .table()
-                    .split(key.unwrap_or(bytemuck::Zeroable::zeroed()));
-                return Ok((id.0, a == 0 && part.is_some_and(|part| part.is_exposed)));
+                return Ok((segment, a != 0));
             }
-            key.map(|key| runtime.free(key.slot)).transpose()?;
+            segment.map(|it| runtime.free(it.key.slot)).transpose()?;
             verdict?;
             row = self.choose_row(skip as usize % 64, [0; 4])?.0;
         }
@@ -187,12 +183,13 @@ impl Meeting<'_> {
             bytes: super::Schedule::workspace_bytes(team),
             contents: Contents::LazyZero,
             lists: Lists::default(),
-            is_exposed: false,
+            is_registered: false,
             is_checked: false,
         });
         let row = self.choose_row(0, [0; 4])?.0;
-        let id = self.allocate(row, part.as_ref())?.0;
+        let own = self.allocate(row, part.as_ref())?.0;
         // SAFETY: all members have said that they have their parts, and there are no lists.
-        Ok(team.map(|team| unsafe { Allocation::new(team, id, Lists::default(), false) }))
+        let join = |(team, own)| unsafe { Allocation::new(team, own, Lists::default()) };
+        Ok(team.zip(own).map(join))
     }
 }

@@ -160,10 +160,14 @@ fn main() -> std::process::ExitCode {
                 windows::the_last_holder_may_be_anywhere,
                 windows::teams_drop_in_any_order,
                 windows::threads_allocate_side_by_side,
-                windows::a_failed_allocation_leaves_nothing,
             ],
         )
         .with("FARSPAN_SERVERS", "2"),
+        Suite::program(
+            "failed_allocation",
+            &[3],
+            windows::a_failed_allocation_leaves_nothing,
+        ),
         Suite::cases(
             "large_job",
             &[32],

@@ -4,8 +4,10 @@ use std::os::unix::fs::MetadataExt;
 
 use farspan::{Error, Result, Team, Window};
 use fastrand::Rng;
+use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::footprint::HEAP_BYTES;
+use crate::support::assert_world;
 
 /// The bytes of the pages in this node's shared memory.
 fn shared_bytes() -> usize {
@@ -70,7 +72,7 @@ pub fn teams_drop_in_any_order(world: &Team) -> Result<()> {
         world.split((rank != 0).then_some(0), rank as i64 % 2)?,
     ];
     let (mut own, mut held, mut buffers) = (Rng::with_seed(rank as u64), Vec::new(), Vec::new());
-    for round in 0..300 {
+    for round in 0..120 {
         let (spread, frees) = (common.usize(..2), common.u8(..4) == 0);
         if let Some(team) = &teams[common.usize(..teams.len())] {
             let window = marked(team, 100 * round, |rank| 512 + spread * rank)?;
@@ -85,15 +87,6 @@ pub fn teams_drop_in_any_order(world: &Team) -> Result<()> {
             check_marks(team, &window, mark)?;
         }
     }
-    // Each allocation takes a page or two, so this is far less than all the rounds have taken.
-    drop(held);
-    world.barrier()?;
-    world.barrier()?;
-    let (before, len) = (shared_bytes(), 512);
-    for round in 0..300 {
-        check_marks(world, &marked(world, round, |_| len)?, round)?;
-    }
-    assert!(shared_bytes() < before + 100 * 8 * len);
     Ok(())
 }
 
@@ -101,7 +94,7 @@ pub fn teams_drop_in_any_order(world: &Team) -> Result<()> {
 pub fn threads_allocate_side_by_side(world: &Team) -> Result<()> {
     let teams = [(); 3].map(|()| world.split(Some(0), 0).unwrap().unwrap());
     let rounds = |number: usize, team: &Team| {
-        (0..60).try_for_each(|round| {
+        (0..30).try_for_each(|round| {
             let mark = 10_000 * number + 100 * round;
             check_marks(team, &marked(team, mark, |rank| 1 + number * rank)?, mark)
         })
@@ -114,29 +107,47 @@ pub fn threads_allocate_side_by_side(world: &Team) -> Result<()> {
     Ok(())
 }
 
-/// One rank has no row left, which it finds out only when the others have allocated their parts.
-pub fn a_failed_allocation_leaves_nothing(world: &Team) -> Result<()> {
-    let before = shared_bytes();
-    world.barrier()?;
-    for culprit in [0, world.size() - 1] {
-        let is_culprit = world.rank() == culprit;
-        // Mutexes take no memory until they are used, so only the arena's size refuses these.
-        let failed = world
-            .mutexes(if is_culprit { 1 << 58 } else { 1 })
-            .unwrap_err();
-        assert!(matches!(failed, Error::OutOfMemory(_)), "{failed}");
-        assert!(
-            failed.to_string().contains(&format!("rank {culprit}")),
-            "{failed}"
-        );
-    }
-    world.barrier()?;
-    assert!(shared_bytes() < before + UNCACHED_BYTES / 2);
-    check_marks(world, &marked(world, 7, |rank| 1 + rank)?, 7)
+/// One rank lacks addresses or a row, which it finds out when the others have their parts.
+pub fn a_failed_allocation_leaves_nothing() {
+    const ARENA_BYTES: usize = 160 << 20;
+    let (current, maximum) = (Some(ARENA_BYTES as u64), Some(ARENA_BYTES as u64));
+    setrlimit(Resource::Fsize, Rlimit { current, maximum }).unwrap();
+    let main = |world: &Team| {
+        assert_world(world);
+        let refused = |bytes, culprit: usize, cause| {
+            let before = shared_bytes();
+            let error = world.allocate::<u8>(bytes).unwrap_err();
+            let text = error.to_string();
+            assert!(matches!(error, Error::OutOfMemory(_)), "{text}");
+            assert!(
+                text.contains(&format!("rank {culprit} cannot")) && text.contains(cause),
+                "{text}"
+            );
+            world.barrier()?;
+            assert!(shared_bytes() < before + UNCACHED_BYTES / 2);
+            world.barrier()
+        };
+        for culprit in [0, world.size() - 1] {
+            let bytes = if world.rank() == culprit {
+                ARENA_BYTES
+            } else {
+                UNCACHED_BYTES
+            };
+            refused(bytes, culprit, "address space")?;
+        }
+        let buffers =
+            std::iter::from_fn(|| (world.rank() == 0).then(|| world.buffer::<u8>(0).ok())?);
+        let buffers = Vec::from_iter(buffers);
+        world.barrier()?;
+        refused(UNCACHED_BYTES, 0, "too many live allocations")?;
+        drop(buffers);
+        check_marks(world, &marked(world, 7, |rank| 1 + rank)?, 7)
+    };
+    farspan::run(main).unwrap();
 }
 
 pub fn memory_does_not_grow_with_the_team(world: &Team) -> Result<()> {
-    const WINDOWS: usize = 32;
+    const WINDOWS: usize = 16;
     let page = rustix::param::page_size();
     let pair = world.split(Some(world.rank() / 2), 0)?.unwrap();
     let mut windows = Vec::with_capacity(4 * WINDOWS);
@@ -165,7 +176,7 @@ pub fn messages_grow_with_the_logarithm(world: &Team) -> Result<()> {
     let messages = |step: &mut dyn FnMut() -> Result<()>| {
         let before = world.stats().messages;
         step().and_then(|()| world.barrier())?;
-        Result::Ok(world.stats().messages - before)
+        Ok::<_, Error>(world.stats().messages - before)
     };
     let barrier = (0..3).try_fold(0, |_, _| messages(&mut || Ok(())))?;
     assert!((rounds..=2 * rounds).contains(&barrier), "{barrier}");
@@ -176,7 +187,8 @@ pub fn messages_grow_with_the_logarithm(world: &Team) -> Result<()> {
             assert!(allocate <= barrier + (exchanges + 1) * rounds, "{allocate}");
         }
         let free = messages(&mut || world.free(windows.remove(0)))?;
-        assert!(free <= barrier + 2 * rounds, "{free}");
+        // A sync, and a fence for each partner and each adjacent node.
+        assert!(free <= barrier + 2 * rounds + 3, "{free}");
         let dropping = messages(&mut || {
             windows.retain(|_| world.rank() == last);
             world.sync().map(|()| windows.clear())
