@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::{BytesMut, Context};
-use crate::Result;
 use crate::memory::{Segment, Slot};
-use crate::route::{Group, Target, WindowInfo};
+use crate::route::{Group, Member, Target, WindowInfo};
+use crate::{Result, Route};
 
-/// Atomics in the arena that an allocation keeps alive.
+/// A slice that an allocation keeps alive: atomics in the arena, or members of its group.
 struct Shared<T>(NonNull<[T]>);
 
 // SAFETY: it is a shared reference in all but its lifetime.
@@ -22,7 +22,7 @@ impl<T> std::ops::Deref for Shared<T> {
 
     #[inline(always)]
     fn deref(&self) -> &[T] {
-        // SAFETY: it is a field of an allocation, which keeps the arena mapped, and which does not
+        // SAFETY: it is a field of an allocation, which holds the arena and the group, and does not
         // read it after letting go of the parts.
         unsafe { self.0.as_ref() }
     }
@@ -52,8 +52,9 @@ pub struct Allocation {
     window: WindowInfo,
     /// The window's row in this node's table.
     row: Shared<Slot>,
-    /// The slots of the group's `run`, which can be read without first loading a member's column.
-    run: Shared<Slot>,
+    /// The slots and members of the group's `run`, which need no load of a column or of the group.
+    run_slots: Shared<Slot>,
+    run_members: Shared<Member>,
     run_start: usize,
     /// What `lengths` would have for the caller. It holds for all members if that list is empty.
     length: usize,
@@ -92,7 +93,8 @@ impl Allocation {
                 is_on_device: own.is_on_device(),
             },
             row: Shared(row.into()),
-            run: Shared(row[first.into()..][..group.run.len()].into()),
+            run_slots: Shared(row[first.into()..][..group.run.len()].into()),
+            run_members: Shared(group.members[group.run.clone()].into()),
             run_start: group.run.start,
             length,
             lengths: Shared(lengths.into()),
@@ -110,14 +112,17 @@ impl Allocation {
     /// The part of the member `rank`.
     #[inline(always)]
     pub fn target(&self, rank: usize) -> Result<Target<'_>> {
+        if let Some(target) = self.in_run(rank) {
+            return Ok(target);
+        }
         let member = self.context.group.member(rank)?;
-        let ((offset, bytes), is_exposed) = match self.run.get(rank.wrapping_sub(self.run_start)) {
-            Some(slot) => (slot.extent(), false),
-            None if member.is_local() => (self.row[usize::from(member.column())].extent(), false),
-            None => {
-                let listed = self.lengths.get(rank);
-                let length = listed.map_or(self.length, |it| it.load(Relaxed) as usize);
-                ((0, length & !EXPOSED), length & EXPOSED != 0)
+        let ((offset, bytes), best_route) = if member.is_local() {
+            (self.row[usize::from(member.column())].extent(), Route::Shm)
+        } else {
+            let listed = self.lengths.get(rank);
+            match listed.map_or(self.length, |it| it.load(Relaxed) as usize) {
+                length @ ..EXPOSED => ((0, length), Route::Server),
+                length => ((0, length - EXPOSED), Route::Rdma),
             }
         };
         Ok(Target {
@@ -125,22 +130,28 @@ impl Allocation {
             member,
             offset,
             bytes,
-            is_exposed,
+            best_route,
+        })
+    }
+
+    #[inline(always)]
+    fn in_run(&self, rank: usize) -> Option<Target<'_>> {
+        let index = rank.wrapping_sub(self.run_start);
+        let (offset, bytes) = self.run_slots.get(index)?.extent();
+        Some(Target {
+            window: &self.window,
+            // SAFETY: the run has as many members as slots.
+            member: unsafe { self.run_members.get_unchecked(index) },
+            offset,
+            bytes,
+            best_route: Route::Shm,
         })
     }
 
     /// The caller's own part.
     #[inline]
     pub fn own(&self) -> Target<'_> {
-        let rank = self.context.rank();
-        let (offset, bytes) = self.run[rank - self.run_start].extent();
-        Target {
-            window: &self.window,
-            member: &self.context.group.members[rank],
-            offset,
-            bytes,
-            is_exposed: false,
-        }
+        (self.in_run(self.context.rank())).expect("the run is around this rank")
     }
 
     /// The address at which the member `rank` has its own part, if this came from

@@ -23,7 +23,7 @@ mod transfer;
 
 #[cfg(feature = "cuda")]
 pub use device::DeviceStream;
-pub(crate) use group::Group;
+pub(crate) use group::{Group, Member};
 pub(crate) use router::Router;
 pub(crate) use runtime::Runtime;
 #[cfg(fuzzing)]

@@ -81,7 +81,7 @@ impl Selector {
         (row_bytes >= self.crossover || has_few_rows)
             && bytes > transfer.signal.map_or(0, |_| SIGNALLED_BYTES)
             && !matches!(transfer.action, Action::Accumulate(_))
-            && transfer.remote.target.is_exposed
+            && transfer.remote.target.best_route == Route::Rdma
             && !transfer.is_from_device()
             && (direct.places_in_order || !may_write_twice(transfer.shape))
     }

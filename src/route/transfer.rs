@@ -7,8 +7,8 @@ use bytemuck::Pod;
 use farspan_accumulate::Update;
 use farspan_strided::{LayoutError, Plan, Reach};
 
-use super::Shape;
 use super::group::Member;
+use super::{Route, Shape};
 #[cfg(feature = "cuda")]
 use crate::memory::device::{Device, driver_may_be_loaded};
 use crate::memory::{AtomicKind, AtomicOp, Key, RankBlock};
@@ -31,8 +31,8 @@ pub struct Target<'a> {
     /// Where it starts in the arena, if it is on this node.
     pub(crate) offset: usize,
     pub(crate) bytes: usize,
-    /// It is on another node, and can be reached there without a server.
-    pub(crate) is_exposed: bool,
+    /// [`Route::Shm`] on this node, and [`Route::Rdma`] on another if it is exposed there.
+    pub(crate) best_route: Route,
 }
 
 impl<'a> Target<'a> {
@@ -65,7 +65,7 @@ impl<'a> Target<'a> {
         let (member, is_on_host) = (self.member, !self.is_on_device());
         // SAFETY: the window keeps its arena mapped, and a local member's column is its local index.
         let block = || unsafe { RankBlock::at(self.arena(), member.column().into()) };
-        (member.is_local() && is_on_host).then(block)
+        (self.best_route == Route::Shm && is_on_host).then(block)
     }
 
     /// Whether it is in device memory.
