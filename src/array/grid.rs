@@ -267,3 +267,31 @@ pub(super) fn for_each_index(
         index[axis + 1..].fill(0);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn regular_blocks_agree_with_a_list_of_their_bounds() {
+        for (len, parts) in (0..20).flat_map(|len| (1..8).map(move |parts| (len, parts))) {
+            let even = (0..=parts).map(|part| part * (len / parts) + part.min(len % parts));
+            let block = len / parts + 1;
+            let dealt = (0..=parts).map(|part| len.min(part * block));
+            for (cut, list) in [
+                (Cut::even(len, parts), Cut::Blocks(even.collect())),
+                (Cut::cyclic(len, block, parts), Cut::Blocks(dealt.collect())),
+            ] {
+                let all = |cut: &Cut| {
+                    let indices = (0..parts).map(|part| cut.indices(part));
+                    let places = (0..len).map(|index| cut.place(index));
+                    (
+                        Vec::from_iter(indices.map(|it| [it.first, it.len])),
+                        Vec::from_iter(places.map(|it| [it.part, it.local, it.following])),
+                    )
+                };
+                assert_eq!(all(&cut), all(&list), "{len} in {parts}");
+            }
+        }
+    }
+}

@@ -32,12 +32,12 @@ impl Rows {
     pub(super) fn take(&mut self, RowUse { row, number }: RowUse) -> bool {
         self.free.extend(self.numbers.len()..=row);
         self.numbers.resize(self.numbers.len().max(row + 1), 0);
-        let is_taken = self.numbers[row] < number && self.free.remove(&row);
-        if is_taken {
+        let is_granted = self.numbers[row] < number && self.free.remove(&row);
+        if is_granted {
             self.numbers[row] = number;
             self.highest_number = number.max(self.highest_number);
         }
-        is_taken
+        is_granted
     }
 
     pub(super) fn give(&mut self, row: usize) {
