@@ -2,6 +2,7 @@
 
 mod admission;
 mod control;
+mod cores;
 mod descriptors;
 mod environment;
 mod failure;

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, pidfd_open, test_kill_process};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
-use super::{Boot, is_readable, node_file, prepare_descriptors, random, say};
+use super::{Boot, cores, is_readable, node_file, prepare_descriptors, random, say};
 use crate::{Error, Options, Result};
 
 /// Changes whenever the wire protocol, the arena's layout or a start-up record does.
@@ -31,8 +31,8 @@ struct RankInfo {
     host_name: u64,
     /// Equal for ranks that can name each other's processes.
     pid_space: u64,
-    /// A bit for each core that it may run on.
-    cores: Vec<u64>,
+    /// Those that it may run on.
+    cores: CpuSet,
     secret: Secret,
 }
 
@@ -46,17 +46,12 @@ impl RankInfo {
             let inode = std::fs::metadata(format!("/proc/self/ns/{kind}"))?.ino();
             io::Result::Ok(on_machine(&inode.to_ne_bytes()))
         };
-        let (allowed, mut cores) = (sched_getaffinity(None)?, Vec::new());
-        for core in (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)) {
-            cores.resize(core / 64 + 1, 0);
-            cores[core / 64] |= 1 << (core % 64);
-        }
         Ok(Self {
             machine: on_machine(&[]),
             host: namespace("net")?,
             host_name: on_machine(&std::fs::read("/proc/sys/kernel/hostname")?),
             pid_space: namespace("pid")?,
-            cores,
+            cores: sched_getaffinity(None)?,
             secret: random()?,
         })
     }
@@ -90,19 +85,6 @@ fn compare_settings(boot: &(dyn Boot + 'static), options: &Options) -> Result<()
 fn ranks_with(boot: &(dyn Boot + 'static), key: u64) -> Result<Vec<u32>> {
     let all = (0..).zip(boot.gather(key)?);
     Ok(all.filter(|it| it.1 == key).map(|it| it.0).collect())
-}
-
-/// Collective. How many cores `ranks` may run on between them.
-fn count_cores(boot: &(dyn Boot + 'static), ranks: &[u32], mut own: Vec<u64>) -> Result<usize> {
-    let words = boot.gather(own.len() as u8)?.into_iter().fold(0, u8::max);
-    own.resize(words.into(), 0);
-    let mut union = vec![0_u8; 8 * own.len()];
-    boot.visit_all(bytemuck::cast_slice(&own), |rank, offset, piece| {
-        if ranks.binary_search(&(rank as u32)).is_ok() {
-            (union[offset..].iter_mut().zip(piece)).for_each(|(all, theirs)| *all |= theirs);
-        }
-    })?;
-    Ok(union.iter().map(|bits| bits.count_ones() as usize).sum())
 }
 
 /// Collective. Random bytes from as many of the first ranks as it takes, so that each sends few.
@@ -151,6 +133,9 @@ pub(crate) struct Topology {
     pub(crate) machine_index: usize,
     /// This machine runs more ranks than they have cores.
     pub(crate) crowded: bool,
+    /// The job's cores that no rank may run on, if this rank is a data server and they are more
+    /// than the machine's earlier servers need.
+    pub(crate) free_cores: Option<CpuSet>,
     /// The node's shared-memory file, which is empty until the arena is made in it.
     pub(crate) node_file: Arc<OwnedFd>,
     /// The ranks on this machine whose death this one has to notice, since the launcher may not.
@@ -203,6 +188,15 @@ impl Topology {
         let hidden = (shared.connections.into_iter())
             .filter(|&(other, _)| !pid_space.contains(&(other as u32)))
             .map(|(other, socket)| (other, Process::Descriptor(socket)));
+        let taken = cores::union(boot, &machine, &mine.cores)?;
+        let serves = |&&rank: &&u32| {
+            let ranks = nodes[node_of[rank as usize] as usize].iter();
+            ranks
+                .take(options.servers.unwrap_or(1))
+                .any(|&it| it == rank)
+        };
+        let server = (machine.iter().filter(serves)).position(|&it| it as usize == rank);
+        let is_enough = |free: &CpuSet| server.is_some_and(|at| at < free.count() as usize);
         Ok(Self {
             rank,
             node_of: node_of.into(),
@@ -210,7 +204,8 @@ impl Topology {
             one_network,
             machine_ranks: machine.len(),
             machine_index: machine.partition_point(|&other| (other as usize) < rank),
-            crowded: machine.len() > count_cores(boot, &machine, mine.cores)?,
+            crowded: machine.len() > taken.count() as usize,
+            free_cores: cores::free(&taken).filter(is_enough),
             watched: next.into_iter().chain(hidden).collect(),
             node_file: Arc::new(shared.file),
             secret: share_secret(boot, mine.secret)?,

@@ -96,7 +96,7 @@ impl Network {
             |it: &Arc<dyn Transport>| Some(Pool::new(it.most_opened()?, environment.control));
         let pools: Vec<_> = transports.iter().map(new_pool).collect();
         let network = Arc::new(Self {
-            engine: Engine::start(boot.clone(), None, wake_rank)?,
+            engine: Engine::start(boot.clone(), topology.free_cores, wake_rank)?,
             messages: transports.messages.clone(),
             selector: Selector {
                 direct: registry.as_ref().map(|registry| registry.capabilities),

@@ -28,6 +28,7 @@ pub fn checks() -> Vec<Check> {
         )
         .judged_by(warns_once),
         Check::new("closed_streams", 3, ROUTES, closed_streams),
+        Check::new("free_core", 3, &["mixed"], free_core),
         Check::new(
             "address_space::is_shared",
             3,
@@ -312,4 +313,41 @@ fn late_rank() {
         std::thread::sleep(Duration::from_secs(100));
     }
     check::run(ring);
+}
+
+/// All ranks are bound to one of the launcher's cores. The first server takes the others, serves
+/// from there while its rank computes, and sleeps when the job is idle.
+fn free_core() {
+    use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+    let (mut free, mut own) = (sched_getaffinity(None).unwrap(), CpuSet::new());
+    if check::place().is_some() {
+        let first = (0..).find(|&core| free.is_set(core)).unwrap();
+        free.unset(first);
+        own.set(first);
+        sched_setaffinity(None, &own).unwrap();
+    }
+    check::run(|world| {
+        let (window, rounds) = (world.allocate::<u64>(1)?, 500);
+        for round in 0..rounds * u64::from(world.rank() == 2) {
+            assert_eq!(world.fetch_add(window.at(0, 0)?, 1)?, round);
+        }
+        while world.fetch_add(window.at(0, 0)?, 0)? < rounds {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        world.barrier()?;
+        let status = || support::engine_status().expect("an engine");
+        assert!(check::within(check::DEADLINE, || status().contains("(sleeping)")));
+        let thread = status()
+            .split_once("\nPid:\t")
+            .unwrap()
+            .1
+            .lines()
+            .next()
+            .unwrap()
+            .parse();
+        let cores = sched_getaffinity(rustix::process::Pid::from_raw(thread.unwrap())).unwrap();
+        let needed = [1, u32::MAX, 2][world.rank()];
+        assert!(cores == if free.count() >= needed { free } else { own });
+        Ok(())
+    });
 }

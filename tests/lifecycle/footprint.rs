@@ -61,15 +61,7 @@ pub fn the_same_node_path_allocates_nothing(world: &Team) -> Result<()> {
 
 /// How often the engine's thread has been given a core, if this process has one.
 fn engine_wakeups() -> Option<u64> {
-    let mut tasks = std::fs::read_dir("/proc/self/task")
-        .unwrap()
-        .flatten()
-        .map(|task| task.path());
-    let server = tasks.find(|task| {
-        std::fs::read_to_string(task.join("comm"))
-            .is_ok_and(|name| name.starts_with("farspan-engine"))
-    })?;
-    let status = std::fs::read_to_string(server.join("status")).unwrap();
+    let status = support::engine_status()?;
     let switches = status
         .lines()
         .filter_map(|line| line.split_once("ctxt_switches:"));

@@ -320,6 +320,14 @@ pub fn status_kib(name: &str) -> usize {
         .expect("a number")
 }
 
+/// What `/proc` says of the progress engine's thread, if this process has one.
+pub fn engine_status() -> Option<String> {
+    let tasks = std::fs::read_dir("/proc/self/task").expect("the threads");
+    (tasks.flatten())
+        .flat_map(|task| std::fs::read_to_string(task.path().join("status")))
+        .find(|status| status.starts_with("Name:\tfarspan-engine"))
+}
+
 /// Awaits `future`. It polls again only when woken, so a lost wake-up hangs.
 pub fn block_on<F: Future>(future: F) -> F::Output {
     use std::sync::{Arc, mpsc};
