@@ -62,6 +62,19 @@ pub use team::Team;
 #[doc(hidden)]
 pub use transport::conformance;
 
+/// What the load generator in `tests/load` has to know to speak to a data server.
+#[cfg(feature = "test-transports")]
+#[doc(hidden)]
+pub mod test_hooks {
+    pub fn secret(world: &crate::Team) -> [u8; 32] {
+        world.runtime().topology.secret
+    }
+
+    pub fn key(window: &crate::Window<u64>, rank: usize) -> crate::Result<u64> {
+        Ok(bytemuck::cast(window.allocation.target(rank)?.key()))
+    }
+}
+
 /// The ways in for the targets in `fuzz/`. Only `--cfg fuzzing` builds them.
 #[cfg(fuzzing)]
 #[doc(hidden)]
