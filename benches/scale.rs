@@ -2,11 +2,13 @@
 //!
 //! `FARSPAN_RANKS=64 FARSPAN_RANKS_PER_NODE=4 cargo bench --bench scale`. The figures for windows
 //! are the most of any rank or node. The others are those of rank 0, which leads its node and hosts
-//! the data server.
+//! the data server. `FARSPAN_CONNECTIONS=32` shows the connections at a low bound.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use farspan::{Op, Options, Result, Team, Window};
 
@@ -120,21 +122,76 @@ fn measure(world: &Team) -> Result<()> {
     let freeing = messages_to_end(world, equal, |window| world.free(window))?;
     let dropping = messages_to_end(world, unequal, |_| Ok(()))?;
 
-    let window = world.allocate::<u64>(1)?;
-    let words = (0..world.size()).map(|rank| window.at(rank, 0));
-    let gets = messages(world, || {
-        words
-            .into_iter()
-            .try_for_each(|word| world.get_value(word?).map(|value| assert_eq!(value, 0)))
-    })?;
-    world.barrier()?;
     if world.rank() == 0 {
+        println!("messages: {barrier} for a barrier");
         println!("messages for a window: at most {freeing} to free it, {dropping} to drop it");
-        println!(
-            "sockets: {few_sockets} at the start, {} once all have addressed all",
-            sockets()?
-        );
-        println!("messages: {barrier} for a barrier, {gets} for a first get from every rank");
+        println!("sockets of the server: {few_sockets} at the start");
+    }
+    address_all(world)?;
+    hot_counter(world)
+}
+
+/// Every rank writes to every other without a fence, and then reads what it wrote.
+fn address_all(world: &Team) -> Result<()> {
+    let (rank, size) = (world.rank(), world.size());
+    let mut window = world.allocate::<u64>(size + 1)?;
+    let (heap, opened) = (heap_bytes(), world.stats().connections);
+    let is_over = AtomicBool::new(false);
+    let sample = || -> Result<usize> {
+        let mut most = 0;
+        while rank < 2 && !is_over.load(Relaxed) {
+            most = sockets()?.max(most);
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        Ok(most)
+    };
+    let targets = || (0..size).map(|step| (rank + step) % size);
+    let most = std::thread::scope(|threads| {
+        let sampler = threads.spawn(sample);
+        for target in targets() {
+            world.put_value(window.at(target, rank)?, (rank * size + target) as u64)?;
+            world.accumulate(window.at(target, size)?, 1, &[rank as u64])?;
+        }
+        for target in targets() {
+            let value = world.get_value(window.at(target, rank)?)?;
+            assert_eq!(value, (rank * size + target) as u64);
+        }
+        world.barrier()?;
+        is_over.store(true, Relaxed);
+        sampler.join().expect("it does not panic")
+    })?;
+    let opened = (world.stats().connections - opened) as usize;
+    let all = world.collect(&[[most, opened, heap_bytes().saturating_sub(heap)]])?;
+    world.with_local(&mut window, |own| {
+        let sum = size * (size - 1) / 2;
+        let wanted = (0..size).map(|origin| origin * size + rank).chain([sum]);
+        assert!(own.iter().map(|&word| word as usize).eq(wanted));
+    })?;
+    for (name, [most, opened, heap]) in ["the server", "rank 1"].into_iter().zip(all) {
+        if rank == 0 {
+            println!(
+                "all address all, {name}: at most {most} sockets, {opened} connections opened, {heap} more heap bytes"
+            );
+        }
+    }
+    Ok(())
+}
+
+/// The ranks of other nodes draw numbers from one counter on rank 0.
+fn hot_counter(world: &Team) -> Result<()> {
+    const DRAWS: usize = 200;
+    let (counter, mut numbers) = (world.allocate::<u64>(1)?, Vec::new());
+    let draws = DRAWS * usize::from(counter.as_ptr(0).is_none());
+    let word = counter.at(0, 0)?;
+    let sent = messages(world, || {
+        (0..draws).try_for_each(|_| world.fetch_add(word, 1).map(|it| numbers.push(it)))
+    })?;
+    let (sent, mut numbers) = (world.collect(&[sent])?, world.collect(&numbers)?);
+    numbers.sort_unstable();
+    assert!(numbers.iter().copied().eq(0..numbers.len() as u64));
+    if world.rank() == 0 {
+        let each = sent.iter().sum::<u64>() as f64 / numbers.len() as f64;
+        println!("one counter: {each:.2} messages for each fetch-add");
     }
     Ok(())
 }
