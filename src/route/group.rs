@@ -2,12 +2,17 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::Arc;
 
+use super::Runtime;
 use crate::boot::Topology;
+use crate::memory::{Arena, Contents, Segment, lock};
 use crate::{Error, Result};
 
 /// What an operation needs to know about its target rank.
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub(crate) struct Member {
     pub(crate) world_rank: u32,
     pub(crate) node: u32,
@@ -17,6 +22,15 @@ pub(crate) struct Member {
 }
 
 impl Member {
+    fn of(topology: &Topology, rank: usize) -> Self {
+        Self {
+            world_rank: rank as u32,
+            node: topology.node_of[rank],
+            column: topology.local_index(rank) as u16,
+            is_local: topology.node_of[rank] as usize == topology.node(),
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn column(&self) -> u16 {
         self.column
@@ -29,8 +43,34 @@ impl Member {
     }
 }
 
+pub(crate) enum Members {
+    Private(Box<[Member]>),
+    Shared(
+        NonNull<[Member]>,
+        #[allow(dead_code, reason = "it keeps the list mapped")] Arc<Arena>,
+    ),
+}
+
+// SAFETY: a shared list is only read.
+unsafe impl Send for Members {}
+// SAFETY: as above.
+unsafe impl Sync for Members {}
+
+impl std::ops::Deref for Members {
+    type Target = [Member];
+
+    #[inline(always)]
+    fn deref(&self) -> &[Member] {
+        match self {
+            Self::Private(list) => list,
+            // SAFETY: the node's first rank has filled it, and never changes or frees it.
+            Self::Shared(list, _) => unsafe { list.as_ref() },
+        }
+    }
+}
+
 pub(crate) struct Group {
-    pub(crate) members: Box<[Member]>,
+    pub(crate) members: Members,
     /// This process's place among them.
     pub(crate) rank: usize,
     /// The columns of the members on this node, in the group's order. The first is their leader.
@@ -67,13 +107,41 @@ impl NodeTree {
 impl Group {
     /// `world_ranks` are distinct, and include this rank.
     pub(crate) fn new(topology: &Topology, world_ranks: impl IntoIterator<Item = usize>) -> Self {
-        let member = |rank: usize| Member {
-            world_rank: rank as u32,
-            node: topology.node_of[rank],
-            column: topology.local_index(rank) as u16,
-            is_local: topology.node_of[rank] as usize == topology.node(),
+        let members = world_ranks.into_iter().map(|it| Member::of(topology, it));
+        let members: Box<[Member]> = members.collect();
+        Self::of(topology, Members::Private(members))
+    }
+
+    /// Collective over the job. All its ranks, whose list a node holds once.
+    pub(crate) fn world(runtime: &Runtime) -> Result<Self> {
+        let Runtime {
+            boot,
+            topology,
+            arena,
+            ..
+        } = runtime;
+        let first = topology.neighbours()[0] as usize;
+        let len = boot.size() * usize::from(first == topology.rank);
+        let list = |segment: &Segment, len| {
+            arena.map_segment(segment);
+            let start = arena.base().wrapping_add(segment.offset).cast::<Member>();
+            NonNull::new(std::ptr::slice_from_raw_parts_mut(start, len)).expect("an address")
         };
-        let members: Box<[Member]> = world_ranks.into_iter().map(member).collect();
+        // All ranks allocate, which keeps their rows of the table in step.
+        let own = lock(&runtime.heap).allocate(len * size_of::<Member>(), Contents::LazyZero, 1);
+        let no_room = |_| {
+            Error::Start("`ulimit -v` or `ulimit -f` leaves no room for the list of ranks".into())
+        };
+        let own = boot.agree(own.map_err(no_room))?;
+        // SAFETY: the allocation is zeroed, which is a valid member, and no other rank knows it yet.
+        let members = unsafe { list(&own, len).as_mut() };
+        (members.iter_mut().zip(0..))
+            .for_each(|(member, rank)| *member = Member::of(topology, rank));
+        let shared = list(&boot.broadcast(first, own)?, boot.size());
+        Ok(Self::of(topology, Members::Shared(shared, arena.clone())))
+    }
+
+    fn of(topology: &Topology, members: Members) -> Self {
         let rank = (members.iter()).position(|member| member.world_rank as usize == topology.rank);
         let rank = rank.expect("a rank is in its own group");
         let is_in_run = |&other: &usize| {

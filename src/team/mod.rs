@@ -59,7 +59,7 @@ impl std::fmt::Debug for Team {
 impl Team {
     /// Collective over the job.
     pub(crate) fn world(runtime: &Arc<Runtime>) -> Result<Self> {
-        let group = Arc::new(Group::new(&runtime.topology, 0..runtime.boot.size()));
+        let group = Arc::new(Group::world(runtime)?);
         let context = Context::shared(Router::new(runtime), group);
         let bytes = Schedule::workspace_bytes(&context);
         let row = lock(&runtime.heap).propose(0);

@@ -109,33 +109,38 @@ fn serve(node: &Team) -> Result<()> {
     let keys = (0..node.size()).map(|rank| farspan::test_hooks::key(&window, rank));
     tell(bytemuck::cast_slice(&keys.collect::<Result<Vec<_>>>()?))?;
 
-    let mut most_sockets = 0;
+    // What is mapped from files only grows, so the rest of the peak is private.
+    let at_start =
+        status_kib("VmHWM").saturating_sub(status_kib("RssFile") + status_kib("RssShmem"));
+    // What the start has freed is the program's to use.
+    // SAFETY: it has no precondition.
+    unsafe { libc::malloc_trim(0) };
+    let private = || status_kib("RssAnon") + status_kib("VmPTE");
+    let (mut most_sockets, mut most_private) = (0, private());
     let report = std::thread::scope(|threads| {
-        let report = threads.spawn(next_line);
+        let report = (node.rank() == 0).then(|| threads.spawn(next_line))?;
         while !report.is_finished() {
-            most_sockets = sockets().max(most_sockets);
-            std::thread::sleep(Duration::from_millis(500));
+            (most_sockets, most_private) =
+                (sockets().max(most_sockets), private().max(most_private));
+            std::thread::sleep(Duration::from_millis(250));
         }
         report.join().unwrap()
     });
     check_part(world, node, &mut window)?;
 
-    // What is mapped from files only grows, so the rest of the peak is private.
-    let peak = status_kib("VmHWM") - status_kib("RssFile") - status_kib("RssShmem");
-    let own = peak.max(status_kib("RssAnon")) + status_kib("VmPTE");
-    let mut private = [own];
-    node.all_reduce_in_place(Op::Sum, &mut private)?;
+    let mut sums = [at_start, most_private];
+    node.all_reduce_in_place(Op::Sum, &mut sums)?;
     if let Some(report) = report {
-        let shared = arena_kib() - window_kib;
+        let ([at_start, private], shared) = (sums, arena_kib() - window_kib);
         println!(
             "load: {} ranks, {report}, at most {most_sockets} sockets",
             world.size()
         );
+        println!("load: the ranks' peaks while the job starts add up to {at_start} KiB");
         println!(
-            "load: {} KiB private ({own} KiB in the server's rank) and {shared} KiB shared beyond {WINDOWS} windows",
-            private[0]
+            "load: {private} KiB private ({most_private} KiB in the server's rank) and {shared} KiB shared beyond {WINDOWS} windows"
         );
-        assert!(private[0] + shared < MOST_MIB << 10);
+        assert!(private + shared < MOST_MIB << 10);
         // Half of the setting, a quarter as many handshakes, and the sockets that any rank has.
         let setting =
             std::env::var("FARSPAN_CONNECTIONS").map_or(1 << 16, |it| it.parse().unwrap());
