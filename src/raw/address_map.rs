@@ -127,6 +127,16 @@ impl<T, const HINTS: usize> AddressMap<T, HINTS> {
     /// The range that holds `address`.
     #[inline(always)]
     pub fn find(&self, address: usize) -> Option<Mapping<&T>> {
+        self.find_if(address, |_| true)
+    }
+
+    /// As `find`, if the range's `member` is wanted. If not, it may be removed meanwhile.
+    #[inline(always)]
+    pub fn find_if(
+        &self,
+        address: usize,
+        is_wanted: impl Fn(usize) -> bool,
+    ) -> Option<Mapping<&T>> {
         let version = self.changes.version();
         // SAFETY: a hint is the static slot, or one of a table that lives as long as the map.
         let mut mapping = unsafe { &*self.hint(address).load(Acquire) }.get();
@@ -135,7 +145,7 @@ impl<T, const HINTS: usize> AddressMap<T, HINTS> {
         }
         // SAFETY: the slot was read whole, so it points to one of `values`, which stays there
         // until its range is removed.
-        Some(mapping.with(unsafe { &*mapping.value.cast() }))
+        is_wanted(mapping.member).then(|| mapping.with(unsafe { &*mapping.value.cast() }))
     }
 
     #[inline(always)]

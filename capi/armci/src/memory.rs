@@ -1,6 +1,6 @@
 //! Allocation, and finding the allocation behind an address.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
 
@@ -18,6 +18,7 @@ pub static PAGES: PageCache = unsafe { PageCache::new() };
 
 /// It bounds what a rank keeps for each allocation, however many ranks it addresses.
 const HINTS_FOR_EACH_BLOCK: usize = 4;
+const RECENT_BLOCKS: usize = 16;
 
 /// What one collective call allocated.
 pub struct Block {
@@ -62,8 +63,8 @@ struct Blocks {
     mapped: BTreeSet<usize>,
     /// Some parts on other nodes that were found lately, by world rank and start. They may be stale.
     hints: BTreeMap<(usize, usize), Name>,
-    /// The block of the last of those, since programs tend to go through one array rank by rank.
-    latest: Name,
+    /// The blocks of the last of those, since programs tend to go through a few arrays rank by rank.
+    recent: VecDeque<Name>,
 }
 
 impl Blocks {
@@ -73,27 +74,28 @@ impl Blocks {
             let mapping = block.mapping(rank)?;
             mapping.contains(address).then_some(mapping.start)
         };
-        let hint = self.hints.range(..=(rank, address)).next_back();
-        let (key, hint) = hint.map_or(((rank, 0), self.latest), |(&key, &name)| (key, name));
-        let hinted = self.live.get(&hint);
-        if hinted.is_some_and(|block| start_in(block).is_some()) {
-            return hinted;
+        if let Some((&key, name)) = self.hints.range(..=(rank, address)).next_back() {
+            match self.live.get(name) {
+                Some(block) if start_in(block).is_some() => return Some(block),
+                Some(_) => {}
+                None => _ = self.hints.remove(&key),
+            }
         }
-        if hinted.is_none() {
-            self.hints.remove(&key);
-        }
-        let mut blocks = self
-            .live
-            .get_key_value(&self.latest)
-            .into_iter()
-            .chain(&self.live);
+        let recent = self
+            .recent
+            .iter()
+            .filter_map(|name| self.live.get_key_value(name));
+        // Programs use their newest arrays most.
+        let mut blocks = recent.chain(self.live.iter().rev());
         let (start, &name, block) =
             blocks.find_map(|(name, block)| Some((start_in(block)?, name, block)))?;
         if self.hints.len() >= HINTS_FOR_EACH_BLOCK * self.live.len() {
             self.hints.clear();
         }
         self.hints.insert((rank, start), name);
-        self.latest = name;
+        self.recent.retain(|&other| other != name);
+        self.recent.truncate(RECENT_BLOCKS - 1);
+        self.recent.push_front(name);
         Some(block)
     }
 }
@@ -123,9 +125,11 @@ fn is_neighbour(world: &Team, rank: usize) -> bool {
     world.node_of(rank).ok() == world.node_of(world.rank()).ok()
 }
 
-/// [`Block::mapping`], as a map takes it.
+/// [`Block::mapping`], as a map takes it: the high half of its `member` is the world rank.
 fn owned(block: &Arc<Block>, rank: usize) -> Option<Mapping<Arc<Block>>> {
-    Some(block.mapping(rank)?.with(block.clone()))
+    let mut mapping = block.mapping(rank)?.with(block.clone());
+    mapping.member |= rank << 32;
+    Some(mapping)
 }
 
 impl Memory {
@@ -154,10 +158,10 @@ impl Memory {
             member,
             value,
             ..
-        }) = self.map(rank).find(address)
-            && let target = value.allocation.target(member)?
-            && target.world_rank() == rank
+            // Another node's address may fall in an unrelated block here, which a thread may be freeing.
+        }) = (self.map(rank)).find_if(address, |member| member >> 32 == rank)
         {
+            let target = value.allocation.target(member as u32 as usize)?;
             return Ok(Part { target, start });
         }
         let found = self.find(address, argument::rank(target, self.world.size())?)?;
