@@ -58,7 +58,8 @@ fn check_problems(parent: &Context, [code, high, low]: [u64; 3]) -> Result<()> {
     if code & IS_SHORTAGE != 0 {
         let cause = match code as u32 {
             code if code == Shortage::Slots as u32 => {
-                "its node has too many live allocations".to_owned()
+                let cause = "the members have too many live allocations, or one of them has";
+                return Err(Error::OutOfMemory(cause.to_owned()));
             }
             code if code == Shortage::Pages as u32 => {
                 "its machine's free memory and cgroup limit do not allow it".to_owned()
@@ -153,6 +154,7 @@ impl Meeting<'_> {
     ) -> Result<(Option<Segment>, bool)> {
         let (parent, runtime) = (self.parent, self.parent.runtime());
         let world_rank = parent.world_rank(parent.rank())?;
+        let mut is_first = true;
         loop {
             let outcome = part.map(|part| part.allocate(row)).transpose();
             let (segment, problem) = match outcome {
@@ -171,7 +173,11 @@ impl Meeting<'_> {
                 return Ok((segment, a != 0));
             }
             segment.map(|it| runtime.free(it.key.slot)).transpose()?;
-            verdict?;
+            // The row was chosen before the ranks freed the windows that had been dropped.
+            let lacks_row = a & IS_SHORTAGE != 0 && a as u32 == Shortage::Slots as u32;
+            if !(std::mem::take(&mut is_first) && lacks_row) {
+                verdict?;
+            }
             row = self.choose_row(skip as usize % 64, [0; 4])?.0;
         }
     }

@@ -114,15 +114,12 @@ pub fn a_failed_allocation_leaves_nothing() {
     setrlimit(Resource::Fsize, Rlimit { current, maximum }).unwrap();
     let main = |world: &Team| {
         assert_world(world);
-        let refused = |bytes, culprit: usize, cause| {
+        let refused = |bytes, cause: &str| {
             let before = shared_bytes();
             let error = world.allocate::<u8>(bytes).unwrap_err();
             let text = error.to_string();
             assert!(matches!(error, Error::OutOfMemory(_)), "{text}");
-            assert!(
-                text.contains(&format!("rank {culprit} cannot")) && text.contains(cause),
-                "{text}"
-            );
+            assert!(text.contains(cause), "{text}");
             world.barrier()?;
             assert!(shared_bytes() < before + UNCACHED_BYTES / 2);
             world.barrier()
@@ -133,13 +130,20 @@ pub fn a_failed_allocation_leaves_nothing() {
             } else {
                 UNCACHED_BYTES
             };
-            refused(bytes, culprit, "address space")?;
+            let cause = "bytes: its node's shared address space";
+            refused(
+                bytes,
+                &format!("rank {culprit} cannot allocate {ARENA_BYTES} {cause}"),
+            )?;
         }
         let buffers =
             std::iter::from_fn(|| (world.rank() == 0).then(|| world.buffer::<u8>(0).ok())?);
-        let buffers = Vec::from_iter(buffers);
+        let mut buffers = Vec::from_iter(buffers);
         world.barrier()?;
-        refused(UNCACHED_BYTES, 0, "too many live allocations")?;
+        refused(UNCACHED_BYTES, "too many live allocations")?;
+        // With one row left, each window needs the row of the one that was dropped just before.
+        buffers.pop();
+        (0..10).try_for_each(|_| world.allocate::<u8>(1).map(drop))?;
         drop(buffers);
         check_marks(world, &marked(world, 7, |rank| 1 + rank)?, 7)
     };
