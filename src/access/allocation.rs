@@ -193,6 +193,11 @@ impl Allocation {
         self.context.runtime().free(self.own().key().slot)
     }
 
+    /// Leaves the memory until the job ends, where other members may have freed their parts.
+    pub(crate) fn abandon(mut self) {
+        self.is_freed = true;
+    }
+
     fn release(&self) -> Result<()> {
         let runtime = self.context.runtime();
         runtime.check_running()?;
@@ -205,7 +210,8 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if !self.is_freed && !std::thread::panicking() {
+        // Waking a cancelled task may drop it. Releasing would wait there for ever.
+        if !self.is_freed && !std::thread::panicking() && !crate::route::is_in_waker() {
             // On an error the memory stays until the job ends, and the next fence reports it.
             let _ = self.release();
         }

@@ -211,8 +211,14 @@ impl Gpu {
             let (result, fetched) = (room(first)?, room(first + piece_len)?);
             team.get(window.at(0, piece.clone())?, result)?;
             for member in 1..team.size() {
-                let src = match window.device_ptr(member) {
-                    Some(part) => part + (start * size_of::<T>()) as u64,
+                // It is held until the fold is over, since another thread may be ending the job.
+                let part = window
+                    .allocation()
+                    .target(member)?
+                    .at(start * size_of::<T>());
+                let mapped = part.on_device(team.runtime())?;
+                let src = match &mapped {
+                    Some((_, address)) => *address,
                     None => team
                         .get(window.at(member, piece.clone())?, fetched)
                         .map(|()| fetched.device_ptr())?,

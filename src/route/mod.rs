@@ -27,6 +27,7 @@ mod transfer;
 #[cfg(feature = "cuda")]
 pub use device::DeviceStream;
 pub(crate) use group::{Group, Member};
+pub(crate) use peer::is_in_waker;
 pub(crate) use router::Router;
 pub(crate) use runtime::Runtime;
 #[cfg(fuzzing)]

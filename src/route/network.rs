@@ -47,7 +47,7 @@ pub(super) struct Network {
     local_index: usize,
     /// By node, made on first use.
     peers: Box<[OnceLock<Box<PeerLock>>]>,
-    /// This rank has completed its work, so other ranks may close their connections.
+    /// All ranks have completed their work, so other ranks may close their connections.
     pub(super) is_ending: AtomicBool,
     has_failed: AtomicBool,
     /// Whether a peer was closed before all its requests had taken effect.
@@ -289,7 +289,8 @@ impl Network {
     pub(super) fn stop(&self) {
         self.is_ending.store(true, Ordering::Release);
         self.engine.stop();
-        for node in self.used_nodes() {
+        // A thread that is about to use a node for the first time must find it closed too.
+        for node in 0..self.peers.len() {
             let _ = self.with_peer(node, |_| Err::<(), _>(io::ErrorKind::NotConnected.into()));
         }
         self.registry.iter().for_each(|registry| registry.clear());

@@ -1,5 +1,6 @@
 //! This process's queues of requests to one other node, which all contexts share.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
@@ -91,6 +92,13 @@ impl Queue {
     }
 }
 
+thread_local!(static IS_WAKING: Cell<bool> = const { Cell::new(false) });
+
+/// Whether this thread is in a waker of the program's, where the engine cannot move.
+pub(crate) fn is_in_waker() -> bool {
+    IS_WAKING.get()
+}
+
 /// A waker of the program's, which is woken when it is dropped.
 pub(super) struct TaskWaker(Waker);
 
@@ -99,7 +107,9 @@ impl Drop for TaskWaker {
     /// its requests still use, so a panic ends the process, after the hook has printed it.
     fn drop(&mut self) {
         let waker = std::mem::replace(&mut self.0, Waker::noop().clone());
+        let was_waking = IS_WAKING.replace(true);
         std::panic::catch_unwind(|| waker.wake()).unwrap_or_else(|_| std::process::abort());
+        IS_WAKING.set(was_waking);
     }
 }
 

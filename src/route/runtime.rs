@@ -223,16 +223,17 @@ impl Runtime {
     /// Collective. Ends the job on this rank, once no rank will start another operation.
     pub(crate) fn stop(&self) -> Result<()> {
         self.quiesce()?;
-        self.ended.store(true, Ordering::Release);
+        if self.ended.swap(true, Ordering::AcqRel) {
+            return Err(Error::Ended);
+        }
         self.detour.store(true, Ordering::Relaxed);
-        self.network
-            .iter()
-            .for_each(|network| network.is_ending.store(true, Ordering::Release));
         if let Some(observer) = &self.observer {
             observer.finish(&*self.boot)?;
         }
         // After a mismatch there is no last barrier, so another rank may still compute, and die.
         self.boot.gather(0_u8)?;
+        // Until here, this rank's server may have had to pass on what another rank waits for.
+        (self.network.iter()).for_each(|it| it.is_ending.store(true, Ordering::Release));
         // CUDA wants every mapping closed before its memory is freed.
         #[cfg(feature = "cuda")]
         (self.arena.device_parts).clear(&self.arena, &self.heap, false)?;

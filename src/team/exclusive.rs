@@ -17,7 +17,10 @@ impl Collective<'_> {
 
     /// [`Team::free`], as a part of this call.
     pub fn free(&mut self, allocation: Allocation) -> Result<()> {
-        self.quiesce()?;
+        if let Err(error) = self.quiesce() {
+            allocation.abandon();
+            return Err(error);
+        }
         allocation.free_own()?;
         // Under `ulimit -v`, the program may need the addresses of its neighbours' parts at once.
         let arena = &self.team.runtime().arena;

@@ -166,6 +166,11 @@ fn bad_arguments(world: &Team) -> Result<()> {
     let subsets = unsafe { farspan::raw::SubsetTeams::new(world) }?;
     let twice = format!("rank {} is listed twice", world.rank());
     refused(subsets.team(&[world.rank(); 2], 0), &twice);
+    let bytes = farspan::raw::Operand::Element(farspan::raw::ElementType::U32);
+    let reduce = |src, dst| farspan::raw::all_reduce(world, farspan::Op::Sum, bytes, src, dst);
+    let (mut whole, mut part) = ([0; 4], [0; 6]);
+    refused(reduce(Some(&[0; 8]), &mut whole), "all_reduce");
+    refused(reduce(None, &mut part), "6 bytes are no whole number");
     refused(world.include(&[0, size]), &format!("rank {size}"));
     refused(world.strided(size, 1, 1), &format!("start {size}"));
     refused(world.strided(0, 1, 0), "size 0");

@@ -40,6 +40,7 @@ fn main() -> std::process::ExitCode {
                 owned::writes_hand_their_buffers_back,
                 owned::a_buffer_is_dropped_only_after_its_transfers,
                 owned::a_handle_is_a_future,
+                owned::a_waker_may_drop_a_window,
                 refusals::bad_arguments_write_nothing,
                 windows::structs_move_like_numbers,
                 windows::inclusive_ranges_select_as_in_a_slice,

@@ -109,3 +109,35 @@ pub fn a_handle_is_a_future(world: &Team) -> Result<()> {
     }
     Ok(())
 }
+
+/// A cancelled task's waker is the last thing that holds its window, on any rank.
+pub fn a_waker_may_drop_a_window(world: &Team) -> Result<()> {
+    use std::task::{Context, Wake, Waker};
+
+    struct Task {
+        _window: farspan::Window<u8>,
+        _is_dropped: Sender<()>,
+    }
+    impl Wake for Task {
+        fn wake(self: Arc<Self>) {}
+    }
+    let (source, next) = (
+        world.allocate::<u8>(4 << 20)?,
+        (world.rank() + 1) % world.size(),
+    );
+    let (sender, dropped) = channel();
+    let waker = Waker::from(Arc::new(Task {
+        _window: world.allocate(1)?,
+        _is_dropped: sender,
+    }));
+    let mut get = world.start_get(source.at(next, ..)?, vec![1; 4 << 20])?;
+    let early = std::pin::Pin::new(&mut get).poll(&mut Context::from_waker(&waker));
+    drop(waker);
+    assert!(dropped.recv().is_err());
+    let bytes = match early {
+        std::task::Poll::Ready(bytes) => bytes?,
+        std::task::Poll::Pending => get.wait()?,
+    };
+    assert!(bytes.iter().all(|&byte| byte == 0));
+    world.barrier()
+}

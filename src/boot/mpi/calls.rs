@@ -53,15 +53,18 @@ pub(super) fn is_running() -> bool {
     is_initialized() && unsafe { query!(MPI_Finalized()) }.is_ok_and(|flag| flag == 0)
 }
 
-/// Starts MPI, which nobody has, and has the process call `at_exit` when it exits.
-pub(super) fn start(at_exit: extern "C" fn()) -> Result<()> {
-    // SAFETY: MPI accepts null arguments, and the library that holds `at_exit` is never unloaded.
-    unsafe {
-        let level = ffi::RSMPI_THREAD_MULTIPLE;
-        query!(MPI_Init_thread(null_mut(), null_mut(), level))?;
-        libc::atexit(at_exit);
+/// Starts MPI and has the process call `at_exit` when it exits, unless another thread has just
+/// started it. The `mpi` crate's lock keeps that apart. Returns whether this call did.
+pub(super) fn start(at_exit: extern "C" fn()) -> Result<bool> {
+    let universe = mpi::initialize_with_threading(mpi::Threading::Multiple);
+    if universe.map(std::mem::forget).is_none() {
+        return Ok(false);
+    } else if !is_running() {
+        return Err(Error::Start("MPI_Init_thread failed".to_owned()));
     }
-    Ok(())
+    // SAFETY: the library that holds `at_exit` is never unloaded.
+    unsafe { libc::atexit(at_exit) };
+    Ok(true)
 }
 
 /// Collective. Ends MPI unless the program has.

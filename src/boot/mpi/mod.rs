@@ -61,9 +61,9 @@ pub fn initialize() -> Result<bool> {
     }
     prepare_descriptors();
     let start = || calls::start(finalize_at_exit);
-    watchdog::start_or_end(*calls::TIMEOUT, None, "call MPI_Init", &|| {}, start)?;
-    OWNER.store(std::process::id(), Ordering::Release);
-    Ok(true)
+    let is_ours = watchdog::start_or_end(*calls::TIMEOUT, None, "call MPI_Init", &|| {}, start)?;
+    OWNER.store(u32::from(is_ours) * std::process::id(), Ordering::Release);
+    Ok(is_ours)
 }
 
 pub(crate) extern "C" fn finalize_at_exit() {
@@ -206,7 +206,7 @@ impl Mpi {
     /// Collective over `ranks` alone. A new communicator of these ranks of the job.
     #[cfg(feature = "scalapack")]
     pub(crate) fn include(&self, ranks: &[std::ffi::c_int]) -> Result<Comm> {
-        self.comm.include(ranks)
+        (self.if_usable(|| self.comm.include(ranks))).unwrap_or(Err(Error::Ended))
     }
 
     /// Whether the thread level lets this thread call MPI during a collective.

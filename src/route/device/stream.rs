@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use super::stage::needs_atomics;
-use crate::memory::device::{Device, Queue, WaitCondition};
+use crate::memory::device::{Device, DeviceMemory, Queue, WaitCondition};
 use crate::route::request::Request;
 use crate::route::select::Lane;
 use crate::route::server::protocol::WordOp;
@@ -48,8 +48,14 @@ impl DeviceStream {
         unsafe { self.device.queue_on(self.handle()) }
     }
 
-    /// The address of `place`, unless it is on another node.
-    fn address(&self, place: &Place, what: &str, needs_atomics: bool) -> Result<Option<u64>> {
+    /// The address of `place`, unless it is on another node. Its memory has to be held until the
+    /// work is on the stream, since another thread may be ending the job.
+    fn address(
+        &self,
+        place: &Place,
+        what: &str,
+        needs_atomics: bool,
+    ) -> Result<Option<(Arc<DeviceMemory>, u64)>> {
         if !place.target.is_on_device() {
             return Err(Error::invalid(format!(
                 "on a stream, {what} must be in a device window"
@@ -62,7 +68,7 @@ impl DeviceStream {
         if needs_atomics {
             memory.check_atomics()?;
         }
-        Ok(Some(address))
+        Ok(Some((memory, address)))
     }
 
     fn check_device(&self, found: Option<&Device>, what: &str) -> Result<()> {
@@ -104,7 +110,7 @@ impl DeviceStream {
         let word = signal
             .map(|signal| self.address(&signal.word, "a signal", needs_atomics(&signal.op, false)));
         let (word, queue) = (word.transpose()?.flatten(), self.queue()?);
-        let Some(address) = address else {
+        let Some((_held, address)) = address else {
             let lane = self
                 .router
                 .runtime
@@ -126,7 +132,7 @@ impl DeviceStream {
         // them, the local side is lent, and a window's memory outlasts the work on streams.
         unsafe {
             shape.enqueue(&queue, ends, action.update())?;
-            (signal.zip(word)).map_or(Ok(()), |(signal, word)| queue.atomic(&signal.op, word, 0))
+            (signal.zip(word)).map_or(Ok(()), |(signal, word)| queue.atomic(&signal.op, word.1, 0))
         }
     }
 
@@ -139,7 +145,7 @@ impl DeviceStream {
             self.queue()?,
         ) {
             // SAFETY: the word of an `Rmw` is valid and aligned, and outlasts the work on streams.
-            (Some(address), queue) => unsafe { queue.atomic(&op, address, 0) },
+            (Some((_held, address)), queue) => unsafe { queue.atomic(&op, address, 0) },
             (None, queue) => {
                 let requests = &mut [Request::atomic(&rmw)];
                 self.router
@@ -166,11 +172,9 @@ impl DeviceStream {
             }
         };
         let address = self.address(&word, "a signal", false)?;
+        let (_held, address) = address.expect("it is on this node");
         // SAFETY: the word is valid and aligned, and outlasts the work on streams.
-        unsafe {
-            self.queue()?
-                .wait_for_word(address.expect("it is on this node"), condition)
-        }
+        unsafe { self.queue()?.wait_for_word(address, condition) }
     }
 
     /// Waits until the stream has passed all that is on it.

@@ -295,7 +295,7 @@ pub(super) fn combiner(call: Call, op: Op, element: ElementType) -> Result<Combi
         .ok_or_else(|| Error::invalid(format!("{call}: {element} has no such operation")))
 }
 
-fn check_same_length(name: &str, src: usize, dst: usize) -> Result<()> {
+pub(super) fn check_same_length(name: &str, src: usize, dst: usize) -> Result<()> {
     if src == dst {
         return Ok(());
     }

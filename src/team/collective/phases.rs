@@ -7,6 +7,7 @@ use farspan_accumulate::{Element, Op};
 
 use super::{BUFFER_BYTES, Call, Misuse, Phase, Schedule, pieces};
 use crate::access::{BytesMut, Combiner};
+use crate::boot::as_collective;
 use crate::memory::lock;
 use crate::observe::{Observer, TeamName};
 use crate::{Error, Result, Team};
@@ -78,7 +79,9 @@ impl Collective<'_> {
         };
         self.call.next_phase();
         phase.check_failure()?;
-        let run = |phase| crate::boot::as_collective(|| run(phase));
+        // A rank that unwound would be a phase ahead of the others, and misread their reports.
+        let boot = &self.team.runtime().boot;
+        let run = |phase| boot.without_unwinding("a collective", || as_collective(|| run(phase)));
         let tell_members = |error: &Error| phase.report_interruption(error);
         let Some(observer) = self.team.runtime().observer.as_deref() else {
             return run(phase).inspect_err(tell_members);

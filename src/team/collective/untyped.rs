@@ -3,9 +3,9 @@
 use farspan_accumulate::{ElementType, Op};
 
 use super::Call;
-use super::api::combiner;
+use super::api::{check_same_length, combiner};
 use crate::access::{BytesMut, Combiner};
-use crate::{Result, Team};
+use crate::{Error, Result, Team};
 
 /// What the bytes of a reduction hold.
 #[derive(Clone, Copy)]
@@ -33,6 +33,11 @@ impl ForeignKernel {
 impl Operand {
     fn prepare(self, call: Call, op: Op, bytes: usize) -> Result<(Call, Combiner)> {
         match self {
+            Self::Element(element) if !bytes.is_multiple_of(element.bytes()) => {
+                Err(Error::invalid(format!(
+                    "{bytes} bytes are no whole number of elements of {element:?}"
+                )))
+            }
             Self::Element(element) => {
                 let call = call.with_element(element).with_len(bytes / element.bytes());
                 Ok((call, combiner(call, op, element)?))
@@ -51,6 +56,7 @@ pub fn all_reduce(
     dst: &mut [u8],
 ) -> Result<()> {
     let (call, combiner) = operand.prepare(Call::named("all_reduce").with_op(op), op, dst.len())?;
+    check_same_length("all_reduce", src.map_or(dst.len(), <[u8]>::len), dst.len())?;
     let dst = BytesMut::from(dst);
     let src = src.map_or(dst.into(), Into::into);
     (team.begin(call)?).phase(|phase| phase.reduce(combiner, src, Some(dst)))
