@@ -16,6 +16,9 @@ pub(crate) const MAX_LOCAL_RANKS: usize = 4096;
 
 const PORT_RANGE: &str = "LOW-HIGH, such as 50000-50100, with 1 <= LOW <= HIGH <= 65535";
 
+const PARTITION_KEY: &str = "a partition key from 0x1 to 0xffff, other than 0x8000";
+const SERVICE_LEVEL: &str = "a number from 0 to 15";
+
 /// The names of the variables that [`Options::from_env`] has looked for.
 static KNOWN_VARIABLES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
 
@@ -71,6 +74,9 @@ pub struct Options {
     pub(crate) rdma: Rdma,
     pub(crate) rdma_device: Option<String>,
     pub(crate) rdma_gid_index: Option<u8>,
+    pub(crate) rdma_pkey: Option<u16>,
+    pub(crate) rdma_sl: Option<u8>,
+    pub(crate) rdma_traffic_class: Option<u8>,
     pub(crate) rdma_crossover: Option<usize>,
     pub(crate) link: Link,
     pub(crate) interface: Option<String>,
@@ -118,6 +124,18 @@ impl Options {
             rdma_device: text("FARSPAN_RDMA_DEVICE"),
             rdma_gid_index: parsed(
                 "FARSPAN_RDMA_GID_INDEX",
+                "a number from 0 to 255",
+                |value| value.parse().ok(),
+            )?,
+            rdma_pkey: parsed("FARSPAN_RDMA_PKEY", PARTITION_KEY, |value| {
+                match value.to_lowercase().strip_prefix("0x") {
+                    Some(digits) => u16::from_str_radix(digits, 16).ok(),
+                    None => value.parse().ok(),
+                }
+            })?,
+            rdma_sl: parsed("FARSPAN_RDMA_SL", SERVICE_LEVEL, |value| value.parse().ok())?,
+            rdma_traffic_class: parsed(
+                "FARSPAN_RDMA_TRAFFIC_CLASS",
                 "a number from 0 to 255",
                 |value| value.parse().ok(),
             )?,
@@ -188,6 +206,26 @@ impl Options {
     /// `FARSPAN_RDMA_GID_INDEX`: which of the port's addresses to use.
     pub fn rdma_gid_index(mut self, index: u8) -> Self {
         self.rdma_gid_index = Some(index);
+        self
+    }
+
+    /// `FARSPAN_RDMA_PKEY`: the partition of the verbs connections, with or without the bit for
+    /// full membership. Default: the first in the port's table.
+    pub fn rdma_pkey(mut self, key: u16) -> Self {
+        self.rdma_pkey = Some(key);
+        self
+    }
+
+    /// `FARSPAN_RDMA_SL`: the service level of the verbs connections, from 0 to 15. Default: 0.
+    pub fn rdma_sl(mut self, level: u8) -> Self {
+        self.rdma_sl = Some(level);
+        self
+    }
+
+    /// `FARSPAN_RDMA_TRAFFIC_CLASS`: the traffic class of the verbs connections. On RoCE it is
+    /// four times the DSCP value, plus the ECN bits. Default: 0.
+    pub fn rdma_traffic_class(mut self, class: u8) -> Self {
+        self.rdma_traffic_class = Some(class);
         self
     }
 
@@ -313,6 +351,12 @@ impl Options {
         if let Some(ports) = (self.ports.as_ref()).filter(|it| it.is_empty() || it.contains(&0)) {
             let value = format!("{}-{}", ports.start(), ports.end());
             return Err(bad("FARSPAN_PORTS", value, PORT_RANGE));
+        }
+        if let Some(key) = self.rdma_pkey.filter(|key| key & 0x7fff == 0) {
+            return Err(bad("FARSPAN_RDMA_PKEY", format!("{key:#x}"), PARTITION_KEY));
+        }
+        if let Some(level) = self.rdma_sl.filter(|&level| level > 15) {
+            return Err(bad("FARSPAN_RDMA_SL", level.to_string(), SERVICE_LEVEL));
         }
         if let Some(delay) = self.server_delay.filter(|delay| delay.as_secs() > 86_400) {
             let value = delay.as_secs().to_string();

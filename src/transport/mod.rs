@@ -70,7 +70,8 @@ pub(crate) struct Capabilities {
     pub(crate) direct: Option<DirectCapabilities>,
 }
 
-/// What holds for a transport's own reads and writes, on one endpoint.
+/// What holds for a transport's own reads and writes, on one endpoint. An order holds only among
+/// work on one rank's memory, but a read that would see all writes proves them all.
 #[derive(Clone, Copy)]
 pub(crate) struct DirectCapabilities {
     /// Whether a write is placed in memory after earlier writes, and a read after earlier reads.

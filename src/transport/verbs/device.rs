@@ -2,6 +2,7 @@
 
 use std::ffi::CStr;
 use std::io;
+use std::path::PathBuf;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -13,7 +14,7 @@ use super::error::{check, failed};
 use super::port::Port;
 use super::sys;
 use crate::memory::Span;
-use crate::transport::{Need, Registration};
+use crate::transport::{Need, Piece, Registration};
 
 /// An object that libibverbs has made, and the function that destroys it.
 pub(super) struct VerbsObject<T> {
@@ -54,6 +55,8 @@ impl<T> Drop for VerbsObject<T> {
 pub(super) struct Device {
     pub(super) context: VerbsObject<sys::ibv_context>,
     pub(super) attributes: sys::ibv_device_attr,
+    /// Its folder in sysfs.
+    pub(super) folder: PathBuf,
 }
 
 impl Device {
@@ -93,9 +96,11 @@ impl Device {
             let context = context.map_err(failed("opening the device"))?;
             let status = sys::ibv_query_device(context.as_ptr(), &mut attributes);
             check("querying the device", status)?;
+            let folder = CStr::from_bytes_until_nul(&(*device).ibdev_path).unwrap_or_default();
             Ok(Self {
                 context,
                 attributes,
+                folder: folder.to_string_lossy().into_owned().into(),
             })
         }
     }
@@ -105,6 +110,13 @@ impl Device {
         // SAFETY: the context is open, and the query fills only `attributes`.
         let status = unsafe { sys::ibv_query_port(self.context.as_ptr(), port, &mut attributes) };
         check("querying the port", status).map(|()| attributes)
+    }
+
+    pub(super) fn query_partition(&self, port: u8, index: u16) -> Option<u16> {
+        let (context, mut key) = (self.context.as_ptr(), 0);
+        // SAFETY: the context is open, and the query fills only `key`.
+        let status = unsafe { sys::ibv_query_pkey(context, port, index.into(), &mut key) };
+        (status == 0).then_some(u16::from_be(key))
     }
 
     /// A GID of `port` and its type, which a library before rdma-core 32 does not tell.
@@ -130,8 +142,8 @@ impl Device {
 pub(super) struct Domain {
     pub(super) handle: VerbsObject<sys::ibv_pd>,
     pub(super) port: Port,
-    /// The locked memory that is left for optional registrations.
-    spare_bytes: AtomicUsize,
+    /// The locked memory that is left for optional registrations, in all domains of the process.
+    spare_bytes: Arc<AtomicUsize>,
 }
 
 /// Who may read and write a region.
@@ -143,7 +155,7 @@ pub(super) enum Access {
 }
 
 impl Domain {
-    pub(super) fn new(port: Port, spare_bytes: usize) -> io::Result<Arc<Self>> {
+    pub(super) fn new(port: Port, spare_bytes: Arc<AtomicUsize>) -> io::Result<Arc<Self>> {
         let fork_status = sys::load().ok().and_then(|all| all.ibv_is_fork_initialized);
         // SAFETY: the calls about forks have no preconditions, and `port` keeps the context open.
         let handle = unsafe {
@@ -159,7 +171,7 @@ impl Domain {
         Ok(Arc::new(Self {
             handle: handle.map_err(failed("making a protection domain"))?,
             port,
-            spare_bytes: spare_bytes.into(),
+            spare_bytes,
         }))
     }
 
@@ -191,7 +203,8 @@ impl Domain {
                 local_key: (*region).lkey,
                 remote: Remote {
                     address: start.addr() as u64,
-                    key: (*region).rkey.into(),
+                    key: (*region).rkey,
+                    rail: 0,
                 },
                 _handle: handle,
                 _charge: charge,
@@ -229,7 +242,9 @@ impl Drop for Charge {
 #[repr(C)]
 pub(super) struct Remote {
     pub(super) address: u64,
-    pub(super) key: u64,
+    pub(super) key: u32,
+    /// Which of its node's ports serves it.
+    pub(super) rail: u32,
 }
 
 /// Registered memory. Dropping it revokes its keys.
@@ -254,7 +269,11 @@ pub(super) struct Pinned {
 }
 
 impl Pinned {
-    pub(super) fn span(&self) -> Span<'_> {
-        self.span
+    /// The caller keeps this memory for as long as it uses the piece.
+    pub(super) fn piece(&self, start: usize, bytes: usize) -> Piece {
+        Piece {
+            memory: self.span.slice(start..start + bytes),
+            key: self.region.key(),
+        }
     }
 }

@@ -1,22 +1,22 @@
-//! The direct endpoint: RDMA writes and reads on a reliable queue pair to a node's first rank.
+//! The direct endpoint: RDMA writes and reads on reliable queue pairs to a node's first rank.
+//!
+//! It has one queue pair for each *rail*, a port that serves some of the node's ranks. A rank's
+//! memory is all on one rail, so work on it stays in order.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
-use super::device::Remote;
-use super::queue::{Capacity, QueuePair};
-use super::setup::{CONNECT_DIRECT, Connecting, ConnectionManager, LOOK_UP, Pending, take};
+use super::calls::{Call, Caller, LOOK_UP, Pending, take};
+use super::completions::Completions;
+use super::device::{Pinned, Remote};
+use super::handshake::{Connected, Connecting};
+use crate::boot::Lease;
 use crate::memory::{Key, lock};
-use crate::transport::{DirectEndpoint, Endpoint, Interest, Limits, Readiness, Work};
+use crate::transport::{DirectEndpoint, Endpoint, Interest, Limits, Readiness, Verb, Work};
 
-const CAPACITY: Capacity = Capacity {
-    sends: 128,
-    pieces: 16,
-    ..Capacity::LEAST
-};
 /// Requests posted at once, of which only the last reports its completion.
 const CHAIN_REQUESTS: usize = 32;
 /// The most that a table of 2^16 entries holds. It takes 2.6 MiB.
@@ -43,38 +43,57 @@ impl KeyCache {
     }
 }
 
+/// What all direct endpoints of a rank use.
+pub(super) struct DirectShared {
+    pub(super) caller: Arc<Caller>,
+    pub(super) keys: Mutex<KeyCache>,
+    /// Where reads go whose value is not wanted.
+    pub(super) scratch: Pinned,
+}
+
+/// A request that has not been counted as complete.
+struct Issued {
+    rail: usize,
+    number: u64,
+    /// Otherwise the endpoint has added it.
+    is_work: bool,
+}
+
 pub(super) struct VerbsDirect {
-    queue: Connecting,
+    link: Connecting<Connected>,
+    completions: Arc<Completions>,
     /// The first rank of the node.
     rank: usize,
     /// The allocation of the last work, which needs no lock to find.
     last: Option<(Key, Remote)>,
     fetching: Option<(Key, Pending<Remote>)>,
-    keys: Arc<Mutex<KeyCache>>,
-    /// What `poll` last returned.
-    reported: u64,
-    manager: Arc<ConnectionManager>,
+    /// For each rail, the place of its last write, unless a read has followed it there.
+    unread_writes: Vec<Option<Remote>>,
+    issued: VecDeque<Issued>,
+    completed: u64,
+    shared: Arc<DirectShared>,
     waker: Waker,
 }
 
 impl VerbsDirect {
-    pub(super) fn connect(
-        manager: Arc<ConnectionManager>,
-        keys: Arc<Mutex<KeyCache>>,
-        rank: usize,
+    pub(super) fn new(
+        (link, completions): (Connecting<Connected>, Arc<Completions>),
+        shared: Arc<DirectShared>,
+        (rank, rails): (usize, usize),
         waker: Waker,
-    ) -> io::Result<Self> {
-        let queue = QueuePair::new(&manager.domain, CAPACITY)?;
-        Ok(Self {
-            queue: Connecting::Waiting(manager.connect(rank, CONNECT_DIRECT, queue, waker.clone())),
+    ) -> Self {
+        Self {
+            link,
+            completions,
             rank,
             last: None,
             fetching: None,
-            keys,
-            reported: 0,
-            manager,
+            unread_writes: vec![None; rails],
+            issued: VecDeque::new(),
+            completed: 0,
+            shared,
             waker,
-        })
+        }
     }
 
     /// Where the allocation `key` is, if that is known. If not, the waker tells when to ask again.
@@ -82,7 +101,7 @@ impl VerbsDirect {
         if let Some((_, remote)) = self.last.filter(|last| last.0 == key) {
             return Ok(Some(remote));
         }
-        let mut keys = lock(&self.keys);
+        let mut keys = lock(&self.shared.keys);
         if let Some((fetched, pending)) = &self.fetching
             && let Some(remote) = take(pending)?
         {
@@ -91,66 +110,105 @@ impl VerbsDirect {
         }
         self.last = keys.get(self.rank, key).map(|remote| (key, remote));
         if self.last.is_none() && self.fetching.is_none() {
-            let pending = self
-                .manager
-                .ask(self.rank, LOOK_UP, key, self.waker.clone());
-            self.fetching = Some((key, pending));
+            let (call, waker) = (Call::about(LOOK_UP, key), self.waker.clone());
+            self.fetching = Some((key, self.shared.caller.ask(self.rank, call, &[], waker)));
         }
         Ok(self.last.map(|last| last.1))
+    }
+
+    /// Adds a request to the rail of `remote`, unless its queue is full.
+    fn issue(&mut self, work: Option<Work>, remote: Remote) -> io::Result<bool> {
+        let (rail, scratch) = (remote.rail as usize, [self.shared.scratch.piece(0, 1)]);
+        let (verb, local) = work.map_or((Verb::Read, &scratch[..]), |it| (it.verb, it.local));
+        let queue = self
+            .link
+            .advance()?
+            .map(|link| &mut link.pairs.queues[rail]);
+        let Some(queue) = queue.filter(|queue| !queue.is_full()) else {
+            return Ok(false);
+        };
+        queue.push_rdma(verb, local, remote);
+        self.unread_writes[rail] = (verb != Verb::Read).then_some(remote);
+        self.issued.push_back(Issued {
+            rail,
+            number: queue.issued,
+            is_work: work.is_some(),
+        });
+        // The caller flushes only if it has had work taken.
+        if queue.chained() == CHAIN_REQUESTS || queue.is_full() || work.is_none() {
+            self.flush()?;
+        }
+        Ok(true)
+    }
+
+    /// Takes all completions, and returns whether there were any.
+    fn reap(&mut self) -> io::Result<bool> {
+        let Some(link) = self.link.advance()? else {
+            return Ok(false);
+        };
+        let (any, queues) = (link.reap(&self.completions)?, &link.pairs.queues);
+        let is_done = |it: &mut Issued| it.number <= queues[it.rail].completed;
+        while let Some(done) = self.issued.pop_front_if(is_done) {
+            self.completed += u64::from(done.is_work);
+        }
+        Ok(any)
     }
 }
 
 impl Endpoint for VerbsDirect {
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.queue.descriptor()
+        Some(self.completions.descriptor())
     }
 
     fn arm(&mut self, _: Interest) -> io::Result<Readiness> {
-        if let Connecting::Done(queue) = &mut self.queue {
-            queue.resources.completions.arm()?;
-            queue.poll(drop)?;
-            if queue.completed > self.reported {
+        if self.link.connected().is_some() {
+            self.completions.arm()?;
+            if self.reap()? {
                 return Ok(Readiness::Now);
             }
         }
         Ok(Readiness::Event(Interest::Read))
     }
+
+    fn lease(&self) -> Option<Lease> {
+        self.link.connected().map(|link| link.lease)
+    }
 }
 
 impl DirectEndpoint for VerbsDirect {
     fn limits(&mut self) -> io::Result<Option<Limits>> {
-        Ok(self.queue.advance()?.map(|queue| queue.limits))
+        // The pairs are of one device, so only what comes from the other ends can differ.
+        let least = |link: &mut Connected| {
+            let all = link.pairs.queues.iter().map(|queue| queue.limits);
+            all.min_by_key(|limits| limits.work_bytes)
+        };
+        Ok(self.link.advance()?.and_then(least))
     }
 
     fn post(&mut self, work: Work) -> io::Result<bool> {
-        let (Some(mut remote), Some(queue)) =
-            (self.locate(work.allocation)?, self.queue.advance()?)
-        else {
+        let Some(mut remote) = self.locate(work.allocation)? else {
             return Ok(false);
         };
-        if queue.is_full() {
-            return Ok(false);
-        }
         remote.address += work.offset as u64;
-        queue.push_rdma(work.verb, work.local, remote);
-        if queue.chained() == CHAIN_REQUESTS || queue.is_full() {
-            queue.post(true)?;
+        // A read's completion has to prove all earlier writes, so other rails read back their last.
+        for rail in (0..self.unread_writes.len()).filter(|&rail| rail != remote.rail as usize) {
+            if let Some(written) = self.unread_writes[rail].filter(|_| work.verb == Verb::Read)
+                && !self.issue(None, written)?
+            {
+                return Ok(false);
+            }
         }
-        Ok(true)
+        self.issue(Some(work), remote)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.queue
-            .advance()?
-            .map_or(Ok(()), |queue| queue.post(true))
+        let mut queues = (self.link.advance()?.into_iter()).flat_map(|link| &mut link.pairs.queues);
+        // A queue that has failed may refuse requests, and its completions say why.
+        (queues.try_for_each(|queue| queue.post(true))).or_else(|error| self.reap().and(Err(error)))
     }
 
     fn poll(&mut self) -> io::Result<u64> {
-        if let Some(queue) = self.queue.advance()? {
-            queue.poll(drop)?;
-            self.reported = queue.completed;
-        }
-        Ok(self.reported)
+        self.reap().map(|_| self.completed)
     }
 }
 
@@ -161,12 +219,17 @@ mod tests {
     #[test]
     fn the_cache_is_bounded_and_never_gives_an_earlier_allocation_s_key() {
         let key = |slot: u32, generation| bytemuck::cast::<_, Key>([slot, generation]);
-        let (mut cache, remote) = (KeyCache::default(), |key| Remote { address: 0, key });
+        let remote = |key| Remote {
+            address: 0,
+            key,
+            rail: 0,
+        };
+        let mut cache = KeyCache::default();
         cache.insert(0, key(5, 1), remote(10));
         assert!(cache.get(1, key(5, 1)).is_none() && cache.get(0, key(5, 3)).is_none());
         for slot in 0..3 * CACHED_KEYS as u32 {
-            cache.insert(0, key(slot, 3), remote(slot.into()));
-            assert_eq!(cache.get(0, key(slot, 3)).unwrap().key, u64::from(slot));
+            cache.insert(0, key(slot, 3), remote(slot));
+            assert_eq!(cache.get(0, key(slot, 3)).unwrap().key, slot);
             assert!(cache.0.capacity() <= CACHED_KEYS);
         }
     }

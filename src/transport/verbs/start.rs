@@ -1,33 +1,28 @@
-//! Agreeing at start-up whether the job uses verbs.
+//! Agreeing at start-up whether the job uses verbs, and on which ports.
 
+use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::Waker;
 use std::time::Duration;
 
-use bytemuck::Zeroable;
-use rustix::process::{Resource, getrlimit, setrlimit};
-use rustix::thread::{CapabilitySet, capabilities};
-
 use super::Verbs;
-use super::device::Domain;
-use super::error::LOCKED_MEMORY_REMEDY;
-use super::message;
-use super::port::{NoPort, Port};
-use super::queue::{Capacity, QueuePair};
-use super::setup::{CONNECT_DIRECT, ConnectionManager, LOOK_UP};
-use crate::boot::say;
-use crate::memory::Key;
-use crate::transport::{Environment, Transport};
+use super::budget::Budget;
+use super::calls::{self, Call, Caller, LOOK_UP_TRIAL};
+use super::device::{Access, Domain};
+use super::direct::DirectShared;
+use super::exposure::Exposures;
+use super::handshake::Connector;
+use super::port::{Port, Ports};
+use super::target::{Rail, Target};
+use super::worker::SharedWorker;
+use crate::boot::{Admission, Backoff, Service, say};
+use crate::transport::{Backlog, Environment, Transport, Verb};
 use crate::{Error, Link, Rdma, Result};
 
-/// The memory that one end of a connection locks. An adapter's queues take up to 512 bytes a request.
-const MESSAGE_END_BYTES: usize = message::CAPACITY.buffer_bytes + (56 << 10);
-/// This includes one chunk for staging, without which no transfer could go on.
-const DIRECT_ORIGIN_BYTES: usize = 160 << 10;
-const DIRECT_TARGET_BYTES: usize = 16 << 10;
-/// A rank may have this many connections of each kind to a node: for small and for bulk transfers.
-const CONNECTIONS: usize = 2;
+/// How long the trial of the nearest ports waits for an answer. Giving up too soon only costs speed.
+const NEAREST_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Collective. All ranks get the transport, or none does.
 pub(in crate::transport) fn start(environment: &Environment) -> Result<Option<Arc<dyn Transport>>> {
@@ -43,23 +38,11 @@ pub(in crate::transport) fn start(environment: &Environment) -> Result<Option<Ar
         (Rdma::Auto, _) if topology.nodes.len() > 1 => None,
         _ => return Ok(None),
     };
-    let port = boot.agree(Port::choose(options))?;
-    let has_device = !matches!(
-        port,
-        Err(NoPort {
-            has_device: false,
-            ..
-        })
-    );
+    let ports = boot.agree(Ports::find(options, topology.local_index(topology.rank)))?;
+    let has_device = ports.as_ref().err().is_none_or(|none| none.has_device);
     let any_device = boot.gather(u8::from(has_device))?.contains(&1);
-    let opened = port
-        .map_err(|none| none.cause)
-        .and_then(|port| open(environment, port).map_err(|cause| cause.to_string()));
-    let started = boot.agree(opened.map_err(Error::Start)).and_then(|verbs| {
-        boot.agree(try_next_node(environment, &verbs))
-            .map(|()| verbs)
-    });
-    match (started, insisting) {
+    let ports = boot.agree(ports.map_err(|none| Error::Start(none.cause)));
+    match (ports.and_then(|it| choose(environment, &it)), insisting) {
         (Err(Error::Start(cause)), Some(setting)) => {
             Err(Error::Start(format!("{setting}, but {cause}")))
         }
@@ -75,84 +58,156 @@ pub(in crate::transport) fn start(environment: &Environment) -> Result<Option<Ar
     }
 }
 
-fn open(environment: &Environment, port: Port) -> io::Result<Verbs> {
-    let (needed, limit) = (connection_bytes(environment), raise_locked_memory_limit());
-    if limit < needed {
-        return Err(io::Error::other(format!(
-            "connections over {port} need {} KiB of locked memory, but the limit is {} KiB; \
-             {LOCKED_MEMORY_REMEDY}",
-            needed >> 10,
-            limit >> 10,
-        )));
+/// Collective. Starts on the ranks' nearest ports, or on one for each node if that fails, as it
+/// does where the ports are on separate subnets.
+fn choose(environment: &Environment, ports: &Ports) -> Result<Verbs> {
+    let differs = u8::from(ports.nearest.id() != ports.common.id());
+    let mut warning = None;
+    if environment.boot.gather(differs)?.contains(&1) {
+        // A service of its own keeps late calls of this attempt from the next.
+        let service = Service::named("verbs-n");
+        match start_on(
+            environment,
+            &ports.nearest,
+            ports,
+            service,
+            NEAREST_PATIENCE,
+        ) {
+            Err(Error::Start(cause)) => warning = Some(cause),
+            outcome => return outcome,
+        }
     }
-    // The program's MPI draws on the same limit, so windows never take all of it.
-    let domain = Domain::new(port, limit - needed.max(limit / 4))?;
-    let topology = environment.topology;
+    let (service, patience) = (Service::named("verbs"), environment.options.silence_limit());
+    let verbs = start_on(environment, &ports.common, ports, service, patience)?;
+    if let Some(cause) = warning.filter(|_| environment.topology.rank == 0) {
+        say(&format!(
+            "farspan: warning: using one RDMA port on each node, not each rank's nearest, because \
+             {cause} (FARSPAN_RDMA_DEVICE silences this)"
+        ));
+    }
+    Ok(verbs)
+}
+
+/// Collective. Starts with `own` as this rank's port.
+fn start_on(
+    environment: &Environment,
+    own: &Port,
+    ports: &Ports,
+    service: Service,
+    trial_patience: Duration,
+) -> Result<Verbs> {
+    let (boot, topology) = (environment.boot, environment.topology);
+    let ids = boot.gather(own.id())?;
+    let neighbours = || topology.neighbours().iter().map(|&rank| rank as usize);
+    // The first rank serves each neighbour's memory through the neighbour's port, if it has that.
+    let (mut used, mut rail_of) = (vec![own], HashMap::new());
+    for rank in neighbours().filter(|_| topology.local_index(topology.rank) == 0) {
+        let is_its = |port: &&Port| port.id() == ids[rank];
+        if !used.iter().any(is_its) {
+            used.extend(ports.all.iter().find(is_its));
+        }
+        rail_of.insert(rank, used.iter().position(is_its).unwrap_or(0));
+    }
+    let rails = boot.gather(used.len() as u8)?;
+    let opened = open(environment, &used, rail_of, &rails, service);
+    let verbs = boot.agree(opened.map_err(|cause| Error::Start(cause.to_string())))?;
+
+    let next = (verbs.node + 1) % topology.nodes.len();
+    let is_port_s_first = neighbours().find(|&rank| ids[rank] == own.id()) == Some(topology.rank);
+    let tried =
+        (is_port_s_first && next != verbs.node).then(|| try_node(&verbs, next, trial_patience));
+    let doing = format!("reading from {} by RDMA", topology.name_node(next));
+    boot.agree(tried.transpose().map_err(Error::starting(&doing)))?;
+    Ok(verbs)
+}
+
+/// `ports` starts with the rank's own, and `rails` has every rank's number of them.
+fn open(
+    environment: &Environment,
+    ports: &[&Port],
+    rail_of: HashMap<usize, usize>,
+    rails: &[u8],
+    service: Service,
+) -> io::Result<Verbs> {
+    let (topology, control) = (environment.topology, environment.control.clone());
+    let spare_bytes = Arc::new(AtomicUsize::new(0));
+    let domains = ports
+        .iter()
+        .map(|&port| Domain::new(port.clone(), spare_bytes.clone()));
+    let domains = domains.collect::<io::Result<Vec<_>>>()?;
+    let most_rails = rails.iter().copied().max().unwrap_or(1);
+    let budget = Budget::new(environment, &domains, most_rails.into())?;
+    spare_bytes.store(budget.spare_bytes, Relaxed);
+
+    let (domain, patience) = (domains[0].clone(), environment.options.silence_limit());
+    let worker = (budget.pools.as_ref()).map(|pools| SharedWorker::new(&domain, pools));
+    let serving = domains.iter().filter(|_| !rail_of.is_empty());
+    let target = Arc::new(Target {
+        rails: serving.map(Rail::new).collect::<io::Result<_>>()?,
+        rail_of,
+        exposures: Exposures::new(environment.arena.clone()),
+        admission: Admission::new(budget.planned.accepted, budget.possible.accepted),
+        patience,
+        worker: worker.transpose()?.unwrap_or_default(),
+        backlog: Backlog::new(),
+        served: Default::default(),
+        next_number: Default::default(),
+    });
+    // Weak, so that a job which goes on without these ports lets go of them.
+    let weak = Arc::downgrade(&target);
+    control.on_call(service, move |rank, call| {
+        let target = weak.upgrade().ok_or(io::ErrorKind::NotConnected.into());
+        calls::encode(target.and_then(|target| target.answer(rank, call)))
+    });
+    let caller = Arc::new(Caller { control, service });
+    let first_ranks = topology.nodes.iter().map(|ranks| ranks[0]);
     Ok(Verbs {
-        manager: ConnectionManager::start(environment, domain)?,
-        keys: Arc::default(),
-        first_ranks: topology.nodes.iter().map(|ranks| ranks[0]).collect(),
+        connector: Connector {
+            caller: caller.clone(),
+            admission: Admission::new(budget.planned.opened, budget.possible.opened),
+            backoff: Backoff::new(environment.boot.size()),
+            patience,
+        },
+        direct: Arc::new(DirectShared {
+            caller,
+            keys: Default::default(),
+            scratch: domain.allocate(1, Access::Local)?,
+        }),
+        domain,
+        target,
+        nodes: first_ranks.map(|it| (it, rails[it as usize])).collect(),
         node: topology.node(),
+        most_opened: budget.bound.opened,
     })
 }
 
-/// The memory that this rank locks if every rank of the job makes every connection that it may.
-fn connection_bytes(environment: &Environment) -> usize {
-    let Environment {
-        topology, options, ..
-    } = environment;
-    let index = topology.local_index(topology.rank);
-    let other_nodes = topology.nodes.len() - 1;
-    let remote_ranks = topology.node_of.len() - topology.neighbours().len();
-    let mut bytes = 0;
-    if matches!(options.link, Link::Auto | Link::Verbs) {
-        let clients = usize::from(index < options.servers.unwrap_or(1)) * remote_ranks;
-        bytes += (other_nodes + clients) * MESSAGE_END_BYTES;
-    }
-    if options.rdma != Rdma::Off {
-        let origins = usize::from(index == 0) * remote_ranks;
-        bytes += other_nodes * DIRECT_ORIGIN_BYTES + origins * DIRECT_TARGET_BYTES;
-    }
-    CONNECTIONS * bytes
-}
-
-/// Raises the limit on locked memory to the hard one, and returns how many bytes can be locked.
-fn raise_locked_memory_limit() -> usize {
-    let mut limit = getrlimit(Resource::Memlock);
-    limit.current = limit.maximum;
-    let _ = setrlimit(Resource::Memlock, limit);
-    let exempt =
-        capabilities(None).is_ok_and(|all| all.effective.contains(CapabilitySet::IPC_LOCK));
-    let bytes = getrlimit(Resource::Memlock).current.filter(|_| !exempt);
-    bytes.map_or(usize::MAX, |bytes| bytes as usize)
-}
-
-/// Each node's first rank reads a byte from the next node, since an active port may lead nowhere.
-fn try_next_node(environment: &Environment, verbs: &Verbs) -> Result<()> {
-    let topology = environment.topology;
-    let next = (verbs.node + 1) % topology.nodes.len();
-    if next == verbs.node || topology.local_index(topology.rank) != 0 {
-        return Ok(());
-    }
-    let (manager, rank) = (&verbs.manager, verbs.first_ranks[next] as usize);
-    let read = || -> io::Result<()> {
-        let capacity = Capacity {
-            buffer_bytes: 1,
-            ..Capacity::LEAST
-        };
-        let queue = QueuePair::new(&manager.domain, capacity)?;
-        let queue = manager.connect(rank, CONNECT_DIRECT, queue, Waker::noop().clone());
-        let byte = manager.ask(rank, LOOK_UP, Key::zeroed(), Waker::noop().clone());
-        let mut queue = queue.recv().map_err(io::Error::other)??;
-        queue.push_probe(byte.recv().map_err(io::Error::other)??);
-        queue.post(true)?;
-        // The adapter ends the read in an error if nothing answers.
-        while queue.in_flight() > 0 {
-            std::thread::sleep(Duration::from_micros(200));
-            queue.poll(drop)?;
-        }
-        Ok(())
+/// Reads a byte through each rail of `node`, since an active port may lead nowhere. If every port
+/// reaches every rail of the next node, all are on one network.
+fn try_node(verbs: &Verbs, node: usize, patience: Duration) -> io::Result<()> {
+    let pause = || std::thread::sleep(Duration::from_micros(200));
+    let (to, waker) = (verbs.first_rank_and_rails(node), || Waker::noop().clone());
+    let connector = Connector {
+        patience,
+        backoff: Backoff::new(1),
+        ..verbs.connector.clone()
     };
-    let doing = format!("reading from {} by RDMA", topology.name_node(next));
-    read().map_err(Error::starting(&doing))
+    let (mut connecting, completions) = connector.connect_direct(&verbs.domain, to, waker())?;
+    let link = loop {
+        match connecting.advance()? {
+            Some(link) => break link,
+            None => pause(),
+        }
+    };
+    for (rail, queue) in (0..).zip(&mut link.pairs.queues) {
+        let byte = (connector.caller).ask(to.0, Call::numbered(LOOK_UP_TRIAL, rail), &[], waker());
+        let byte = byte.recv().map_err(io::Error::other)??;
+        queue.push_rdma(Verb::Read, &[verbs.direct.scratch.piece(0, 1)], byte);
+        queue.post(true)?;
+    }
+    // The adapter ends a read in an error if nothing answers.
+    while link.pairs.queues.iter().any(|queue| queue.in_flight() > 0) {
+        pause();
+        link.reap(&completions)?;
+    }
+    Ok(())
 }

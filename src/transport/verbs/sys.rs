@@ -53,7 +53,8 @@ pub struct ibv_device {
     _operations: [usize; 2],
     _node_type: c_int,
     pub transport_type: c_int,
-    _rest: (),
+    _names_and_other_path: [u8; 384],
+    pub ibdev_path: [u8; 256],
 }
 
 /// The provider's own functions, which the header's inline functions call.
@@ -62,13 +63,15 @@ pub struct ibv_context_ops {
     _before: [usize; 11],
     pub poll_cq: unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int,
     pub req_notify_cq: unsafe extern "C" fn(*mut ibv_cq, c_int) -> c_int,
-    _between: [usize; 12],
-    pub post_send: Post<ibv_send_wr>,
-    pub post_recv: Post<ibv_recv_wr>,
+    _between: [usize; 7],
+    pub post_srq_recv: Post<ibv_srq, ibv_recv_wr>,
+    _after: [usize; 4],
+    pub post_send: Post<ibv_qp, ibv_send_wr>,
+    pub post_recv: Post<ibv_qp, ibv_recv_wr>,
     _rest: (),
 }
 
-type Post<R> = unsafe extern "C" fn(*mut ibv_qp, *mut R, *mut *mut R) -> c_int;
+type Post<Q, R> = unsafe extern "C" fn(*mut Q, *mut R, *mut *mut R) -> c_int;
 
 #[repr(C)]
 pub struct ibv_context {
@@ -99,6 +102,12 @@ pub struct ibv_cq {
 }
 
 #[repr(C)]
+pub struct ibv_srq {
+    pub context: *mut ibv_context,
+    _rest: (),
+}
+
+#[repr(C)]
 pub struct ibv_qp {
     pub context: *mut ibv_context,
     _owners: [usize; 5],
@@ -111,21 +120,26 @@ pub struct ibv_qp {
 #[repr(C)]
 pub struct ibv_device_attr {
     _identity: [u64; 12],
-    _vendor_and_max_qp: [u32; 4],
+    _vendor: [u32; 3],
+    pub max_qp: c_int,
     pub max_qp_wr: c_int,
     _flags: u32,
     pub max_sge: c_int,
     pub max_sge_rd: c_int,
-    _most_objects: [c_int; 4],
+    _max_cq: c_int,
+    pub max_cqe: c_int,
+    _most_objects: [c_int; 2],
     pub max_qp_rd_atom: c_int,
     _other_reads: [c_int; 2],
     pub max_qp_init_rd_atom: c_int,
-    _other_limits: [c_int; 16],
+    _other_limits: [c_int; 14],
+    pub max_srq_wr: c_int,
+    _max_srq_sge: c_int,
     _keys_and_delay: [u8; 3],
     pub phys_port_cnt: u8,
 }
 
-#[derive(Zeroable)]
+#[derive(Clone, Zeroable)]
 #[repr(C)]
 pub struct ibv_port_attr {
     pub state: u32,
@@ -134,9 +148,11 @@ pub struct ibv_port_attr {
     pub gid_tbl_len: c_int,
     _capabilities: u32,
     pub max_msg_sz: u32,
-    _counters: [u16; 5],
+    _counters: [u32; 2],
+    pub pkey_tbl_len: u16,
     pub lid: u16,
-    _subnet: [u8; 8],
+    _subnet: [u8; 7],
+    pub active_width: u8,
     pub active_speed: u8,
     _physical_state: u8,
     pub link_layer: u8,
@@ -161,6 +177,21 @@ pub struct ibv_gid_entry {
 
 #[derive(Zeroable)]
 #[repr(C)]
+pub struct ibv_srq_attr {
+    pub max_wr: u32,
+    pub max_sge: u32,
+    _limit: u32,
+}
+
+#[derive(Zeroable)]
+#[repr(C)]
+pub struct ibv_srq_init_attr {
+    _context: usize,
+    pub attr: ibv_srq_attr,
+}
+
+#[derive(Zeroable)]
+#[repr(C)]
 pub struct ibv_qp_cap {
     pub max_send_wr: u32,
     pub max_recv_wr: u32,
@@ -175,7 +206,7 @@ pub struct ibv_qp_init_attr {
     _context: usize,
     pub send_cq: *mut ibv_cq,
     pub recv_cq: *mut ibv_cq,
-    _shared_receives: usize,
+    pub srq: *mut ibv_srq,
     pub cap: ibv_qp_cap,
     pub qp_type: u32,
     _signal_all: c_int,
@@ -188,7 +219,7 @@ pub struct ibv_global_route {
     _flow_label: u32,
     pub sgid_index: u8,
     pub hop_limit: u8,
-    _traffic_class: u8,
+    pub traffic_class: u8,
 }
 
 #[derive(Zeroable)]
@@ -196,7 +227,8 @@ pub struct ibv_global_route {
 pub struct ibv_ah_attr {
     pub grh: ibv_global_route,
     pub dlid: u16,
-    _level_and_rate: [u8; 3],
+    pub sl: u8,
+    _path_bits_and_rate: [u8; 2],
     pub is_global: u8,
     pub port_num: u8,
 }
@@ -215,7 +247,8 @@ pub struct ibv_qp_attr {
     _capacity: ibv_qp_cap,
     pub ah_attr: ibv_ah_attr,
     _other_path: ibv_ah_attr,
-    _partitions_and_draining: [u8; 6],
+    pub pkey_index: u16,
+    _other_partition_and_draining: [u8; 4],
     pub max_rd_atomic: u8,
     pub max_dest_rd_atomic: u8,
     pub min_rnr_timer: u8,
@@ -264,7 +297,8 @@ pub struct ibv_wc {
     _opcode_and_vendor_error: [u32; 2],
     pub byte_len: u32,
     pub imm_data: u32,
-    _source: [u32; 5],
+    pub qp_num: u32,
+    _source: [u32; 4],
 }
 
 /// Declares the functions that every libibverbs has, each as a plain function that needs `load` first.
@@ -312,6 +346,7 @@ functions! {
     // Unlike the header's macro of this name, the symbol fills no field after `flags`.
     ibv_query_port(context: *mut ibv_context, port: u8, into: *mut ibv_port_attr) -> c_int;
     ibv_query_gid(context: *mut ibv_context, port: u8, index: c_int, into: *mut ibv_gid) -> c_int;
+    ibv_query_pkey(context: *mut ibv_context, port: u8, index: c_int, into: *mut u16) -> c_int;
     ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd;
     ibv_dealloc_pd(domain: *mut ibv_pd) -> c_int;
     ibv_reg_mr(domain: *mut ibv_pd, start: *mut c_void, bytes: usize, access: c_int) -> *mut ibv_mr;
@@ -323,6 +358,8 @@ functions! {
     ibv_destroy_cq(queue: *mut ibv_cq) -> c_int;
     ibv_get_cq_event(channel: *mut ibv_comp_channel, queue: *mut *mut ibv_cq, user: *mut *mut c_void) -> c_int;
     ibv_ack_cq_events(queue: *mut ibv_cq, count: u32);
+    ibv_create_srq(domain: *mut ibv_pd, attributes: *mut ibv_srq_init_attr) -> *mut ibv_srq;
+    ibv_destroy_srq(queue: *mut ibv_srq) -> c_int;
     ibv_create_qp(domain: *mut ibv_pd, attributes: *mut ibv_qp_init_attr) -> *mut ibv_qp;
     ibv_modify_qp(pair: *mut ibv_qp, attributes: *mut ibv_qp_attr, mask: c_int) -> c_int;
     ibv_destroy_qp(pair: *mut ibv_qp) -> c_int;
@@ -346,6 +383,10 @@ pub unsafe fn ibv_req_notify_cq(queue: *mut ibv_cq, solicited_only: c_int) -> c_
 
 pub unsafe fn ibv_post_send(pair: *mut ibv_qp, first: *mut ibv_send_wr) -> c_int {
     ((*(*pair).context).ops.post_send)(pair, first, &mut std::ptr::null_mut())
+}
+
+pub unsafe fn ibv_post_srq_recv(queue: *mut ibv_srq, first: *mut ibv_recv_wr) -> c_int {
+    ((*(*queue).context).ops.post_srq_recv)(queue, first, &mut std::ptr::null_mut())
 }
 
 pub unsafe fn ibv_post_recv(pair: *mut ibv_qp, first: *mut ibv_recv_wr) -> c_int {
