@@ -9,6 +9,7 @@
 //! | `mpi.rs` | Communicators, and the start and end of MPI |
 //! | `windows.rs`, `address_map.rs` | Windows of bytes, and finding one by an address in it |
 //! | `page_cache.rs` | Short transfers on this node that skip the search for their window |
+//! | `local.rs` | Private memory that direct transfers use in place |
 //! | `operations.rs` | Starting an operation, and waiting for its ticket or for a word |
 //! | `owning.rs` | Requests that own their buffers, and guards that own their mutexes |
 //! | `device.rs` | Device memory by its address, and operations on a stream |
@@ -21,6 +22,7 @@ mod address_map;
 mod device;
 mod host;
 mod jobs;
+mod local;
 #[cfg(feature = "mpi")]
 pub mod mpi;
 mod operations;
@@ -35,6 +37,7 @@ pub use farspan_accumulate::{ElementType, Reduction, Update};
 pub use farspan_strided::{Level, Places, Plan, Reach, Vector, copy, pack, unpack};
 pub use host::*;
 pub use jobs::*;
+pub use local::*;
 pub use operations::*;
 pub use owning::*;
 pub use page_cache::PageCache;

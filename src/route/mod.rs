@@ -24,6 +24,7 @@ mod transfer;
 
 #[cfg(feature = "cuda")]
 pub use device::DeviceStream;
+pub(crate) use direct::IN_PLACE_BYTES;
 pub(crate) use group::Group;
 pub(crate) use router::Router;
 pub(crate) use runtime::Runtime;

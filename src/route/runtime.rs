@@ -8,7 +8,7 @@ use super::network::Network;
 use super::order;
 use super::stats::Counters;
 use crate::boot::{Boot, Control, FailureDetector, Topology, say};
-use crate::memory::{Arena, Heap, RankBlock, Segment, lock, share_globals};
+use crate::memory::{Arena, Heap, RankBlock, Segment, Span, lock, share_globals};
 use crate::observe::Observer;
 use crate::progress::Waiter;
 use crate::transport::{Environment, Transports};
@@ -130,6 +130,25 @@ impl Runtime {
     pub(crate) fn register(&self, segment: &Segment) {
         self.registry(segment)
             .inspect(|registry| registry.add(segment, true));
+    }
+
+    /// The registry, if the direct route copies local memory that is not registered.
+    fn local_registry(&self) -> Option<&Registry> {
+        let registry = self.network.as_ref()?.registry.as_deref();
+        registry.filter(|registry| registry.capabilities.registers_local)
+    }
+
+    pub(crate) fn stages_unregistered(&self) -> bool {
+        self.local_registry().is_some()
+    }
+
+    /// Lets the direct route use `memory`, which is outside the arena, in place until `remove_local`.
+    pub(crate) fn add_local(&self, memory: Span<'static>) {
+        self.local_registry().inspect(|it| it.insert(memory));
+    }
+
+    pub(crate) fn remove_local(&self, start: usize) {
+        self.local_registry().inspect(|it| it.forget(start));
     }
 
     /// Lets other nodes reach this rank's allocation `segment` directly, if the job has that route.

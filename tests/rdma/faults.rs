@@ -17,7 +17,7 @@ pub fn options(rdma: Rdma) -> Options {
 }
 
 /// Has rank 0 and the last move `rows` words to each other, and returns the route that they took.
-fn exchange(world: &Team, window_len: usize, rows: usize) -> Result<Route> {
+pub fn exchange(world: &Team, window_len: usize, rows: usize) -> Result<Route> {
     support::assert_world(world);
     let (window, last) = (world.allocate::<u64>(window_len)?, world.size() - 1);
     let layout = Layout::new(world.rank(), [rows], [world.size() as isize])?;
@@ -57,7 +57,8 @@ pub fn settings_choose() {
         .expect("auto uses RDMA");
     let named = options(Rdma::Require)
         .rdma_device(format!("{device}:{port}"))
-        .rdma_gid_index(gid);
+        .rdma_gid_index(gid)
+        .rdma_pkey(0x7fff);
     assert_eq!(route(named.rdma_crossover(8), 100).unwrap(), Route::Rdma);
     let link_only = options(Rdma::Off).link(Link::Verbs);
     assert_eq!(route(link_only, 1).unwrap(), Route::Server);
@@ -69,6 +70,10 @@ pub fn settings_choose() {
     );
     let unset = port_of(options(Rdma::Require).rdma_gid_index(255));
     assert_refused(unset, &["FARSPAN_RDMA=require", "no GID 255"]);
+    let level = port_of(options(Rdma::Auto).rdma_sl(16));
+    assert_refused(level, &["FARSPAN_RDMA_SL=\"16\"", "0 to 15"]);
+    let key = port_of(options(Rdma::Auto).rdma_pkey(0x8000));
+    assert_refused(key, &["FARSPAN_RDMA_PKEY=\"0x8000\"", "0x1 to 0xffff"]);
 }
 
 fn await_stop(process: &i32) -> Result<()> {
@@ -76,6 +81,32 @@ fn await_stop(process: &i32) -> Result<()> {
         std::thread::sleep(Duration::from_millis(1));
     }
     Ok(())
+}
+
+/// Messages that find no receive wait for as long as their target is stopped.
+pub fn a_server_may_be_stopped(world: &Team) -> Result<()> {
+    const LEN: usize = 40_000;
+    let (mut window, last) = (world.allocate::<u64>(LEN)?, world.size() - 1);
+    let (mut processes, values) = (vec![0; world.size()], pattern(1, LEN));
+    world.fcollect(&[std::process::id() as i32], &mut processes)?;
+    if world.rank() == 0 {
+        let (remote, server) = (window.at(last, ..)?, Pid::from_raw(processes[last]));
+        let signal = |it| kill_process(server.expect("a pid"), it).expect("a rank of this job");
+        world.accumulate(remote, 1, &values)?;
+        signal(Signal::STOP);
+        await_stop(&processes[last])?;
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                // This is far longer than a finite number of tries would last.
+                std::thread::sleep(Duration::from_millis(500));
+                signal(Signal::CONT);
+            });
+            world.accumulate(remote, 2, &values)
+        })?;
+    }
+    world.with_local(&mut window, |own| {
+        assert!(world.rank() != last || own.iter().zip(values).all(|(&got, it)| got == 3 * it));
+    })
 }
 
 /// With every thread of the other processes stopped, only the adapter can be at work.

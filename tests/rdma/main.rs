@@ -1,8 +1,9 @@
 //! The direct route and the verbs link, on a real device. Without one, every trial fails.
 //!
 //! `FARSPAN_TEST_ROUTES=rdma scripts/softroce-run PROGRAM` provides one. The suites in `faults`
-//! need root, and all ranks on one machine.
+//! need root, and all ranks on one machine. Those in `adapters` exist only under `with`.
 
+mod adapters;
 mod direct;
 mod faults;
 mod library;
@@ -13,8 +14,24 @@ mod switching;
 
 use support::Suite;
 
+const QUIRKS: &str = "FARSPAN_TEST_VERBS";
+
 fn main() -> std::process::ExitCode {
+    let has_shim = std::env::var_os(QUIRKS).is_some();
+    let on_adapters = |name, program, quirks| {
+        let routes: &[&str] = if has_shim { &["rdma-mixed"] } else { &[] };
+        Suite::program(name, &[3], program)
+            .with(QUIRKS, quirks)
+            .only_on(routes)
+    };
     support::main([
+        on_adapters("ports", adapters::ranks_take_the_nearest_fast_port, "ports"),
+        on_adapters(
+            "subnets",
+            adapters::separate_subnets_leave_one_port,
+            "infiniband,ports,subnets",
+        )
+        .judged_by(adapters::judge_one_port),
         Suite::cases(
             "direct",
             &[3],
@@ -41,7 +58,14 @@ fn main() -> std::process::ExitCode {
         .with("FARSPAN_STATS", "1")
         .with("FARSPAN_SERVER_DELAY", "0.02"),
         Suite::program("settings", &[3], faults::settings_choose),
-        Suite::cases("stopped", &[3], cases![faults::the_target_may_be_stopped]),
+        Suite::cases(
+            "stopped",
+            &[3],
+            cases![
+                faults::the_target_may_be_stopped,
+                faults::a_server_may_be_stopped
+            ],
+        ),
         Suite::program("lacking", &[3], faults::lack_memory_then_a_device)
             .judged_by(faults::judge_warnings),
         Suite::program("no-library", &[3], library::no_library_is_no_device)

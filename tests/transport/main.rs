@@ -68,6 +68,10 @@ fn is_under_mpi() -> bool {
     std::env::var_os("FARSPAN_TEST_LAUNCHER").is_some()
 }
 
+fn is_verbs_wanted() -> bool {
+    (support::routes().iter()).any(|route| route.name.starts_with("rdma"))
+}
+
 fn main() -> std::process::ExitCode {
     let suite =
         |name, program| Suite::program(name, &[RANKS], program).with("FARSPAN_RANKS_PER_NODE", "1");
@@ -80,6 +84,13 @@ fn main() -> std::process::ExitCode {
     let strict = "seed=2,in-order,read-after-write,visible,register,sleep,duplex";
     support::main([
         suite("conformance", conforms),
+        suite("conformance_bounded", conforms)
+            .with("FARSPAN_CONNECTIONS", "2")
+            .only_on(if is_verbs_wanted() {
+                &["rdma", "rdma-mixed", "rdma-tcp"]
+            } else {
+                &["tcp"]
+            }),
         without_tcp(),
         hostile("conformance_unordered", conforms, "seed=1"),
         hostile("conformance_ordered", conforms, strict),

@@ -121,7 +121,7 @@ FARSPAN_ARMCI(int, ARMCI_Free, (void *address));
 FARSPAN_ARMCI(int, ARMCI_Free_group, (void *address, ARMCI_Group *group));
 FARSPAN_ARMCI(int, ARMCI_Free_memdev, (void *address));
 
-/* Private memory. Any other memory does as well for the local side of a transfer. */
+/* Private memory. Any memory may be the local side of a transfer, but RDMA uses this without a copy. */
 FARSPAN_ARMCI(void *, ARMCI_Malloc_local, (armci_size_t bytes));
 FARSPAN_ARMCI(int, ARMCI_Free_local, (void *address));
 

@@ -20,6 +20,7 @@ mod entries;
 mod group;
 mod handle;
 mod library;
+mod local;
 mod memory;
 mod message;
 mod mutex;

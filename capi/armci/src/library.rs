@@ -29,6 +29,11 @@ impl Library {
         (LIBRARY.get()).ok_or_else(|| invalid!("ARMCI is not initialized, or already finalized"))
     }
 
+    /// For the calls that also work outside a job.
+    pub fn current() -> Option<&'static Self> {
+        LIBRARY.get()
+    }
+
     /// All ranks, and their one context.
     #[inline(always)]
     pub fn team(&self) -> &Team {

@@ -7,7 +7,7 @@ OUT := $(PREFIX)/tests
 CC := mpicc.$(MPI)
 CFLAGS := -g -O1 -pthread -Wall -Wextra -Werror
 ARMCI := $(shell PKG_CONFIG_PATH=$(PREFIX)/lib/pkgconfig pkg-config --cflags --libs armci)
-PROGRAMS := $(addprefix $(OUT)/,calls lives progress refusals vectors global_arrays)
+PROGRAMS := $(addprefix $(OUT)/,calls lives local progress refusals vectors global_arrays)
 SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
 
@@ -16,6 +16,7 @@ all: $(PROGRAMS) $(OUT)/races
 
 $(OUT)/calls: calls/*.[ch]
 $(OUT)/lives: lives.c
+$(OUT)/local: local.c
 $(OUT)/progress: progress.c
 $(OUT)/refusals: refusals.c
 $(OUT)/vectors: vectors.c

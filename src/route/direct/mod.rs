@@ -22,7 +22,7 @@ use crate::progress::{Source, Watched};
 use crate::transport::{DirectEndpoint, Interest, Limits, Need, Piece, Verb, Work};
 
 /// Below this a copy costs less than the round trip for which a put in place holds its buffer.
-pub(super) const IN_PLACE_BYTES: usize = 8 << 10;
+pub(crate) const IN_PLACE_BYTES: usize = 8 << 10;
 /// The endpoint is flushed after this much work, so that the first starts early.
 const BATCH_WORK: u64 = 32;
 /// Chunks in flight. 1 MiB covers a round trip of 20 µs at 400 Gbit/s.

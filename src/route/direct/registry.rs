@@ -73,17 +73,27 @@ impl Registry {
     /// now if `at_once`, else at the first use. If that fails, they are staged.
     pub(in crate::route) fn add(&self, segment: &Segment, at_once: bool) {
         let span = self.arena.span(segment.key).expect("it is live");
-        let start = span.as_ptr();
+        let start = span.as_ptr().addr();
+        self.insert(span);
+        at_once.then(|| self.local_key(start..start));
+    }
+
+    /// As `add` at the first use, for memory of the library's that stays mapped until `forget`.
+    pub(in crate::route) fn insert(&self, span: Span<'static>) {
         let (registration, is_exposed) = (OnceLock::new(), false);
         lock(&self.own).insert(
-            start.addr(),
+            span.as_ptr().addr(),
             OwnAllocation {
                 span,
                 registration,
                 is_exposed,
             },
         );
-        at_once.then(|| self.local_key(start.addr()..start.addr()));
+    }
+
+    pub(in crate::route) fn forget(&self, start: usize) {
+        // Unpinning is slow, so it is done outside the lock.
+        let _removed = lock(&self.own).remove(&start);
     }
 
     /// As `add`, and opens `segment` to other nodes too. On an error it is only added.

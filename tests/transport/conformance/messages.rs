@@ -25,7 +25,7 @@ pub(super) fn run(ring: Ring, transport: &dyn Transport) -> io::Result<()> {
 }
 
 /// An endpoint with blocking calls.
-struct End {
+pub(super) struct End {
     endpoint: Box<dyn MessageEndpoint>,
     sleep: Arc<Sleep>,
 }
@@ -38,16 +38,19 @@ impl End {
     }
 
     fn accept(ring: Ring, transport: &dyn Transport) -> io::Result<Self> {
+        let (origin, end) = Self::accept_any(transport)?;
+        assert_eq!(origin, ring.previous);
+        Ok(end)
+    }
+
+    pub(super) fn accept_any(transport: &dyn Transport) -> io::Result<(usize, Self)> {
         let (sleep, started) = (
             Sleep::new(transport.capabilities().can_sleep),
             Instant::now(),
         );
         loop {
             match transport.accept(&sleep.waker())? {
-                Some((origin, endpoint)) => {
-                    assert_eq!(origin, ring.previous);
-                    return Ok(Self { endpoint, sleep });
-                }
+                Some((origin, endpoint)) => return Ok((origin, Self { endpoint, sleep })),
                 None if sleep.can_sleep => sleep.until_woken(None),
                 None => Sleep::briefly(),
             }
@@ -76,7 +79,7 @@ impl End {
     }
 
     /// Receives `len` bytes, into buffers of random lengths.
-    fn receive(&mut self, len: usize) -> io::Result<Vec<u8>> {
+    pub(super) fn receive(&mut self, len: usize) -> io::Result<Vec<u8>> {
         let (mut rng, mut bytes, mut filled) = (Rng::with_seed(1), vec![0; len], 0);
         while filled < len {
             let most = (len - filled).min(1 << rng.u8(..19));
@@ -172,6 +175,13 @@ fn a_full_endpoint_refuses_and_recovers(ring: Ring, transport: &dyn Transport) -
         assert!(sent < 256 << 20, "it buffers without a bound");
     }
     let expected = ring.boot.gather(sent).expect("a gather")[ring.previous];
+    // The unread bytes must not keep the buffers that all verbs connections share.
+    if transport.capabilities().link == Link::Verbs {
+        let (mut other, mut others_target) = connected(ring, transport)?;
+        let (_, bytes) = both(|| other.send(&block), || others_target.receive(BLOCK))?;
+        assert!(bytes == block);
+        ring.barrier();
+    }
     let target = || {
         let bytes = incoming.receive(expected)?;
         assert!(bytes.chunks(BLOCK).all(|it| block.starts_with(it)));
@@ -187,7 +197,7 @@ fn flushed_bytes_outlive_their_endpoint(ring: Ring, transport: &dyn Transport) -
     let target = || {
         assert!(incoming.receive(1000)? == pattern(4, 1000));
         // The other transports cannot always tell that a connection was closed.
-        if transport.capabilities().link == Link::Tcp {
+        if matches!(transport.capabilities().link, Link::Tcp | Link::Verbs) {
             let closed = incoming.receive(1).map_err(|cause| cause.kind());
             assert_eq!(closed, Err(io::ErrorKind::UnexpectedEof));
         }

@@ -3,6 +3,7 @@
 //! Each rank is a node, and works on the next one while the previous one works on it. The code
 //! needs the library's private items, so the feature `test-transports` compiles it into the library.
 
+mod bounds;
 mod control;
 mod direct;
 mod messages;
@@ -52,9 +53,15 @@ pub fn run(ranks: usize, link: Option<Link>, has_direct: Option<bool>) -> Result
         previous: (boot.rank() + ranks - 1) % ranks,
     };
     let drivers: Vec<_> = transports.iter().filter_map(Driver::start).collect();
-    messages::run(ring, &*transports.messages)?;
     let check_drivers = || assert!(!drivers.iter().any(|it| it.thread.is_finished()));
-    match &transports.direct {
+    // The other cases need several connections at a time.
+    let has_one_connection =
+        options.node_connections() <= 2 && transports.messages.most_opened() == Some(1);
+    match has_one_connection {
+        true => bounds::run(ring, &transports)?,
+        false => messages::run(ring, &*transports.messages)?,
+    }
+    match transports.direct.as_ref().filter(|_| !has_one_connection) {
         Some(transport) => direct::run(ring, &**transport, environment.arena, &check_drivers)?,
         None => check_drivers(),
     }

@@ -9,10 +9,8 @@ use farspan::raw::lock;
 use crate::argument::{self, Address, Pointer, Text};
 use crate::group::{Group, GroupHandle, Groups};
 use crate::library::Library;
+use crate::local;
 use crate::mutex::{CLASSIC, Locks, SetNumber};
-
-/// A cache line, which is also the widest vector.
-const LOCAL_ALIGNMENT: usize = 64;
 
 fn groups() -> Result<&'static Groups> {
     Ok(&Library::get()?.groups)
@@ -48,13 +46,20 @@ exports! { unsafe "P":
 
     fn ARMCI_Malloc_local(bytes: c_long) -> Address = {
         let (bytes, mut address) = (argument::size("bytes", bytes)?, std::ptr::null_mut());
-        match libc::posix_memalign(&mut address, LOCAL_ALIGNMENT, bytes) {
+        if let Some(library) = Library::current()
+            && let Some(block) = local::allocate(library.team(), bytes)?
+        {
+            return Ok(block);
+        }
+        match libc::posix_memalign(&mut address, local::ALIGNMENT, bytes) {
             0 => Ok(address.cast::<u8>()),
             code => Err(std::io::Error::from_raw_os_error(code).into()),
         }
     };
     fn ARMCI_Free_local(address: Address) -> c_int = {
-        libc::free(address.cast());
+        if !local::free(address.addr())? {
+            libc::free(address.cast());
+        }
         Ok(())
     };
 
