@@ -143,7 +143,7 @@ pub fn a_returned_put_is_done_with_its_buffer(world: &Team) -> Result<()> {
 
 pub fn one_route_adds_no_message(world: &Team) -> Result<()> {
     let (window, last) = (world.allocate::<u64>(500)?, world.size() - 1);
-    if world.rank() == 0 {
+    if world.rank() == 0 && crate::support::counts_messages() {
         let added = |run: &dyn Fn() -> Result<()>| {
             let before = world.stats();
             run().expect("it works");
