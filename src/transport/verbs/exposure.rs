@@ -43,7 +43,9 @@ impl Exposures {
         rail: usize,
         cores: Vec<usize>,
     ) -> io::Result<bool> {
-        if !lock(&self.states).contains_key(&key) {
+        if self.is_busy() {
+            return Ok(false);
+        } else if !lock(&self.states).contains_key(&key) {
             let memory = self.arena.span(key).ok_or(rustix::io::Errno::INVAL)?;
             let domain = domain.clone();
             self.change(key, cores, move || {
@@ -66,6 +68,9 @@ impl Exposures {
 
     /// Starts to end the registration of `key`, and returns whether it has ended.
     pub(super) fn revoke(&self, key: Key, cores: Vec<usize>) -> bool {
+        if self.is_busy() {
+            return false;
+        }
         let mut states = lock(&self.states);
         let Some(state) = states.get_mut(&key) else {
             return true;
@@ -80,6 +85,11 @@ impl Exposures {
             });
         }
         !lock(&self.states).contains_key(&key)
+    }
+
+    /// Under `ulimit -v` there is one thread at a time, since glibc reserves 64 MiB for each.
+    fn is_busy(&self) -> bool {
+        self.arena.is_limited() && Arc::strong_count(&self.states) > 1
     }
 
     /// Has `work` give the next state of `key`. If it cannot be started, `key` has none.

@@ -50,14 +50,16 @@ impl Pairs {
         (self.queues.iter_mut().zip(&others)).try_for_each(|(it, to)| it.connect(to, patience))
     }
 
-    /// Makes a stream of the one pair for messages.
+    /// Makes a stream of the one pair for messages. Only the `opener` has its waker yet.
     pub(super) fn into_stream(
         mut self,
         worker: SharedWorker,
         lease: Lease,
-        waker: Waker,
+        opener: Option<Waker>,
     ) -> io::Result<StreamHandle> {
-        let id = worker.with(|it| it.insert(self.queues.remove(0), self.permit, waker))?;
+        let (link, is_opener) = ((self.queues.remove(0), self.permit), opener.is_some());
+        let waker = opener.unwrap_or_else(|| Waker::noop().clone());
+        let id = worker.with(|it| it.insert(link, is_opener, waker))?;
         Ok(StreamHandle { worker, id, lease })
     }
 }
@@ -154,7 +156,7 @@ impl Connector {
     ) -> Connecting<StreamHandle> {
         let (maker, worker, own_waker) = (worker.clone(), worker.clone(), waker.clone());
         let finish = move |mut connected: Connected| {
-            let stream = (connected.pairs).into_stream(worker, connected.lease, own_waker)?;
+            let stream = (connected.pairs).into_stream(worker, connected.lease, Some(own_waker))?;
             // A stream closes itself, after its last bytes.
             connected.other_end.call = None;
             Ok(stream)

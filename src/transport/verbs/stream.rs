@@ -3,6 +3,9 @@
 //! A sender needs a credit for each message with data, which bounds what a receiver holds unread.
 //! Immediates return the credits. Each end's last message is marked, and a queue pair is destroyed
 //! only after both marks, since a message that arrived later would take a shared receive with it.
+//!
+//! The end that has accepted sends nothing before the opener's first message, which brings its
+//! credits. Until then the opener's pair may be connected but not yet have a stream.
 
 use std::collections::VecDeque;
 use std::io;
@@ -105,6 +108,8 @@ pub(super) struct Stream {
     credits: usize,
     /// The messages that were read since credits were last returned.
     owed: usize,
+    /// Whether the other end is known to have its stream.
+    may_post: bool,
     unread: VecDeque<Unread>,
     /// How much of the first of those has been read.
     position: usize,
@@ -116,7 +121,13 @@ pub(super) struct Stream {
 }
 
 impl Stream {
-    pub(super) fn new(queue: QueuePair, permit: Permit, waker: Waker, pool: &mut SendPool) -> Self {
+    pub(super) fn new(
+        (queue, permit): (QueuePair, Permit),
+        is_opener: bool,
+        waker: Waker,
+        pool: &mut SendPool,
+    ) -> Self {
+        let credits = if is_opener { CREDITS } else { 0 };
         Self {
             receives: queue.receives().clone(),
             link: Some(Link {
@@ -128,8 +139,9 @@ impl Stream {
                 last_signalled: 0,
                 has_sent_last: false,
             }),
-            credits: CREDITS,
-            owed: 0,
+            credits,
+            owed: credits,
+            may_post: is_opener,
             unread: VecDeque::new(),
             position: 0,
             end: None,
@@ -188,7 +200,8 @@ impl Stream {
 
     /// Posts the chain, and an empty message if the last is due or too many credits are owed.
     pub(super) fn post(&mut self, pool: &SendPool) -> io::Result<()> {
-        let Some(link) = self.link.as_mut().filter(|link| !link.has_sent_last) else {
+        let Some(link) = (self.link.as_mut()).filter(|it| self.may_post && !it.has_sent_last)
+        else {
             return Ok(());
         };
         let is_over = self.is_dropped || self.end.is_some();
@@ -248,6 +261,7 @@ impl Stream {
             }
             return Ok(());
         };
+        self.may_post = true;
         match done.immediate {
             LAST => self.end = Some(End::Closed),
             credits => self.credits += credits as usize,

@@ -108,7 +108,7 @@ impl Target {
             lock(&self.served).insert(number, pairs);
             number
         } else {
-            let stream = pairs.into_stream(self.worker.clone(), lease, Waker::noop().clone())?;
+            let stream = pairs.into_stream(self.worker.clone(), lease, None)?;
             let number = stream.id;
             (self.backlog).push(rank, VerbsMessages(Connecting::Done(stream)));
             number

@@ -82,17 +82,17 @@ impl Worker {
     /// Makes a stream of `queue`, to which the other end has not sent anything yet.
     pub(super) fn insert(
         &mut self,
-        queue: QueuePair,
-        permit: Permit,
+        (queue, permit): (QueuePair, Permit),
+        is_opener: bool,
         waker: Waker,
     ) -> io::Result<StreamId> {
         // A failed pair of the same number may have left completions.
         self.drain()?;
         self.next_id += 1;
         self.by_pair.insert(queue.number(), self.next_id);
-        let stream = Stream::new(queue, permit, waker, &mut self.sends);
+        let stream = Stream::new((queue, permit), is_opener, waker, &mut self.sends);
         self.streams.insert(self.next_id, stream);
-        Ok(self.next_id)
+        self.post(self.next_id).map(|()| self.next_id)
     }
 
     /// The stream of an endpoint, and the pool that it sends from.

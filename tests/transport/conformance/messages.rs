@@ -14,6 +14,7 @@ pub(super) fn run(ring: Ring, transport: &dyn Transport) -> io::Result<()> {
     let cases = [
         bytes_arrive_in_order_both_ways,
         connections_stay_apart,
+        an_accepted_endpoint_may_send_and_close_first,
         a_full_endpoint_refuses_and_recovers,
         flushed_bytes_outlive_their_endpoint,
     ];
@@ -154,6 +155,24 @@ fn connections_stay_apart(ring: Ring, transport: &dyn Transport) -> io::Result<(
         Ok(ends)
     };
     both(origin, target).map(|_ends| ring.barrier())
+}
+
+/// The transports without connections learn of a stream only from its first bytes.
+fn an_accepted_endpoint_may_send_and_close_first(
+    ring: Ring,
+    transport: &dyn Transport,
+) -> io::Result<()> {
+    if transport.capabilities().link != Link::Verbs {
+        return Ok(());
+    }
+    let origin = || {
+        let mut end = End::connect(ring, transport)?;
+        assert_eq!(end.receive(5)?, b"first");
+        let closed = end.receive(1).map_err(|cause| cause.kind());
+        assert_eq!(closed, Err(io::ErrorKind::UnexpectedEof));
+        Ok(())
+    };
+    both(origin, || End::accept(ring, transport)?.send(b"first")).map(drop)
 }
 
 /// Opens a connection to the next rank, and accepts one from the previous.
