@@ -12,6 +12,7 @@ mod order;
 mod peer;
 mod pool;
 mod region;
+mod release;
 mod request;
 mod router;
 mod runtime;
@@ -26,7 +27,7 @@ mod transfer;
 #[cfg(feature = "cuda")]
 pub use device::DeviceStream;
 pub(crate) use direct::IN_PLACE_BYTES;
-pub(crate) use group::Group;
+pub(crate) use group::{Group, Member};
 pub(crate) use router::Router;
 pub(crate) use runtime::Runtime;
 #[cfg(fuzzing)]
@@ -34,4 +35,5 @@ pub use server::harness::ProtocolHarness;
 pub use shape::Shape;
 pub use stats::{Route, Stats};
 pub use ticket::{Ticket, Tickets};
+pub(crate) use transfer::WindowInfo;
 pub use transfer::{Action, Mode, Place, Rmw, Signal, SignalOp, Target, Transfer};

@@ -8,7 +8,11 @@ use farspan::{Layout, Result, Team};
 
 use crate::support;
 
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+thread_local! {
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+    /// What this thread has allocated, less what it has freed.
+    pub static HEAP_BYTES: Cell<isize> = const { Cell::new(0) };
+}
 
 struct Counting;
 
@@ -16,11 +20,13 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Allocation) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        HEAP_BYTES.set(HEAP_BYTES.get() + layout.size() as isize);
         // SAFETY: the trait gives `alloc` a layout that is not empty.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, memory: *mut u8, layout: Allocation) {
+        HEAP_BYTES.set(HEAP_BYTES.get() - layout.size() as isize);
         // SAFETY: `alloc` took `memory` from `System`, with this layout.
         unsafe { System.dealloc(memory, layout) }
     }
@@ -55,15 +61,7 @@ pub fn the_same_node_path_allocates_nothing(world: &Team) -> Result<()> {
 
 /// How often the engine's thread has been given a core, if this process has one.
 fn engine_wakeups() -> Option<u64> {
-    let mut tasks = std::fs::read_dir("/proc/self/task")
-        .unwrap()
-        .flatten()
-        .map(|task| task.path());
-    let server = tasks.find(|task| {
-        std::fs::read_to_string(task.join("comm"))
-            .is_ok_and(|name| name.starts_with("farspan-engine"))
-    })?;
-    let status = std::fs::read_to_string(server.join("status")).unwrap();
+    let status = support::engine_status()?;
     let switches = status
         .lines()
         .filter_map(|line| line.split_once("ctxt_switches:"));
