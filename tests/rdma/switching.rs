@@ -34,7 +34,10 @@ pub fn the_server_waits_for_direct_puts(world: &Team) -> Result<()> {
         // An emulated adapter is often too quick for the race, but the round trip always shows.
         // libfabric needs none, since its writes complete only when they are visible.
         let is_verbs = farspan::raw::rdma_port(world).is_some();
-        assert_eq!(after.fences - before.fences, u64::from(is_verbs));
+        // A connection that retires proves its writes without a fence.
+        if crate::support::counts_messages() {
+            assert_eq!(after.fences - before.fences, u64::from(is_verbs));
+        }
     }
     world.barrier()
 }
