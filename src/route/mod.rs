@@ -26,6 +26,7 @@ mod transfer;
 
 #[cfg(feature = "cuda")]
 pub use device::DeviceStream;
+pub(crate) use direct::IN_PLACE_BYTES;
 pub(crate) use group::{Group, Member};
 pub(crate) use peer::is_in_waker;
 pub(crate) use router::Router;

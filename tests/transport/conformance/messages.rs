@@ -14,6 +14,7 @@ pub(super) fn run(ring: Ring, transport: &dyn Transport) -> io::Result<()> {
     let cases = [
         bytes_arrive_in_order_both_ways,
         connections_stay_apart,
+        an_accepted_endpoint_may_send_and_close_first,
         a_full_endpoint_refuses_and_recovers,
         flushed_bytes_outlive_their_endpoint,
     ];
@@ -25,7 +26,7 @@ pub(super) fn run(ring: Ring, transport: &dyn Transport) -> io::Result<()> {
 }
 
 /// An endpoint with blocking calls.
-struct End {
+pub(super) struct End {
     endpoint: Box<dyn MessageEndpoint>,
     sleep: Arc<Sleep>,
 }
@@ -38,16 +39,19 @@ impl End {
     }
 
     fn accept(ring: Ring, transport: &dyn Transport) -> io::Result<Self> {
+        let (origin, end) = Self::accept_any(transport)?;
+        assert_eq!(origin, ring.previous);
+        Ok(end)
+    }
+
+    pub(super) fn accept_any(transport: &dyn Transport) -> io::Result<(usize, Self)> {
         let (sleep, started) = (
             Sleep::new(transport.capabilities().can_sleep),
             Instant::now(),
         );
         loop {
             match transport.accept(&sleep.waker())? {
-                Some((origin, endpoint)) => {
-                    assert_eq!(origin, ring.previous);
-                    return Ok(Self { endpoint, sleep });
-                }
+                Some((origin, endpoint)) => return Ok((origin, Self { endpoint, sleep })),
                 None if sleep.can_sleep => sleep.until_woken(None),
                 None => Sleep::briefly(),
             }
@@ -76,7 +80,7 @@ impl End {
     }
 
     /// Receives `len` bytes, into buffers of random lengths.
-    fn receive(&mut self, len: usize) -> io::Result<Vec<u8>> {
+    pub(super) fn receive(&mut self, len: usize) -> io::Result<Vec<u8>> {
         let (mut rng, mut bytes, mut filled) = (Rng::with_seed(1), vec![0; len], 0);
         while filled < len {
             let most = (len - filled).min(1 << rng.u8(..19));
@@ -153,6 +157,24 @@ fn connections_stay_apart(ring: Ring, transport: &dyn Transport) -> io::Result<(
     both(origin, target).map(|_ends| ring.barrier())
 }
 
+/// The transports without connections learn of a stream only from its first bytes.
+fn an_accepted_endpoint_may_send_and_close_first(
+    ring: Ring,
+    transport: &dyn Transport,
+) -> io::Result<()> {
+    if transport.capabilities().link != Link::Verbs {
+        return Ok(());
+    }
+    let origin = || {
+        let mut end = End::connect(ring, transport)?;
+        assert_eq!(end.receive(5)?, b"first");
+        let closed = end.receive(1).map_err(|cause| cause.kind());
+        assert_eq!(closed, Err(io::ErrorKind::UnexpectedEof));
+        Ok(())
+    };
+    both(origin, || End::accept(ring, transport)?.send(b"first")).map(drop)
+}
+
 /// Opens a connection to the next rank, and accepts one from the previous.
 fn connected(ring: Ring, transport: &dyn Transport) -> io::Result<(End, End)> {
     let origin = || End::connect(ring, transport).and_then(|mut it| it.send(&[7]).map(|()| it));
@@ -172,6 +194,13 @@ fn a_full_endpoint_refuses_and_recovers(ring: Ring, transport: &dyn Transport) -
         assert!(sent < 256 << 20, "it buffers without a bound");
     }
     let expected = ring.boot.gather(sent).expect("a gather")[ring.previous];
+    // The unread bytes must not keep the buffers that all verbs connections share.
+    if transport.capabilities().link == Link::Verbs {
+        let (mut other, mut others_target) = connected(ring, transport)?;
+        let (_, bytes) = both(|| other.send(&block), || others_target.receive(BLOCK))?;
+        assert!(bytes == block);
+        ring.barrier();
+    }
     let target = || {
         let bytes = incoming.receive(expected)?;
         assert!(bytes.chunks(BLOCK).all(|it| block.starts_with(it)));
@@ -187,7 +216,7 @@ fn flushed_bytes_outlive_their_endpoint(ring: Ring, transport: &dyn Transport) -
     let target = || {
         assert!(incoming.receive(1000)? == pattern(4, 1000));
         // The other transports cannot always tell that a connection was closed.
-        if transport.capabilities().link == Link::Tcp {
+        if matches!(transport.capabilities().link, Link::Tcp | Link::Verbs) {
             let closed = incoming.receive(1).map_err(|cause| cause.kind());
             assert_eq!(closed, Err(io::ErrorKind::UnexpectedEof));
         }
