@@ -243,8 +243,9 @@ pub fn assert_world(world: &Team) {
 /// Whether a rank's count of messages is that of its operations: the transport splits none, and no
 /// connection is retired.
 pub fn counts_messages() -> bool {
-    let has_few_pairs = std::env::var("FARSPAN_TEST_VERBS").is_ok_and(|it| it.contains("pairs="));
-    !is_hostile() && !has_few_pairs && std::env::var_os("FARSPAN_CONNECTIONS").is_none()
+    let quirks = std::env::var("FARSPAN_TEST_VERBS").unwrap_or_default();
+    let is_short = quirks.contains("pairs=") || quirks.contains("short-srq");
+    !is_hostile() && !is_short && std::env::var_os("FARSPAN_CONNECTIONS").is_none()
 }
 
 /// Whether the transport refuses and splits work at random.
