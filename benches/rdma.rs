@@ -5,6 +5,8 @@
 
 #[path = "../tests/rdma/direct.rs"]
 mod direct;
+#[path = "../tests/support/mod.rs"]
+mod support;
 #[path = "../tests/rdma/switching.rs"]
 mod switching;
 

@@ -11,7 +11,7 @@ use crate::boot::{Boot, Control, FailureDetector, Topology, say};
 use crate::memory::{Arena, Heap, RankBlock, Segment, Span, lock, share_globals};
 use crate::observe::Observer;
 use crate::progress::Waiter;
-use crate::transport::{Environment, Transports};
+use crate::transport::{Environment, Need, Transports};
 use crate::{Error, Link, Options, Result};
 
 /// Registering commits every page, and larger globals may be arrays that are mostly never touched.
@@ -145,7 +145,8 @@ impl Runtime {
 
     /// Lets the direct route use `memory`, which is outside the arena, in place until `remove_local`.
     pub(crate) fn add_local(&self, memory: Span<'static>) {
-        self.local_registry().inspect(|it| it.insert(memory));
+        self.local_registry()
+            .inspect(|it| it.insert(memory, Need::Surplus));
     }
 
     pub(crate) fn remove_local(&self, start: usize) {

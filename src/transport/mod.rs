@@ -90,6 +90,8 @@ pub(crate) struct DirectCapabilities {
 pub(crate) enum Need {
     Essential,
     Optional,
+    /// Private memory that must leave most of the rest to windows.
+    Surplus,
 }
 
 /// Local memory that direct work may use. Dropping it ends the registration.

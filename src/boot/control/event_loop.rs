@@ -34,6 +34,7 @@ const MOST_ACCEPTED: usize = 1024;
 /// For so long an unproven connection is not dropped to make room, and the next ones wait in the
 /// kernel. One that has begun its proof gets five times as long.
 const UNPROVEN_TIME: Duration = Duration::from_millis(100);
+const ACCEPTS_AT_ONCE: usize = 16;
 /// How long a connection gets to prove itself.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(3);
 /// Beyond this many, a connection for calls is closed when it falls idle. The rank that writes a
@@ -152,8 +153,10 @@ impl EventLoop {
                 may_accept |= event.token() == LISTENER;
                 self.advance(event.token());
             }
-            // One at a time, so that a flood of connections cannot hold up everything else.
-            may_accept = may_accept && (!self.time_until_room().is_zero() || self.accept());
+            // A few at a time, so that a flood of connections cannot hold up everything else.
+            for _ in 0..ACCEPTS_AT_ONCE {
+                may_accept = may_accept && (!self.time_until_room().is_zero() || self.accept());
+            }
             for command in commands.try_iter() {
                 if !self.obey(command) {
                     self.close_listener();

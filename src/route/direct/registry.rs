@@ -23,6 +23,7 @@ pub(super) struct Chunk {
     /// First, so that it ends before the memory is unmapped.
     registration: Option<Box<dyn Registration>>,
     span: Span<'static>,
+    need: Need,
     _memory: MmapRaw,
 }
 
@@ -43,6 +44,7 @@ struct OwnAllocation {
     span: Span<'static>,
     /// Made at the first use; `None` inside if that failed.
     registration: OnceLock<Option<Box<dyn Registration>>>,
+    need: Need,
     is_exposed: bool,
 }
 
@@ -74,18 +76,19 @@ impl Registry {
     pub(in crate::route) fn add(&self, segment: &Segment, at_once: bool) {
         let span = self.arena.span(segment.key).expect("it is live");
         let start = span.as_ptr().addr();
-        self.insert(span);
+        self.insert(span, Need::Optional);
         at_once.then(|| self.local_key(start..start));
     }
 
     /// As `add` at the first use, for memory of the library's that stays mapped until `forget`.
-    pub(in crate::route) fn insert(&self, span: Span<'static>) {
+    pub(in crate::route) fn insert(&self, span: Span<'static>, need: Need) {
         let (registration, is_exposed) = (OnceLock::new(), false);
         lock(&self.own).insert(
             span.as_ptr().addr(),
             OwnAllocation {
                 span,
                 registration,
+                need,
                 is_exposed,
             },
         );
@@ -152,21 +155,28 @@ impl Registry {
         let (
             start,
             OwnAllocation {
-                span, registration, ..
+                span,
+                registration,
+                need,
+                ..
             },
         ) = own.range(..=addresses.start).next_back()?;
         (addresses.end <= start + span.len()).then_some(())?;
         if !self.capabilities.registers_local {
             return Some(0);
         }
-        let register = || self.transport.register(*span, Need::Optional).ok();
+        let register = || self.transport.register(*span, *need).ok();
         Some(registration.get_or_init(register).as_ref()?.key())
     }
 
     pub(super) fn take_chunk(&self, need: Need) -> io::Result<Chunk> {
-        if let Some(chunk) = lock(&self.idle).pop() {
-            return Ok(chunk);
+        // Only one essential chunk is set aside for each connection, so they serve no other need.
+        let mut idle = lock(&self.idle);
+        let last_of = |need| idle.iter().rposition(|chunk| chunk.need == need);
+        if let Some(at) = last_of(need).or_else(|| last_of(Need::Optional)) {
+            return Ok(idle.remove(at));
         }
+        drop(idle);
         let memory = MmapRaw::from(MmapOptions::new().len(CHUNK_BYTES).map_anon()?);
         // A forked child that shared these pages could make a write of ours move them.
         memory.advise(Advice::DontFork)?;
@@ -181,6 +191,7 @@ impl Registry {
         Ok(Chunk {
             registration,
             span,
+            need,
             _memory: memory,
         })
     }

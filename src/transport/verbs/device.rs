@@ -22,9 +22,10 @@ pub(super) struct VerbsObject<T> {
     destroy: unsafe fn(*mut T) -> i32,
 }
 
-// SAFETY: libibverbs locks its objects, so any thread may use or destroy one.
+// SAFETY: any thread may use or destroy an object of libibverbs.
 unsafe impl<T> Send for VerbsObject<T> {}
-// SAFETY: libibverbs locks its objects, and the fields that we read never change.
+// SAFETY: the fields that we read never change. Not every provider locks its queues, so each is
+// posted to, polled and armed only under the lock of its endpoint or worker.
 unsafe impl<T> Sync for VerbsObject<T> {}
 
 impl<T> VerbsObject<T> {
@@ -144,6 +145,8 @@ pub(super) struct Domain {
     pub(super) port: Port,
     /// The locked memory that is left for optional registrations, in all domains of the process.
     spare_bytes: Arc<AtomicUsize>,
+    /// Whether the kernel or libibverbs keeps a fork from moving registered pages.
+    is_fork_safe: bool,
 }
 
 /// Who may read and write a region.
@@ -158,20 +161,18 @@ impl Domain {
     pub(super) fn new(port: Port, spare_bytes: Arc<AtomicUsize>) -> io::Result<Arc<Self>> {
         let fork_status = sys::load().ok().and_then(|all| all.ibv_is_fork_initialized);
         // SAFETY: the calls about forks have no preconditions, and `port` keeps the context open.
-        let handle = unsafe {
-            // If it is too late for this, MPI has registered memory and has seen to forks itself.
-            if fork_status.is_none_or(|status| status() == sys::IBV_FORK_DISABLED) {
-                sys::ibv_fork_init();
-            }
-            VerbsObject::new(
-                sys::ibv_alloc_pd(port.device.context.as_ptr()),
-                sys::ibv_dealloc_pd,
-            )
+        let (is_fork_safe, handle) = unsafe {
+            // It is too late for this if MPI has registered memory.
+            let is_fork_safe = fork_status.is_some_and(|it| it() != sys::IBV_FORK_DISABLED)
+                || sys::ibv_fork_init() == 0;
+            let handle = sys::ibv_alloc_pd(port.device.context.as_ptr());
+            (is_fork_safe, VerbsObject::new(handle, sys::ibv_dealloc_pd))
         };
         Ok(Arc::new(Self {
             handle: handle.map_err(failed("making a protection domain"))?,
             port,
             spare_bytes,
+            is_fork_safe,
         }))
     }
 
@@ -183,10 +184,11 @@ impl Domain {
         need: Need,
     ) -> io::Result<Region> {
         let charge = match need {
-            Need::Optional => memory.len().next_multiple_of(rustix::param::page_size()),
             Need::Essential => 0,
+            _ => memory.len().next_multiple_of(rustix::param::page_size()),
         };
-        let take = |spare: usize| spare.checked_sub(charge);
+        let share = if need == Need::Surplus { 8 } else { 1 };
+        let take = |spare: usize| (charge <= spare / share).then(|| spare - charge);
         let taken = self.spare_bytes.fetch_update(Relaxed, Relaxed, take);
         taken.map_err(|_| rustix::io::Errno::NOMEM)?;
         let charge = Charge(self.clone(), charge);
@@ -195,8 +197,16 @@ impl Domain {
             access as i32 | sys::IBV_ACCESS_LOCAL_WRITE,
         );
         // SAFETY: a static span stays mapped while a registration of it lives, and `charge` keeps
-        // the domain alive.
+        // the domain alive. The advice changes no data.
         unsafe {
+            // If a child shared these pages, a write of ours could move them away from the adapter.
+            if need == Need::Surplus && !self.is_fork_safe {
+                rustix::mm::madvise(
+                    start.cast(),
+                    memory.len(),
+                    rustix::mm::Advice::LinuxDontFork,
+                )?;
+            }
             let region = sys::ibv_reg_mr(self.handle.as_ptr(), start.cast(), memory.len(), access);
             let handle = VerbsObject::new(region, sys::ibv_dereg_mr)?;
             Ok(Region {

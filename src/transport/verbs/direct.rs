@@ -109,6 +109,9 @@ impl VerbsDirect {
             self.fetching = None;
         }
         self.last = keys.get(self.rank, key).map(|remote| (key, remote));
+        // If another lane has fetched it, this one's answer might come after the window is freed.
+        self.fetching
+            .take_if(|(fetched, _)| *fetched == key && self.last.is_some());
         if self.last.is_none() && self.fetching.is_none() {
             let (call, waker) = (Call::about(LOOK_UP, key), self.waker.clone());
             self.fetching = Some((key, self.shared.caller.ask(self.rank, call, &[], waker)));

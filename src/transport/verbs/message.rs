@@ -102,8 +102,10 @@ impl Endpoint for VerbsShared {
     }
 
     fn arm(&mut self, _: Interest) -> io::Result<Readiness> {
-        self.completions.arm()?;
-        (self.worker).with(|worker| Ok(readiness(worker.poll(None)? == BATCH)))
+        self.worker.with(|worker| {
+            self.completions.arm()?;
+            Ok(readiness(worker.poll(None)? == BATCH))
+        })
     }
 }
 

@@ -140,7 +140,7 @@ impl Transport for Hostile {
 
     fn register(&self, memory: Span<'static>, need: Need) -> io::Result<Box<dyn Registration>> {
         let mut rng = lock(&self.rng);
-        if need == Need::Optional && rng.u8(..4) == 0 {
+        if need != Need::Essential && rng.u8(..4) == 0 {
             return Err(rustix::io::Errno::NOMEM.into());
         }
         let key = rng.u64(..);
