@@ -65,6 +65,8 @@ pub(crate) struct Engine {
     /// Held for the length of a round, which keeps its tokens here.
     round: Mutex<Vec<u64>>,
     stopping: AtomicBool,
+    /// It grows only under the lock of `handlers`, and not once the engine is stopping.
+    polls_under_way: AtomicU64,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -92,6 +94,7 @@ impl Engine {
             shared: AtomicU64::new(TIMER),
             round: Mutex::default(),
             stopping: AtomicBool::new(false),
+            polls_under_way: AtomicU64::new(0),
             thread: Mutex::default(),
         });
         let running = engine.clone();
@@ -176,9 +179,19 @@ impl Engine {
     }
 
     fn poll_handler(&self, token: u64) -> bool {
-        let handler = lock(&self.handlers).get(&token).cloned();
-        let poll = || handler.is_some_and(|handler| handler.poll());
+        let handlers = lock(&self.handlers);
+        let handler = handlers.get(&token);
+        let Some(handler) = handler
+            .filter(|_| !self.stopping.load(Ordering::Relaxed))
+            .cloned()
+        else {
+            return false;
+        };
+        self.polls_under_way.fetch_add(1, Ordering::Relaxed);
+        drop(handlers);
+        let poll = move || handler.poll();
         let worked = self.boot.without_unwinding("the progress engine", poll);
+        self.polls_under_way.fetch_sub(1, Ordering::Release);
         if worked {
             self.busiest.store(token, Ordering::Relaxed);
             lock(&self.deferred).last_work = Instant::now();
@@ -227,6 +240,11 @@ impl Engine {
         self.stopping.store(true, Ordering::Release);
         self.handover.sleeper.keep_awake();
         lock(&self.thread).take().map(JoinHandle::join);
+        // A thread of the program's may still be driving, and the transports stop next.
+        drop(lock(&self.handlers));
+        while self.polls_under_way.load(Ordering::Acquire) > 0 {
+            std::thread::yield_now();
+        }
         let handlers = std::mem::take(&mut *lock(&self.handlers));
         drop(handlers);
     }

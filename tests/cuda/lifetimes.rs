@@ -107,3 +107,13 @@ pub fn an_impossible_request_fails_everywhere(world: &Team) -> Result<()> {
     assert_eq!(contents(&gpu, gpu.allocate::<u64>(2)?.local())?, [0, 0]);
     Ok(())
 }
+
+/// By then a neighbour may free its part at any time.
+pub fn nothing_is_mapped_after_the_end() {
+    let main = |world: &Team| {
+        crate::support::assert_world(world);
+        Ok((Gpu::new(world)?.allocate::<f32>(1024)?, 1 - world.rank()))
+    };
+    let (window, peer) = farspan::run(main).unwrap();
+    assert_eq!(window.device_ptr(peer), None);
+}

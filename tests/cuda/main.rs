@@ -122,6 +122,11 @@ fn main() -> std::process::ExitCode {
         )
         .with("FARSPAN_CHECK", "races")
         .with("FARSPAN_STATS", "1"),
+        Suite::program(
+            "after_the_end",
+            &[2],
+            lifetimes::nothing_is_mapped_after_the_end,
+        ),
     ];
     suites.extend(failures::suites());
     support::main(suites)

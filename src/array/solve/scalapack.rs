@@ -10,7 +10,7 @@ use mpi::ffi::MPI_Comm;
 use super::{Backend, Matrix};
 use crate::array::float::{is_complex, narrow};
 use crate::array::{Distribution, Float, invalid};
-use crate::boot::mpi::Comm;
+use crate::boot::mpi::{Comm, MpiUse};
 use crate::team::Call;
 use crate::{Op, Result, Team};
 
@@ -80,6 +80,7 @@ pub(super) struct ProcessGrid<'a> {
     context: c_int,
     _only_thread: MutexGuard<'static, ()>,
     _only_in_mpi: Option<MutexGuard<'static, ()>>,
+    _mpi: MpiUse,
 }
 
 impl<'a> ProcessGrid<'a> {
@@ -100,7 +101,7 @@ impl<'a> ProcessGrid<'a> {
         if let Some(fault) = (team.begin(Call::named("ScaLAPACK"))?).first_text(fault.as_deref())? {
             return Err(invalid(fault));
         }
-        let only_in_mpi = mpi.exclude_waits();
+        let (mpi_use, only_in_mpi) = (MpiUse::new()?, mpi.exclude_waits());
         let members = (0..team.size()).map(|rank| Ok(team.world_rank(rank)? as c_int));
         let comm = mpi.include(&members.collect::<Result<Vec<_>>>()?)?;
         let rows = (1..=team.size().isqrt()).rfind(|&rows| team.size().is_multiple_of(rows));
@@ -125,6 +126,7 @@ impl<'a> ProcessGrid<'a> {
             context,
             _only_thread: guard.expect("no rank has found a fault"),
             _only_in_mpi: only_in_mpi,
+            _mpi: mpi_use,
         }))
     }
 

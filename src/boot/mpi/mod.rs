@@ -4,6 +4,7 @@ mod calls;
 mod imports;
 pub(crate) mod profiling;
 
+use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, RwLock, TryLockError};
 use std::time::Duration;
@@ -16,7 +17,9 @@ use mpi::{Threading, ffi};
 use super::{Boot, IN_COLLECTIVE, environment, lock, prepare_descriptors, say, watchdog};
 use crate::{Error, Result};
 
-static JOBS_RUNNING: AtomicUsize = AtomicUsize::new(0);
+/// Counts each [`MpiUse`], and has `EXITING` set once the process finalizes MPI at its exit.
+static USES: AtomicUsize = AtomicUsize::new(0);
+const EXITING: usize = 1 << (usize::BITS - 1);
 /// The process in which the library has initialized MPI. A forked child must leave MPI alone.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 /// Whoever uses a job's communicator holds this for reading, so that `MPI_Finalize` waits for that.
@@ -25,6 +28,22 @@ static IS_FINALIZING: RwLock<bool> = RwLock::new(false);
 static JOBS_SHARING: AtomicUsize = AtomicUsize::new(0);
 /// At `MPI_THREAD_SERIALIZED`, held by a wait or a solver that calls MPI.
 static SERIALIZER: Mutex<()> = Mutex::new(());
+
+/// Keeps the process from finalizing MPI at its exit: a job, the start of one, or a solver.
+pub(crate) struct MpiUse(());
+
+impl MpiUse {
+    pub(crate) fn new() -> Result<Self> {
+        let (before, this) = (USES.fetch_add(1, Ordering::AcqRel), Self(()));
+        (before & EXITING == 0).then_some(this).ok_or(Error::Ended)
+    }
+}
+
+impl Drop for MpiUse {
+    fn drop(&mut self) {
+        USES.fetch_sub(1, Ordering::AcqRel);
+    }
+}
 
 /// Runs at the start of `MPI_Finalize`.
 fn stop_using_mpi() {
@@ -68,9 +87,9 @@ pub fn initialize() -> Result<bool> {
 
 pub(crate) extern "C" fn finalize_at_exit() {
     // An exit in the middle of a job has to look like a failure to the launcher.
-    if JOBS_RUNNING.load(Ordering::Acquire) == 0
-        && OWNER.load(Ordering::Acquire) == std::process::id()
+    if OWNER.load(Ordering::Acquire) == std::process::id()
         && calls::is_running()
+        && (USES.compare_exchange(0, EXITING, Ordering::AcqRel, Ordering::Acquire)).is_ok()
     {
         // No time-out applies, since the other ranks may compute for long after the last job.
         let finish = || vote(true).and_then(|_| finalize());
@@ -119,8 +138,9 @@ pub struct Mpi {
     rank: usize,
     size: usize,
     thread_level: Threading,
-    /// Whoever uses `comm` holds this for reading, so that `leave` cannot free it meanwhile.
-    has_left: RwLock<bool>,
+    /// `None` once it has left. Whoever uses `comm` holds this for reading, so that `leave` cannot
+    /// free it meanwhile.
+    running: RwLock<Option<ManuallyDrop<MpiUse>>>,
     /// Whether it counts in `JOBS_SHARING`.
     is_shared: AtomicBool,
 }
@@ -136,6 +156,7 @@ impl Mpi {
                 "`run` cannot be called by two threads at once, as the default test harness does";
             return Err(Error::Start(cause.to_owned()));
         }
+        let _starting = MpiUse::new()?;
         check_thread()?;
         timed(timeout, || {
             let (initializes, comm) = (initialize()?, running_world()?);
@@ -154,6 +175,7 @@ impl Mpi {
 
     /// Collective over `parent`.
     pub(crate) fn duplicate(parent: Comm, timeout: Option<Duration>) -> Result<Self> {
+        let running = MpiUse::new()?;
         check_thread()?;
         // The size of `parent` would prove nothing: the program may have chosen a small one.
         if running_world()?.size()? == 1 {
@@ -173,13 +195,13 @@ impl Mpi {
             ));
         }
         let comm = timed(timeout, || parent.duplicate())?;
-        JOBS_RUNNING.fetch_add(1, Ordering::AcqRel);
         Ok(Self {
             comm,
             rank: comm.rank()?,
             size: comm.size()?,
             thread_level: calls::thread_level()?,
-            has_left: RwLock::new(false),
+            // A job that is dropped without its end has not ended for the other ranks.
+            running: RwLock::new(Some(ManuallyDrop::new(running))),
             is_shared: AtomicBool::new(false),
         })
     }
@@ -217,9 +239,9 @@ impl Mpi {
 
     /// Runs `call`, unless the communicator has been freed or MPI finalized.
     fn if_usable<R>(&self, call: impl FnOnce() -> R) -> Option<R> {
-        let has_left = self.has_left.read().unwrap_or_else(PoisonError::into_inner);
+        let running = self.running.read().unwrap_or_else(PoisonError::into_inner);
         let is_finalizing = IS_FINALIZING.read().unwrap_or_else(PoisonError::into_inner);
-        (!*has_left && !*is_finalizing && calls::is_running()).then(call)
+        (running.is_some() && !*is_finalizing && calls::is_running()).then(call)
     }
 
     /// Calls into MPI if the thread level lets this thread do so without the program's knowledge.
@@ -273,17 +295,14 @@ impl Boot for Mpi {
     }
 
     fn leave(&self) {
-        let mut has_left = self
-            .has_left
-            .write()
-            .unwrap_or_else(PoisonError::into_inner);
-        if !std::mem::replace(&mut *has_left, true) && calls::is_running() {
-            // SAFETY: the transports have stopped, and every other use first checks `has_left`.
+        let mut running = self.running.write().unwrap_or_else(PoisonError::into_inner);
+        let was_running = running.take().map(ManuallyDrop::into_inner);
+        if was_running.is_some() && calls::is_running() {
+            // SAFETY: the transports have stopped, and every other use first checks `running`.
             self.abort_on_error(unsafe { self.comm.free() });
         }
         let was_shared = self.is_shared.swap(false, Ordering::AcqRel);
         JOBS_SHARING.fetch_sub(was_shared.into(), Ordering::AcqRel);
-        JOBS_RUNNING.fetch_sub(1, Ordering::AcqRel);
     }
 
     fn progress(&self) {

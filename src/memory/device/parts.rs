@@ -45,6 +45,8 @@ pub(crate) struct DeviceParts {
     parts: Mutex<HashMap<Key, Part>>,
     /// As a data server, this process has mapped a part of a team that it is not in.
     serves_other_teams: AtomicBool,
+    /// The job is ending, and owners will free their parts whoever has them mapped.
+    is_closed: AtomicBool,
 }
 
 impl DeviceParts {
@@ -84,6 +86,9 @@ impl DeviceParts {
         if let Some(part) = parts.get(&segment.key) {
             return check_live().map(|()| part.memory.clone());
         }
+        if self.is_closed.load(SeqCst) {
+            return Err(Error::Ended);
+        }
         record.importers.fetch_add(1, SeqCst);
         let import = || {
             check_live()?;
@@ -91,7 +96,7 @@ impl DeviceParts {
             let handle = record.handle.each_ref().map(|word| word.load(SeqCst));
             self.serves_other_teams.fetch_or(device.is_none(), SeqCst);
             let device = device.map_or_else(|| Device::serving(owner), Ok)?;
-            // SAFETY: the owner frees the memory only once `importers` is 0.
+            // SAFETY: the owner frees the memory only once `importers` is 0, or all ranks have closed.
             unsafe { DeviceMemory::import(device, owner, handle) }
         };
         let memory = Arc::new(import().inspect_err(|_| _ = record.importers.fetch_sub(1, SeqCst))?);
@@ -136,6 +141,7 @@ impl DeviceParts {
 
     /// At the end of a job: unmaps all parts of others, or frees all of this rank's.
     pub(crate) fn clear(&self, arena: &Arena, heap: &Mutex<Heap>, own: bool) -> Result<()> {
+        self.is_closed.store(true, SeqCst);
         self.remove(arena, heap, |part, _| part.is_own == own)
     }
 
