@@ -9,12 +9,13 @@ use super::{Allocation, Selection};
 use crate::route::{Place, Target};
 use crate::{Error, Result};
 
-/// Windows start at pages, and count their elements by dividing.
+/// Windows start at pages, and count their elements by dividing. Collectives compare 32 bits of a size.
 pub(crate) const fn assert_storable<T>() {
     assert!(
         size_of::<T>() != 0 && align_of::<T>() <= 4096,
         "an element needs a size, and an alignment of at most 4096"
     );
+    assert!(size_of::<T>() >> 32 == 0, "an element has less than 4 GiB");
 }
 
 /// An array on each member of a team, which all members can read and write.

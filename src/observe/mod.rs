@@ -31,6 +31,9 @@ const TIMELINE_TIME: Duration = Duration::from_secs(60);
 const REPORT_TIME: Duration = Duration::from_secs(60);
 
 pub(crate) struct Observer {
+    /// A loan of the job's communicator, while the program's threads use it to follow MPI.
+    #[cfg(feature = "mpi")]
+    communicator: Mutex<Option<Arc<()>>>,
     observers: Arc<Observers>,
     origin: Option<Mutex<OriginChecker>>,
     trace_file: Option<PathBuf>,
@@ -105,6 +108,8 @@ impl Observer {
         }
         let origin = |mailboxes| OriginChecker::new(observers.clone(), mailboxes, options);
         let observer = Arc::new(Self {
+            #[cfg(feature = "mpi")]
+            communicator: Mutex::default(),
             origin: mailboxes.map(origin).map(Mutex::new),
             observers,
             trace_file,
@@ -113,6 +118,7 @@ impl Observer {
         });
         #[cfg(feature = "mpi")]
         if let Some(mpi) = boot.mpi().filter(|_| options.check_races) {
+            *lock(&observer.communicator) = Some(mpi.loan()?);
             let followed = race::mpi::follow(&observer, mpi.communicator());
             boot.agree(followed.map_err(Error::starting("following MPI for FARSPAN_CHECK")))?;
         }
@@ -280,7 +286,10 @@ impl Observer {
             self.save_timeline(TIMELINE_TIME);
         }
         #[cfg(feature = "mpi")]
-        race::mpi::stop_following(self);
+        {
+            race::mpi::stop_following(self);
+            *lock(&self.communicator) = None;
+        }
         if self.is_checking() {
             // After a mismatch there is no last barrier that would have done this.
             self.check(OriginChecker::flush);

@@ -288,11 +288,12 @@ impl Network {
     /// Stops the engine and closes all connections, once no rank has a request under way.
     pub(super) fn stop(&self) {
         self.is_ending.store(true, Ordering::Release);
-        self.engine.stop();
         // A thread that is about to use a node for the first time must find it closed too.
         for node in 0..self.peers.len() {
             let _ = self.with_peer(node, |_| Err::<(), _>(io::ErrorKind::NotConnected.into()));
         }
+        // It waits for polls under way, in which a waker may be waiting for a peer.
+        self.engine.stop();
         self.registry.iter().for_each(|registry| registry.clear());
     }
 }

@@ -6,7 +6,7 @@ pub(crate) mod profiling;
 
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, RwLock, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock, TryLockError};
 use std::time::Duration;
 
 pub(crate) use calls::check;
@@ -141,6 +141,8 @@ pub struct Mpi {
     /// `None` once it has left. Whoever uses `comm` holds this for reading, so that `leave` cannot
     /// free it meanwhile.
     running: RwLock<Option<ManuallyDrop<MpiUse>>>,
+    /// Has a reference for each [`loan`](Self::loan).
+    loans: Arc<()>,
     /// Whether it counts in `JOBS_SHARING`.
     is_shared: AtomicBool,
 }
@@ -202,12 +204,19 @@ impl Mpi {
             thread_level: calls::thread_level()?,
             // A job that is dropped without its end has not ended for the other ranks.
             running: RwLock::new(Some(ManuallyDrop::new(running))),
+            loans: Arc::default(),
             is_shared: AtomicBool::new(false),
         })
     }
 
     pub(crate) fn communicator(&self) -> Comm {
         self.comm
+    }
+
+    /// For a use of the communicator that the job's end cannot wait for. If the loan is still held
+    /// then, the communicator is never freed.
+    pub(crate) fn loan(&self) -> Result<Arc<()>> {
+        self.if_usable(|| self.loans.clone()).ok_or(Error::Ended)
     }
 
     /// The communicator, if any thread may use it at any time. MPI must then outlast the job.
@@ -228,7 +237,7 @@ impl Mpi {
     /// Collective over `ranks` alone. A new communicator of these ranks of the job.
     #[cfg(feature = "scalapack")]
     pub(crate) fn include(&self, ranks: &[std::ffi::c_int]) -> Result<Comm> {
-        (self.if_usable(|| self.comm.include(ranks))).unwrap_or(Err(Error::Ended))
+        self.loan().and_then(|_held| self.comm.include(ranks))
     }
 
     /// Whether the thread level lets this thread call MPI during a collective.
@@ -297,8 +306,10 @@ impl Boot for Mpi {
     fn leave(&self) {
         let mut running = self.running.write().unwrap_or_else(PoisonError::into_inner);
         let was_running = running.take().map(ManuallyDrop::into_inner);
-        if was_running.is_some() && calls::is_running() {
-            // SAFETY: the transports have stopped, and every other use first checks `running`.
+        let is_lent = Arc::strong_count(&self.loans) > 1;
+        std::sync::atomic::fence(Ordering::Acquire);
+        if was_running.is_some() && !is_lent && calls::is_running() {
+            // SAFETY: the transports have stopped, and every other use has a loan or checks `running`.
             self.abort_on_error(unsafe { self.comm.free() });
         }
         let was_shared = self.is_shared.swap(false, Ordering::AcqRel);

@@ -49,6 +49,14 @@ pub(crate) struct DeviceParts {
     is_closed: AtomicBool,
 }
 
+impl Drop for DeviceParts {
+    /// Parts are left only if the job has not ended, and then neighbours may go on using them.
+    fn drop(&mut self) {
+        let parts = std::mem::take(&mut *lock(&self.parts)).into_values();
+        parts.filter(|part| part.is_own).for_each(std::mem::forget);
+    }
+}
+
 impl DeviceParts {
     /// Makes `key`, this rank's part of a new window, stand for `bytes` of `memory`.
     pub(crate) fn adopt(
@@ -159,9 +167,14 @@ impl DeviceParts {
             while !part.is_own && Arc::strong_count(&part.memory) > 1 {
                 std::thread::yield_now();
             }
+            let record = arena.record(&part.segment);
+            // At the job's end, a neighbour's thread may still be closing its mapping.
+            if part.is_own && self.is_closed.load(SeqCst) && record.importers.load(SeqCst) != 0 {
+                std::mem::forget(part.memory);
+                continue;
+            }
             // A window that outlives its job keeps its own part.
             Arc::into_inner(part.memory).map_or(Ok(()), DeviceMemory::release)?;
-            let record = arena.record(&part.segment);
             if !part.is_own {
                 record.importers.fetch_sub(1, SeqCst);
             } else if record.is_released.load(SeqCst) {
