@@ -20,20 +20,23 @@ pub fn suite() -> Suite {
         .with("FARSPAN_STATS", "1")
 }
 
-/// The TCP sockets that transfers use, which are those that the engine waits on.
+/// The TCP sockets that transfers use. They are in the engine's event set, which alone has a timer.
 fn data_sockets() -> usize {
-    let read = |path: String| std::fs::read_to_string(path).unwrap_or_default();
-    let descriptors = std::fs::read_dir("/proc/self/fdinfo").unwrap().flatten();
-    let sets = descriptors.map(|it| read(it.path().display().to_string()));
-    // The control service's events are edge-triggered, which is the top bit of their mask.
-    let is_data = |line: &&str| {
-        let words: Vec<_> = line.split_whitespace().collect();
-        let target = || std::fs::read_link(format!("/proc/self/fd/{}", words[1]));
-        words.first() == Some(&"tfd:")
-            && words[3].len() < 8
-            && target().is_ok_and(|it| it.to_string_lossy().starts_with("socket:"))
+    let count = |set: String| {
+        let members = set
+            .lines()
+            .filter_map(|line| line.strip_prefix("tfd:")?.split_whitespace().next());
+        let targets = members.flat_map(|it| std::fs::read_link(format!("/proc/self/fd/{it}")));
+        let targets: Vec<_> = targets.map(|it| it.display().to_string()).collect();
+        let has_timer = targets.iter().any(|it| it.contains("timerfd"));
+        (targets
+            .iter()
+            .filter(|it| has_timer && it.starts_with("socket:")))
+        .count()
     };
-    sets.map(|set| set.lines().filter(is_data).count()).sum()
+    let descriptors = std::fs::read_dir("/proc/self/fdinfo").unwrap().flatten();
+    let sets = descriptors.flat_map(|it| std::fs::read_to_string(it.path()));
+    sets.map(count).sum()
 }
 
 fn order_and_totals_survive_retirement(world: &Team) -> Result<()> {
