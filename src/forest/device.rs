@@ -63,7 +63,7 @@ impl Forest {
         });
         // Sizes saturate, and the allocation then refuses them on every member.
         let area = leaves.len().max(roots.len()).saturating_mul(block);
-        let mut collective = team.begin(Call::named("device_channel"))?;
+        let mut collective = team.begin(Call::named("device_channel areas"))?;
         let bytes = area.saturating_mul(3 * size_of::<T>());
         let (allocation, own) = collective.allocate_on(gpu.device, bytes)?;
         let window = DeviceWindow::new(allocation, own);
