@@ -72,7 +72,8 @@ impl Stream {
         signal: Option<SignalOp>,
     ) -> Result<()> {
         with_transfer(action, remote, local.lend(), signal, |transfer| {
-            // SAFETY: the local side is device memory, which outlasts the work on streams.
+            // SAFETY: `submit` refuses a local side that is not device memory, and that outlasts the
+            // work on streams.
             self.stream.submit(unsafe { transfer.lend() })
         })
     }
