@@ -120,7 +120,7 @@ pub(crate) struct Backoff {
 }
 
 impl Backoff {
-    /// A refusal costs the refusing rank about 50 µs. The longest pause grows with the job, so that
+    /// Each refusal takes some of the refusing rank's time. The longest pause grows with the job, so that
     /// it has time left to serve even if all `ranks` are waiting for it.
     pub(crate) fn new(ranks: usize) -> Self {
         Self {

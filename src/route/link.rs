@@ -17,7 +17,7 @@ use crate::progress::Source;
 
 /// How long a connection that others are waiting for may go on starting requests.
 const TIME_SLICE: Duration = Duration::from_millis(10);
-/// How long one with a short lease waits for another request. Connecting again costs about that.
+/// How long one with a short lease waits for another request. It is a guess at a handshake's time.
 const LINGER: Duration = Duration::from_micros(500);
 
 #[derive(Default)]
