@@ -1,8 +1,7 @@
 //! Keeping the library's file descriptors out of the program's way.
 
-use std::os::fd::{AsRawFd, IntoRawFd};
-
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd, IntoRawFd};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags, open};
@@ -38,6 +37,17 @@ pub(crate) fn prepare_descriptors() {
 
 /// Whether `descriptor` can be read, or has reached its end, right now.
 pub(crate) fn is_readable(descriptor: impl AsFd) -> bool {
-    let watched = &mut [PollFd::new(&descriptor, PollFlags::IN)];
+    is_ready(descriptor, PollFlags::IN)
+}
+
+/// Whether `descriptor` has one of `events`, or has failed.
+pub(crate) fn is_ready(descriptor: impl AsFd, events: PollFlags) -> bool {
+    let watched = &mut [PollFd::new(&descriptor, events)];
     poll(watched, Some(&Timespec::default())) == Ok(1)
+}
+
+/// For a socket whose work is all answered. After an orderly close its port would be taken for a
+/// minute, and ports would run out.
+pub(crate) fn reset_on_close(socket: impl AsFd) {
+    let _ = rustix::net::sockopt::set_socket_linger(socket, Some(Duration::ZERO));
 }

@@ -27,7 +27,7 @@ use bytemuck::Pod;
 pub(crate) use control::harness;
 pub use control::offered_addresses;
 pub(crate) use control::{Control, Service};
-pub(crate) use descriptors::{is_readable, prepare_descriptors};
+pub(crate) use descriptors::{is_readable, is_ready, prepare_descriptors, reset_on_close};
 pub use environment::{check_launched_alone, mpi_launcher_variable};
 pub(crate) use failure::FailureDetector;
 pub use process::flush_c_streams;

@@ -2,8 +2,9 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use rustix::time::{ClockId, clock_gettime};
 use socket2::{SockRef, TcpKeepalive};
 
 /// Notices when no packet comes from the other end of a connection.
@@ -13,7 +14,7 @@ use socket2::{SockRef, TcpKeepalive};
 /// `TCP_USER_TIMEOUT` would take a full receive window for a dead host.
 pub(crate) struct SilenceTimer {
     limit: Duration,
-    checked: Instant,
+    checked: Duration,
     segments: u32,
     silence: Duration,
 }
@@ -31,7 +32,7 @@ impl SilenceTimer {
         SockRef::from(socket).set_tcp_keepalive(&probes)?;
         Ok(Self {
             limit,
-            checked: Instant::now(),
+            checked: coarse_time(),
             segments: 0,
             silence: Duration::ZERO,
         })
@@ -39,7 +40,7 @@ impl SilenceTimer {
 
     /// Call while the connection makes no progress. Fails once it has been silent for too long.
     pub(crate) fn check(&mut self, socket: &impl AsFd) -> io::Result<()> {
-        let passed = self.checked.elapsed();
+        let passed = coarse_time() - self.checked;
         if passed < Self::INTERVAL {
             return Ok(());
         }
@@ -64,6 +65,12 @@ impl SilenceTimer {
         );
         Err(io::Error::new(io::ErrorKind::TimedOut, cause))
     }
+}
+
+/// A waiting thread checks at every poll, and this clock is several times as quick to read.
+fn coarse_time() -> Duration {
+    let time = clock_gettime(ClockId::MonotonicCoarse);
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 /// `tcpi_segs_in` of the kernel's `tcp_info`, which the C library's shorter one lacks.

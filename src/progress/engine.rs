@@ -23,7 +23,7 @@ const LONGEST_POLL_GAP: Duration = Duration::from_millis(4);
 const POLLS_PER_ROUND: u32 = 4;
 /// A driver that leaves runs a round first if there has been none for this long. Otherwise a series
 /// of short waits could keep the engine to itself without ever running one.
-const ROUND_INTERVAL: Duration = Duration::from_micros(10);
+const ROUND_INTERVAL: Duration = Duration::from_micros(40);
 
 /// On a core of its own, the engine's thread polls until it has had no work for this long. That
 /// covers many round trips, so a rank that sends one request after another never has to wake it.
@@ -46,8 +46,8 @@ struct Deferred {
     tokens: Vec<u64>,
     /// When the timer expires, if it is set.
     expiry: Option<Instant>,
+    /// When `has_worked` was last found set.
     last_work: Instant,
-    last_round: Instant,
 }
 
 pub(crate) struct Engine {
@@ -56,7 +56,11 @@ pub(crate) struct Engine {
     pub(super) handlers: Mutex<BTreeMap<u64, Arc<dyn Handler>>>,
     pub(super) next_token: AtomicU64,
     deferred: Mutex<Deferred>,
-    predictor: Mutex<ReturnPredictor>,
+    /// With the time at which a leaving driver last found `has_run_round` set.
+    predictor: Mutex<(ReturnPredictor, Instant)>,
+    /// Hints that spare each poll a reading of the clock.
+    has_worked: AtomicBool,
+    has_run_round: AtomicBool,
     /// The token of the handler that last had work.
     busiest: AtomicU64,
     /// The token of the handler that every round polls, or `TIMER`. Only a thread that is no driver
@@ -87,9 +91,10 @@ impl Engine {
                 tokens: Vec::new(),
                 expiry: None,
                 last_work: Instant::now(),
-                last_round: Instant::now(),
             }),
-            predictor: Mutex::new(ReturnPredictor::new()),
+            predictor: Mutex::new((ReturnPredictor::new(), Instant::now())),
+            has_worked: AtomicBool::new(false),
+            has_run_round: AtomicBool::new(false),
             busiest: AtomicU64::new(TIMER),
             shared: AtomicU64::new(TIMER),
             round: Mutex::default(),
@@ -114,7 +119,7 @@ impl Engine {
             if self.run_round(&mut lock(&self.round)) {
                 after_work();
                 if was_left {
-                    lock(&self.predictor).note_delayed_work();
+                    lock(&self.predictor).0.note_delayed_work();
                 }
                 if has_core {
                     self.poll_while_busy(&after_work);
@@ -127,8 +132,7 @@ impl Engine {
     fn poll_while_busy(&self, after_work: impl Fn()) {
         IS_DRIVING.set(true);
         self.handover.take_over();
-        let (engine, mut last_work) = (self, Instant::now());
-        let mut driver = Driver { engine, polls: 0 };
+        let (mut driver, mut last_work) = (self.drive(), Instant::now());
         while last_work.elapsed() < POLL_TIME
             && !self.handover.has_several_drivers()
             && !self.stopping.load(Ordering::Acquire)
@@ -160,12 +164,13 @@ impl Engine {
         let mut deferred = lock(&self.deferred);
         deferred.expiry.take_if(|_| tokens.contains(&TIMER));
         tokens.append(&mut deferred.tokens);
-        deferred.last_round = Instant::now();
         drop(deferred);
+        self.has_run_round.store(true, Ordering::Relaxed);
         tokens.extend(self.shared_token());
         tokens.sort_unstable();
         tokens.dedup();
-        let worked = tokens.drain(..).filter(|&token| self.poll_handler(token));
+        let handled = tokens.drain(..).filter(|&token| token > TIMER);
+        let worked = handled.filter(|&token| self.poll_handler(token));
         worked.count() > 0
     }
 
@@ -194,7 +199,7 @@ impl Engine {
         self.polls_under_way.fetch_sub(1, Ordering::Release);
         if worked {
             self.busiest.store(token, Ordering::Relaxed);
-            lock(&self.deferred).last_work = Instant::now();
+            self.has_worked.store(true, Ordering::Relaxed);
         }
         worked
     }
@@ -204,6 +209,9 @@ impl Engine {
         let mut deferred = lock(&self.deferred);
         let deadline = deadline.unwrap_or_else(|| {
             let now = Instant::now();
+            if self.has_worked.swap(false, Ordering::Relaxed) {
+                deferred.last_work = now;
+            }
             now + ((now - deferred.last_work) / 8).min(LONGEST_POLL_GAP)
         });
         if !deferred.tokens.contains(&token) {
@@ -217,21 +225,23 @@ impl Engine {
 
     /// Takes the engine over from its thread, which saves that thread's wake-ups.
     pub(crate) fn drive(&self) -> Driver<'_> {
-        if !IS_DRIVING.replace(true) {
+        let has_taken_over = !IS_DRIVING.replace(true);
+        if has_taken_over {
             self.handover.take_over();
-            lock(&self.predictor).note_take_over();
+            lock(&self.predictor).0.note_take_over();
         }
         Driver {
             engine: self,
             polls: 0,
+            has_taken_over,
         }
     }
 
-    /// Ends all drivers of this thread. One that goes to sleep will not return in a moment.
-    pub(super) fn hand_back(&self, may_return: bool) {
+    /// Ends all drivers of this thread, which is about to sleep.
+    pub(super) fn hand_back(&self) {
         if IS_DRIVING.replace(false) {
-            let will_return = lock(&self.predictor).note_hand_back() && may_return;
-            self.leave(will_return);
+            lock(&self.predictor).0.note_hand_back(Instant::now());
+            self.leave(false);
         }
     }
 
@@ -250,11 +260,12 @@ impl Engine {
     }
 }
 
-/// The calling thread drives the engine until it drops this or any other of its drivers, or goes
-/// to sleep in a wait. It must not block in any other way.
+/// The calling thread drives the engine until it drops the driver that took it over, or goes to
+/// sleep in a wait. It must not block in any other way.
 pub(crate) struct Driver<'a> {
     engine: &'a Engine,
     polls: u32,
+    has_taken_over: bool,
 }
 
 impl Driver<'_> {
@@ -282,10 +293,25 @@ impl Driver<'_> {
 
 impl Drop for Driver<'_> {
     fn drop(&mut self) {
-        if IS_DRIVING.get() && lock(&self.engine.deferred).last_round.elapsed() > ROUND_INTERVAL {
+        if !self.has_taken_over || !IS_DRIVING.get() {
+            return;
+        }
+        let (engine, now) = (self.engine, Instant::now());
+        let (will_return, is_round_due) = {
+            let (predictor, last_round) = &mut *lock(&engine.predictor);
+            let has_run_round = engine.has_run_round.load(Ordering::Relaxed);
+            let is_round_due = !has_run_round && now > *last_round + ROUND_INTERVAL;
+            if has_run_round || is_round_due {
+                *last_round = now;
+            }
+            (predictor.note_hand_back(now), is_round_due)
+        };
+        if is_round_due {
             self.polls = POLLS_PER_ROUND;
             self.poll(true);
         }
-        self.engine.hand_back(true);
+        engine.has_run_round.store(false, Ordering::Relaxed);
+        IS_DRIVING.set(false);
+        engine.leave(will_return);
     }
 }

@@ -37,8 +37,8 @@ impl ReturnPredictor {
     }
 
     /// Returns whether the driver is expected back.
-    pub(super) fn note_hand_back(&mut self) -> bool {
-        self.handed_back = Instant::now();
+    pub(super) fn note_hand_back(&mut self, now: Instant) -> bool {
+        self.handed_back = now;
         self.score > 0
     }
 

@@ -14,12 +14,16 @@ use crate::{Error, Result};
 const QUICK_POLLS: u32 = 64;
 /// Idle time until a waiter offers its core to others, unless ranks outnumber cores.
 const SPIN: Duration = Duration::from_micros(30);
+/// How long it spins between two offers, each of which delays whatever comes meanwhile.
+const YIELD_INTERVAL: Duration = Duration::from_micros(15);
 /// Idle time until it sleeps.
 const YIELD: Duration = Duration::from_micros(400);
 /// How long a wait lasts before the observer is told of it, and told again.
 const NOTE_INTERVAL: Duration = Duration::from_millis(20);
 /// How often a waiter moves the program's MPI messages, which costs about as much as a request.
 const MPI_INTERVAL: Duration = Duration::from_micros(50);
+/// The same while it is serving other ranks.
+const BUSY_MPI_INTERVAL: Duration = Duration::from_micros(500);
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
 /// How long a wait lasts before it asks whether it is interrupted, and asks again.
 const INTERRUPT_INTERVAL: Duration = Duration::from_millis(10);
@@ -141,7 +145,7 @@ impl Waiter {
         let mut last_progress = Instant::now();
         let (mut last_work, mut last_mpi) = (last_progress, last_progress);
         let (mut noted, mut last_note) = (None, last_progress);
-        let mut last_check = last_progress;
+        let (mut last_check, mut last_yield) = (last_progress, last_progress);
         let mut driver = None;
         loop {
             let poll = awaited(false)?;
@@ -152,14 +156,14 @@ impl Waiter {
             if poll == Poll::Progress {
                 (last_progress, last_work) = (now, now);
             }
-            let idle = now - last_work;
+            let mut idle = now - last_work;
             if idle < YIELD {
                 driver = driver.or_else(|| self.drive());
                 if driver
                     .as_mut()
                     .is_some_and(|driver| driver.poll(wakeup == Wakeup::Connection))
                 {
-                    last_work = Instant::now();
+                    (last_work, idle) = (Instant::now(), Duration::ZERO);
                 }
             }
 
@@ -188,17 +192,24 @@ impl Waiter {
             {
                 self.time_out(limit, what());
             }
-            if now - last_progress.max(last_mpi) > MPI_INTERVAL {
+            let mpi_is_due = match idle > MPI_INTERVAL {
+                true => now - last_mpi > MPI_INTERVAL,
+                false => now - last_progress.max(last_mpi) > BUSY_MPI_INTERVAL,
+            };
+            if mpi_is_due {
                 last_mpi = now;
                 self.boot.progress();
             }
 
             if last_work >= now {
                 continue;
-            } else if idle < SPIN && !self.crowded {
-                std::hint::spin_loop();
             } else if idle < YIELD {
-                std::thread::yield_now();
+                if self.crowded || idle >= SPIN && now - last_yield > YIELD_INTERVAL {
+                    last_yield = now;
+                    std::thread::yield_now();
+                } else if driver.is_none() {
+                    std::hint::spin_loop();
+                }
             } else {
                 self.hand_back();
                 driver = None;
@@ -230,9 +241,7 @@ impl Waiter {
 
     /// A caller may hold a driver even if this wait has never made one.
     pub(crate) fn hand_back(&self) {
-        self.engine
-            .iter()
-            .for_each(|engine| engine.hand_back(false));
+        self.engine.iter().for_each(|engine| engine.hand_back());
     }
 
     #[cold]

@@ -245,13 +245,14 @@ impl Network {
             error
         });
         if peer.moves != moves || outcome.is_err() {
-            let mut wakers = std::mem::take(&mut peer.wakers);
-            let is_due = |(goal, _): &mut _| outcome.is_err() || peer.has_reached(goal);
-            let due: Vec<_> = wakers.extract_if(.., is_due).collect();
-            peer.wakers = wakers;
-            drop(peer);
-            // This wakes them, now that the peer is unlocked.
-            drop(due);
+            if !peer.wakers.is_empty() {
+                let due = peer.take_due_wakers();
+                drop(peer);
+                // This wakes them, now that the peer is unlocked.
+                drop(due);
+            } else {
+                drop(peer);
+            }
             self.arena.block(self.local_index).doorbell.ring();
         }
         outcome

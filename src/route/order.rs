@@ -132,15 +132,19 @@ impl Outstanding {
         requests
             .iter_mut()
             .for_each(|request| request.urgency = urgency);
-        requests.last_mut().expect("it has one").acknowledged = acknowledged;
+        let last = requests.last_mut().expect("it has one");
+        last.acknowledged = acknowledged;
+        let is_lent = last.lends_source();
 
         // Of a long address list, the first request is the longest and the likeliest to be in place.
         let may_be_in_place = lane.is_direct() && requests[0].local.bytes() >= IN_PLACE_BYTES;
-        let needs_reply = is_confirmed || may_be_in_place;
-        // A reply, or a request from elsewhere, that comes during the send would wake the engine's
-        // thread. Posting direct work is too quick for that.
-        let sends = urgency == Urgency::Now || fetches && urgency == Urgency::Soon;
-        let _driver = (sends && !lane.is_direct()).then(|| runtime.waiter.drive());
+        let needs_reply = is_confirmed || may_be_in_place || is_lent;
+        // A reply, or a request from elsewhere, that comes during the send would wake the engine's thread.
+        let may_wake = match network.selector.direct.filter(|_| lane.is_direct()) {
+            Some(direct) => direct.completes_on_shared_endpoint,
+            None => urgency == Urgency::Now || fetches && urgency == Urgency::Soon,
+        };
+        let _driver = may_wake.then(|| runtime.waiter.drive());
         let (mut goal, mut applied) = (
             Goal {
                 answered: needs_reply,
@@ -162,8 +166,7 @@ impl Outstanding {
             if mode.blocks() {
                 is_complete = peer.pursue(network, &goal, true)?;
             } else {
-                peer.advance(network, lane, false)?;
-                peer.arm(lane, false)?;
+                peer.leave(network, lane, needs_reply)?;
             }
             applied = peer.applied();
             Ok(true)

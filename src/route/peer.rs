@@ -14,6 +14,8 @@ use super::ticket::Ticket;
 
 /// A call waits while its lane has this many requests that it has had no room to post.
 const MAX_QUEUED: usize = 4096;
+/// An empty queue keeps room for this many.
+const KEPT_REQUESTS: usize = 64;
 
 /// What a caller waits for, as the number of a request in each lane, or 0.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -198,6 +200,15 @@ impl Peer {
         }
     }
 
+    #[cold]
+    pub(super) fn take_due_wakers(&mut self) -> Vec<(Goal, TaskWaker)> {
+        let mut wakers = std::mem::take(&mut self.wakers);
+        let is_due = |(goal, _): &mut _| self.failure.is_some() || self.has_reached(goal);
+        let due = wakers.extract_if(.., is_due).collect();
+        self.wakers = wakers;
+        due
+    }
+
     /// Posts `request`, or else takes it into the queue, and returns its number. The caller then advances the lane.
     pub(super) fn submit(
         &mut self,
@@ -231,6 +242,22 @@ impl Peer {
                 .push_back(std::mem::replace(request, Request::fence(0)));
         }
         Ok(self.issued)
+    }
+
+    /// Leaves a lane to the engine after `submit`. A write that has only joined a burst changes nothing.
+    pub(super) fn leave(
+        &mut self,
+        network: &Arc<Network>,
+        lane: Lane,
+        needs_reply: bool,
+    ) -> io::Result<()> {
+        let Queue { link, requests, .. } = &mut self.queues[lane as usize];
+        let is_posted = !needs_reply && requests.is_empty();
+        if is_posted && link.channel().is_some_and(|it| it.is_gathering()) {
+            return Ok(());
+        }
+        self.advance(network, lane, false)?;
+        self.arm(lane, false)
     }
 
     pub(super) fn open(&mut self, network: &Arc<Network>, lane: Lane) -> io::Result<()> {
@@ -280,8 +307,8 @@ impl Peer {
             queue.requests.shrink_to_fit();
             self.moves += 1;
         }
-        if queue.requests.is_empty() {
-            queue.requests.shrink_to(64);
+        if queue.requests.is_empty() && queue.requests.capacity() > KEPT_REQUESTS {
+            queue.requests.shrink_to(KEPT_REQUESTS);
         }
         queue.update_completion();
         Ok(())

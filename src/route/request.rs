@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::region::{Payload, Region, Side};
 use super::select::LANES;
+use super::server::UNBUFFERED_BYTES;
 use super::server::protocol::{MAX_PIECES, RemoteSide, Task, WordOp};
 use super::{Action, Rmw, Shape, Transfer};
 use crate::boot::Lease;
@@ -67,6 +68,12 @@ impl Request {
             task,
             ..Self::fence(number)
         }
+    }
+
+    /// Whether its source stays in use until the target's reply, so that it need not be copied.
+    #[inline(always)]
+    pub(super) fn lends_source(&self) -> bool {
+        self.acknowledged && self.local.bytes() >= UNBUFFERED_BYTES
     }
 
     pub(super) fn atomic(rmw: &Rmw<'_, 'static>) -> Self {
@@ -166,6 +173,11 @@ pub(super) trait Channel: Send {
 
     /// It knows nothing of the requests that the lane's earlier channels have carried.
     fn completion(&self) -> Completion;
+
+    /// Whether it holds all that is posted back for a burst, and the engine knows until when.
+    fn is_gathering(&self) -> bool {
+        false
+    }
 
     fn source(&self) -> &Source;
 

@@ -64,6 +64,7 @@ impl Router {
         if self.is_plain(&transfer.remote.target) && shm::transfer(&transfer) {
             return Ok(Ticket::DONE);
         }
+        std::hint::cold_path();
         // The copy keeps the original in registers on the path above.
         self.submit_slowly(&Transfer { ..transfer }, mode)
     }
@@ -88,7 +89,7 @@ impl Router {
         self.select(transfer, mode).map_or(Route::Shm, Lane::route)
     }
 
-    #[cold]
+    #[inline(never)]
     fn submit_slowly(&self, transfer: &Transfer<'_, 'static>, mode: Mode) -> Result<Ticket> {
         let lane = self.select(transfer, mode);
         let route = lane.map_or(Route::Shm, Lane::route);
@@ -142,6 +143,7 @@ impl Router {
         if self.is_plain(&rmw.word.target) && shm::rmw(&rmw) {
             return Ok(Ticket::DONE);
         }
+        std::hint::cold_path();
         self.submit_rmw_slowly(&Rmw { ..rmw }, mode)
     }
 
@@ -153,13 +155,10 @@ impl Router {
         self.submit_rmw(unsafe { rmw.lend() }, mode).map(drop)
     }
 
-    #[cold]
+    #[inline(never)]
     fn submit_rmw_slowly(&self, rmw: &Rmw<'_, 'static>, mode: Mode) -> Result<Ticket> {
         let target = rmw.word.target;
-        let route = match target.member.is_local() {
-            true => Route::Shm,
-            false => Route::Server,
-        };
+        let route = target.route_through_cpu();
         self.admit(target, route, mode)?;
         let start = || {
             if shm::rmw(rmw) {
@@ -226,7 +225,6 @@ impl Router {
         Ok(())
     }
 
-    #[cold]
     pub(super) fn admit(&self, target: Target, route: Route, mode: Mode) -> Result<()> {
         self.check_target(target)?;
         if mode != Mode::Internal {

@@ -68,6 +68,14 @@ impl<'a> Target<'a> {
         (self.best_route == Route::Shm && is_on_host).then(block)
     }
 
+    /// The route of an operation that cannot be a transport's own read or write.
+    pub(super) fn route_through_cpu(&self) -> Route {
+        match self.member.is_local() {
+            true => Route::Shm,
+            false => Route::Server,
+        }
+    }
+
     /// Whether it is in device memory.
     #[inline(always)]
     pub fn is_on_device(&self) -> bool {

@@ -47,11 +47,25 @@ pub(crate) trait Endpoint: Send {
     fn retire(&mut self) {}
 }
 
+/// What the sender of a long message allows.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct LongPart {
+    /// The second span may be read at any time until the other end has received it.
+    pub(crate) is_lent: bool,
+    /// More of the message will be offered as soon as there is room, so the last bytes may wait for it.
+    pub(crate) has_more: bool,
+}
+
 /// An ordered, reliable stream of bytes in both directions.
 pub(crate) trait MessageEndpoint: Endpoint {
     /// Takes what it can of `parts`, in order, and returns how many bytes that was. They are not
     /// read after the call, and not both empty.
     fn send(&mut self, parts: [Span; 2]) -> io::Result<usize>;
+
+    /// As `send`, for a part of a long message. A transport may take the liberties of `part` or not.
+    fn send_part(&mut self, parts: [Span; 2], _: LongPart) -> io::Result<usize> {
+        self.send(parts)
+    }
 
     /// Fills the start of `into`, which is not empty, and returns how many bytes came. If the other
     /// end has closed in good order, and the transport can tell, the error is `UnexpectedEof`.

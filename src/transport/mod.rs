@@ -83,6 +83,8 @@ pub(crate) struct DirectCapabilities {
     pub(crate) completion_is_visible: bool,
     /// Whether local pieces that are not inline must be registered.
     pub(crate) registers_local: bool,
+    /// Whether each completion is an event of the [`SharedEndpoint`], asked for or not.
+    pub(crate) completes_on_shared_endpoint: bool,
 }
 
 /// Whether a registration may take the locked memory that is kept for connections.

@@ -197,3 +197,29 @@ pub fn fence_on_numbers_ranks_as_the_window_does(world: &Team) -> Result<()> {
     }
     Ok(())
 }
+
+/// TCP sends a long source's own pages, and the target reads them when it comes to that.
+pub fn a_finished_write_is_done_with_its_buffer(world: &Team) -> Result<()> {
+    for len in [5_000, 30_000, 100_000] {
+        let (window, next) = (
+            world.allocate::<u64>(len)?,
+            (world.rank() + 1) % world.size(),
+        );
+        let (all, mut buffer) = (window.at(next, ..)?, vec![0; len]);
+        // A fence after each write makes the next one ask for its confirmation.
+        for round in 1..=6 {
+            buffer.fill(if round % 3 == 0 { 1 } else { round });
+            match round % 3 {
+                0 => world.accumulate(all, 1, &buffer)?,
+                1 => world.put(all, &buffer)?,
+                _ => world.scope(|scope| scope.put(all, &buffer).map(drop))?,
+            }
+            buffer.fill(u64::MAX);
+            world.fence(next)?;
+            world.get(all, &mut buffer)?;
+            assert!(buffer.iter().all(|&word| word == round));
+        }
+        world.barrier()?;
+    }
+    Ok(())
+}

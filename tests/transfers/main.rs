@@ -82,6 +82,7 @@ fn main() -> std::process::ExitCode {
             cases![
                 completion::a_third_rank_sees_fenced_writes,
                 completion::fence_on_numbers_ranks_as_the_window_does,
+                completion::a_finished_write_is_done_with_its_buffer,
                 completion::operations_keep_their_order
             ],
         )

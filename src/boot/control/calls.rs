@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable, bytes_of};
 
 use super::socket::ControlSocket;
 use super::{Callback, Service};
-use crate::boot::{Lease, SilenceTimer};
+use crate::boot::{Lease, SilenceTimer, reset_on_close};
 
 /// What a connection for calls asks for in its handshake. Each call names its own service.
 pub(super) const CALLS: Service = Service::named("calls");
@@ -94,11 +94,10 @@ impl Caller {
         }
     }
 
-    /// Closes an idle connection. After an orderly close its port would be taken for a minute.
+    /// Closes an idle connection.
     pub(super) fn close(self) {
         if let Some((framed, _)) = self.connection {
-            let _ =
-                socket2::SockRef::from(framed.connection.stream()).set_linger(Some(Duration::ZERO));
+            reset_on_close(framed.connection.stream());
         }
     }
 

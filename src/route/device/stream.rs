@@ -8,7 +8,7 @@ use crate::memory::device::{Device, DeviceMemory, Queue, WaitCondition};
 use crate::route::request::Request;
 use crate::route::select::Lane;
 use crate::route::server::protocol::WordOp;
-use crate::route::{Action, Mode, Place, Rmw, Route, Router, SignalOp, Transfer};
+use crate::route::{Action, Mode, Place, Rmw, Router, SignalOp, Transfer};
 use crate::{Compare, Error, Result};
 
 /// A stream of the program's, and the context whose operations are put on it. When the stream has
@@ -85,10 +85,7 @@ impl DeviceStream {
     }
 
     fn admit(&self, place: &Place) -> Result<()> {
-        let route = match place.target.member.is_local() {
-            true => Route::Shm,
-            false => Route::Server,
-        };
+        let route = place.target.route_through_cpu();
         self.router.admit(place.target, route, Mode::NonBlocking)
     }
 

@@ -74,6 +74,7 @@ impl ByteQueue {
     }
 
     /// Space after the content for `bytes`, for which there is room.
+    #[inline(always)]
     fn spare(&mut self, bytes: usize) -> &mut [u8] {
         let memory = self.memory.as_mut().expect("it is reserved");
         if self.filled.end + bytes > BUFFER_BYTES {
@@ -83,6 +84,7 @@ impl ByteQueue {
         &mut memory[self.filled.end..][..bytes]
     }
 
+    #[inline(always)]
     pub(super) fn append(&mut self, bytes: &[u8]) {
         self.spare(bytes.len()).copy_from_slice(bytes);
         self.filled.end += bytes.len();
@@ -95,13 +97,14 @@ impl ByteQueue {
         self.filled.end += bytes;
     }
 
-    /// Offers all its room to `source`, which returns how much of that it has filled.
+    /// Offers `bytes` of its room to `source`, which returns how much of that it has filled.
     pub(super) fn read(
         &mut self,
+        bytes: usize,
         source: impl FnOnce(Span) -> io::Result<usize>,
     ) -> io::Result<usize> {
         self.reserve()?;
-        let bytes = source(self.spare(self.room()).into())?;
+        let bytes = source(self.spare(bytes).into())?;
         self.filled.end += bytes;
         Ok(bytes)
     }

@@ -131,6 +131,7 @@ impl Connection {
         self.send_replies().map(|()| is_whole)
     }
 
+    #[inline(always)]
     fn send_replies(&mut self) -> io::Result<()> {
         if self.responder.has_replies() && !self.requester.is_sending {
             self.urgency = Some(Urgency::Now);
@@ -238,6 +239,10 @@ impl Channel for Connection {
 
     fn completion(&self) -> Completion {
         self.requester.completion()
+    }
+
+    fn is_gathering(&self) -> bool {
+        self.is_timed && self.urgency.is_some_and(|urgency| urgency < Urgency::Now)
     }
 
     fn source(&self) -> &Source {

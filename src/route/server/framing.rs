@@ -7,10 +7,12 @@ use super::buffers::{BufferPool, ByteQueue};
 use crate::memory::{Span, Updater};
 use crate::progress::Watched;
 use crate::route::region::{GRANULE, Payload, Region};
-use crate::transport::MessageEndpoint;
+use crate::transport::{LongPart, MessageEndpoint};
 
 /// From here on, consecutive bytes go between the endpoint and their place without a copy.
-pub(super) const UNBUFFERED_BYTES: usize = 32 << 10;
+pub(in crate::route) const UNBUFFERED_BYTES: usize = 32 << 10;
+/// After such bytes only this much is read into the inbox, since the next message is likely to be alike.
+const HEAD_BYTES: usize = 1 << 10;
 
 /// How much of the `rest` of a payload to move through `available` bytes of a buffer.
 pub(super) fn portion(rest: usize, available: usize) -> usize {
@@ -34,6 +36,8 @@ pub(super) struct Framing {
     /// What is left of this step. A short send or receive ends it, since the next would move nothing.
     may_send: usize,
     may_receive: usize,
+    /// The last bytes that came went straight to their place.
+    was_unbuffered: bool,
     /// Whether a request has advanced in this step, so that whoever awaits it must be woken.
     pub(super) moved: bool,
     /// A payload waits for a GPU, which gives no event, so the connection has to be polled.
@@ -54,6 +58,7 @@ impl Framing {
             outbox: ByteQueue::new(buffers),
             may_send: step_bytes,
             may_receive: step_bytes,
+            was_unbuffered: false,
             moved: false,
             awaits_device: false,
             messages: 0,
@@ -70,16 +75,14 @@ impl Framing {
     }
 
     /// Offers the outbox and then `more` to the endpoint, and returns how much of `more` it took.
-    pub(super) fn send(&mut self, more: Span) -> io::Result<usize> {
+    pub(super) fn send(&mut self, more: Span, mut part: LongPart) -> io::Result<usize> {
+        part.has_more |= more.len() > self.may_send;
         let more = more.slice(..more.len().min(self.may_send));
         let queued = self.outbox.bytes().len();
         if self.may_send == 0 || queued + more.len() == 0 {
             return Ok(0);
         }
-        let sent = self
-            .link
-            .endpoint
-            .send([self.outbox.bytes().into(), more])?;
+        let sent = (self.link.endpoint).send_part([self.outbox.bytes().into(), more], part)?;
         let is_short = sent < queued + more.len();
         self.may_send = if is_short {
             0
@@ -94,32 +97,44 @@ impl Framing {
 
     /// Sends what it can of the outbox.
     pub(super) fn flush(&mut self) -> io::Result<()> {
-        self.send((&[][..]).into()).map(drop)
+        self.send((&[][..]).into(), LongPart::default()).map(drop)
     }
 
-    /// Whether the outbox has room for `bytes`, if need be after sending some of it.
+    /// Whether the outbox has room for `bytes`, if need be after sending some of it. The caller
+    /// adds them, now or as soon as it can.
+    #[inline]
     pub(super) fn make_room(&mut self, bytes: usize) -> io::Result<bool> {
         self.outbox.reserve()?;
         if self.outbox.room() < bytes {
-            self.flush()?;
+            let (is_lent, has_more) = (false, true);
+            self.send((&[][..]).into(), LongPart { is_lent, has_more })?;
         }
         Ok(self.outbox.room() >= bytes)
     }
 
     /// Moves `position` through `payload` as far as it can, and returns whether it is at the end.
-    /// The last part may stay in the outbox.
-    pub(super) fn emit(&mut self, payload: &Payload, position: &mut usize) -> io::Result<bool> {
+    /// The last part may stay in the outbox. If `is_lent`, the payload may be read until it arrives.
+    pub(super) fn emit(
+        &mut self,
+        payload: &Payload,
+        position: &mut usize,
+        is_lent: bool,
+    ) -> io::Result<bool> {
         #[cfg(feature = "cuda")]
         if let Payload::Staged(stage) = payload {
             return self.emit_staged(stage, position);
         }
-        while *position < payload.bytes() {
-            let rest = payload.bytes() - *position;
+        let total = payload.bytes();
+        while *position < total {
+            let rest = total - *position;
             let moved = match payload
                 .region()
                 .and_then(|region| long_run(region, *position))
             {
-                Some(run) => self.send(run)?,
+                Some(run) => {
+                    let has_more = run.len() < rest;
+                    self.send(run, LongPart { is_lent, has_more })?
+                }
                 None => {
                     self.make_room(rest.min(UNBUFFERED_BYTES))?;
                     let bytes = portion(rest, self.outbox.room());
@@ -150,8 +165,12 @@ impl Framing {
         if self.may_receive == 0 {
             return Ok(false);
         }
-        let room = self.inbox.room();
-        let received = self.inbox.read(|into| self.link.endpoint.receive(into))?;
+        let room = match self.was_unbuffered {
+            true => self.inbox.room().min(HEAD_BYTES),
+            false => self.inbox.room(),
+        };
+        let received = (self.inbox).read(room, |into| self.link.endpoint.receive(into))?;
+        self.was_unbuffered &= received == 0;
         self.count_received(received, room);
         Ok(received > 0)
     }
@@ -173,6 +192,7 @@ impl Framing {
         while *position < region.bytes() {
             let (rest, buffered) = (region.bytes() - *position, self.inbox.bytes());
             let run = long_run(region, *position).filter(|_| updater().is_none());
+            self.was_unbuffered |= run.is_some();
             // Emptying the inbox lets the next read of a long run do without it.
             let bytes = run.map_or(portion(rest, buffered.len()), |_| buffered.len().min(rest));
             if bytes > 0 {

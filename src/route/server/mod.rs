@@ -21,6 +21,7 @@ use std::sync::{Arc, Mutex};
 
 pub(super) use buffers::BufferPool;
 pub(super) use connection::Connection;
+pub(super) use framing::UNBUFFERED_BYTES;
 use protocol::Purpose;
 
 use super::network::Network;

@@ -54,6 +54,7 @@ impl Requester {
         framing: &mut Framing,
         request: &mut Request,
     ) -> io::Result<bool> {
+        let is_lent = request.lends_source();
         let Request {
             task,
             local,
@@ -73,7 +74,7 @@ impl Requester {
             });
         }
         let position = posted.get_or_insert(0);
-        self.is_sending = is_write && !framing.emit(local, position)?;
+        self.is_sending = is_write && !framing.emit(local, position, is_lent)?;
         if wants_reply && !self.is_sending {
             let (number, into) = (request.number, into.cloned().unwrap_or(Payload::NONE));
             self.expected.push_back(ExpectedReply {

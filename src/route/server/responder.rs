@@ -322,7 +322,8 @@ impl Responder {
                 }
                 framing.outbox.append(start);
             }
-            if !framing.emit(&next.payload, self.sent.get_or_insert(0))? {
+            // A read may take effect at any time until its origin has the reply.
+            if !framing.emit(&next.payload, self.sent.get_or_insert(0), true)? {
                 break;
             }
             self.sent = None;

@@ -12,7 +12,7 @@ impl Framing {
         while *position < stage.bytes() {
             let send = |packed: Span| -> io::Result<usize> {
                 if packed.len() >= UNBUFFERED_BYTES {
-                    return self.send(packed);
+                    return self.send(packed, Default::default());
                 }
                 self.make_room(packed.len())?;
                 let bytes = packed.len().min(self.outbox.room());

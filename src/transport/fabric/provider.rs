@@ -130,6 +130,7 @@ impl Provider {
                     ),
                     completion_is_visible: true,
                     registers_local: domain.mr_mode & FI_MR_LOCAL != 0,
+                    completes_on_shared_endpoint: true,
                 },
                 limits: Limits {
                     // A write that the provider refuses is kept for later, with its memory.

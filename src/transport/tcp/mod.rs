@@ -1,5 +1,7 @@
 //! TCP. The control service opens the connections, and has checked who is at their other end.
 
+mod splice;
+
 use std::io;
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -8,10 +10,17 @@ use std::sync::mpsc::{self, Receiver, TryRecvError};
 use std::task::Waker;
 use std::time::Duration;
 
+use rustix::event::PollFlags;
+use splice::Splicer;
+
 use super::{
-    Backlog, Capabilities, Endpoint, Environment, Interest, MessageEndpoint, Readiness, Transport,
+    Backlog, Capabilities, Endpoint, Environment, Interest, LongPart, MessageEndpoint, Readiness,
+    Transport,
 };
-use crate::boot::{Admission, ConnectionBound, Control, Lease, Permit, Service, SilenceTimer};
+use crate::boot::{
+    Admission, ConnectionBound, Control, Lease, Permit, Service, SilenceTimer, is_ready,
+    reset_on_close,
+};
 use crate::memory::Span;
 use crate::{Link, Result};
 
@@ -25,7 +34,13 @@ struct Tcp {
     accepted: Arc<Backlog<(TcpStream, Permit)>>,
     /// `None` if every rank has room for all the connections that the job can make.
     most_opened: Option<usize>,
+    common: Arc<Common>,
+}
+
+/// What all endpoints use.
+struct Common {
     peer_timeout: Duration,
+    splicer: Splicer,
 }
 
 pub(super) fn start(environment: &Environment) -> Result<Option<Arc<dyn Transport>>> {
@@ -48,7 +63,10 @@ pub(super) fn start(environment: &Environment) -> Result<Option<Arc<dyn Transpor
         control,
         accepted,
         most_opened: is_bounded.then_some(bound.opened),
-        peer_timeout: options.silence_limit(),
+        common: Arc::new(Common {
+            peer_timeout: options.silence_limit(),
+            splicer: Splicer::default(),
+        }),
     })))
 }
 
@@ -75,7 +93,7 @@ impl Transport for Tcp {
         });
         Ok(Box::new(TcpEndpoint::Connecting(
             receiver,
-            self.peer_timeout,
+            self.common.clone(),
         )))
     }
 
@@ -83,19 +101,24 @@ impl Transport for Tcp {
         let Some((rank, (stream, permit))) = self.accepted.pop(waker) else {
             return Ok(None);
         };
-        let endpoint = TcpEndpoint::open(stream, permit.lease, Some(permit), self.peer_timeout)?;
+        let endpoint = TcpEndpoint::open(stream, permit.lease, Some(permit), &self.common)?;
         Ok(Some((rank, Box::new(endpoint))))
     }
 }
 
 enum TcpEndpoint {
-    Connecting(Receiver<io::Result<(TcpStream, Lease)>>, Duration),
-    Open {
-        stream: TcpStream,
-        timer: SilenceTimer,
-        lease: Lease,
-        _permit: Option<Permit>,
-    },
+    Connecting(Receiver<io::Result<(TcpStream, Lease)>>, Arc<Common>),
+    Open(Socket),
+}
+
+struct Socket {
+    stream: TcpStream,
+    timer: SilenceTimer,
+    lease: Lease,
+    /// It did not take all the pages that it was last offered.
+    was_full: bool,
+    common: Arc<Common>,
+    _permit: Option<Permit>,
 }
 
 impl TcpEndpoint {
@@ -103,23 +126,37 @@ impl TcpEndpoint {
         stream: TcpStream,
         lease: Lease,
         permit: Option<Permit>,
-        peer_timeout: Duration,
+        common: &Arc<Common>,
     ) -> io::Result<Self> {
-        Ok(Self::Open {
-            timer: SilenceTimer::start(&stream, peer_timeout)?,
+        Ok(Self::Open(Socket {
+            timer: SilenceTimer::start(&stream, common.peer_timeout)?,
             stream,
             lease,
+            was_full: false,
+            common: common.clone(),
             _permit: permit,
+        }))
+    }
+
+    /// `None` until the connection is made.
+    #[inline]
+    fn socket(&mut self) -> io::Result<Option<&mut Socket>> {
+        if matches!(self, Self::Connecting(..)) {
+            self.finish_connecting()?;
+        }
+        Ok(match self {
+            Self::Connecting(..) => None,
+            Self::Open(socket) => Some(socket),
         })
     }
 
-    /// Takes the connection if it has just been made.
+    #[cold]
     fn finish_connecting(&mut self) -> io::Result<()> {
-        if let Self::Connecting(receiver, peer_timeout) = self {
+        if let Self::Connecting(receiver, common) = self {
             match receiver.try_recv() {
                 Ok(outcome) => {
                     let (stream, lease) = outcome?;
-                    *self = Self::open(stream, lease, None, *peer_timeout)?;
+                    *self = Self::open(stream, lease, None, common)?;
                 }
                 Err(TryRecvError::Empty) => {}
                 Err(TryRecvError::Disconnected) => return Err(io::ErrorKind::NotConnected.into()),
@@ -127,28 +164,69 @@ impl TcpEndpoint {
         }
         Ok(())
     }
+}
 
-    /// The count that `call` returns for the socket, or 0 if it should be tried later.
-    fn transfer(&mut self, call: impl FnOnce(i32) -> isize) -> io::Result<usize> {
-        self.finish_connecting()?;
-        let Self::Open { stream, timer, .. } = self else {
-            return Ok(0);
-        };
-        match usize::try_from(call(stream.as_raw_fd())).map_err(|_| io::Error::last_os_error()) {
+fn io_vector(bytes: Span) -> libc::iovec {
+    libc::iovec {
+        iov_base: bytes.as_ptr().cast_mut().cast(),
+        iov_len: bytes.len(),
+    }
+}
+
+impl Socket {
+    /// The `count` that a system call has just returned, or 0 if that should be tried later.
+    #[inline]
+    fn count(&mut self, count: isize) -> io::Result<usize> {
+        match usize::try_from(count).map_err(|_| io::Error::last_os_error()) {
             Ok(0) => Err(io::Error::new(
                 io::ErrorKind::UnexpectedEof,
                 "the other end closed it",
             )),
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
-                ) =>
-            {
-                timer.check(stream).map(|()| 0)
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EINTR)) => {
+                self.try_later()
             }
             outcome => outcome,
         }
+    }
+
+    fn try_later(&mut self) -> io::Result<usize> {
+        self.timer.check(&self.stream).map(|()| 0)
+    }
+
+    fn copy(&mut self, parts: [Span; 2], has_more: bool) -> io::Result<usize> {
+        let (socket, mut parts) = (self.stream.as_raw_fd(), parts.map(io_vector));
+        // A buffer is seldom a whole number of segments, and its rest would cost a packet of its own.
+        let flags = libc::MSG_NOSIGNAL | if has_more { libc::MSG_MORE } else { 0 };
+        // SAFETY: a zeroed message header is an empty one, and spans are readable.
+        let sent = unsafe {
+            if parts[1].iov_len == 0 {
+                libc::send(socket, parts[0].iov_base, parts[0].iov_len, flags)
+            } else {
+                let mut message: libc::msghdr = std::mem::zeroed();
+                (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), 2);
+                libc::sendmsg(socket, &message, flags)
+            }
+        };
+        self.count(sent)
+    }
+
+    /// Copies the first span, and sends the pages of the second.
+    fn lend(&mut self, [copied, lent]: [Span; 2], has_more: bool) -> io::Result<usize> {
+        // Offering pages in vain costs far more than asking.
+        if self.was_full && !is_ready(&self.stream, PollFlags::OUT) {
+            return self.try_later();
+        }
+        let nothing = copied.slice(..0);
+        if copied.len() > 0 {
+            let sent = self.copy([copied, nothing], true)?;
+            if sent < copied.len() {
+                return Ok(sent);
+            }
+        }
+        let spliced = (self.common.splicer).send(self.stream.as_fd(), lent, has_more);
+        let sent = spliced.unwrap_or_else(|| self.copy([lent, nothing], has_more))?;
+        self.was_full = sent < lent.len();
+        Ok(copied.len() + sent)
     }
 }
 
@@ -156,65 +234,52 @@ impl Endpoint for TcpEndpoint {
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         match self {
             Self::Connecting(..) => None,
-            Self::Open { stream, .. } => Some(stream.as_fd()),
+            Self::Open(socket) => Some(socket.stream.as_fd()),
         }
     }
 
     fn arm(&mut self, interest: Interest) -> io::Result<Readiness> {
-        self.finish_connecting()
-            .map(|()| Readiness::Event(interest))
+        self.socket().map(|_| Readiness::Event(interest))
     }
 
     fn lease(&self) -> Option<Lease> {
         match self {
             Self::Connecting(..) => None,
-            Self::Open { lease, .. } => Some(*lease),
+            Self::Open(socket) => Some(socket.lease),
         }
     }
 
     fn retire(&mut self) {
-        // After an orderly close its port would be taken for a minute, and ports would run out.
-        if let Self::Open { stream, .. } = self {
-            let _ = socket2::SockRef::from(&*stream).set_linger(Some(Duration::ZERO));
-        }
+        self.descriptor().into_iter().for_each(reset_on_close);
     }
 }
 
 impl MessageEndpoint for TcpEndpoint {
     fn send(&mut self, parts: [Span; 2]) -> io::Result<usize> {
-        let mut parts = parts.map(|part| libc::iovec {
-            iov_base: part.as_ptr().cast_mut().cast(),
-            iov_len: part.len(),
-        });
-        // SAFETY: a zeroed message header is an empty one, and spans are readable.
-        self.transfer(|socket| unsafe {
-            if parts[1].iov_len == 0 {
-                return libc::send(
-                    socket,
-                    parts[0].iov_base,
-                    parts[0].iov_len,
-                    libc::MSG_NOSIGNAL,
-                );
-            }
-            let mut message: libc::msghdr = std::mem::zeroed();
-            (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), 2);
-            libc::sendmsg(socket, &message, libc::MSG_NOSIGNAL)
-        })
+        self.send_part(parts, LongPart::default())
+    }
+
+    fn send_part(&mut self, parts: [Span; 2], part: LongPart) -> io::Result<usize> {
+        match self.socket()? {
+            None => Ok(0),
+            Some(socket) if part.is_lent => socket.lend(parts, part.has_more),
+            Some(socket) => socket.copy(parts, part.has_more),
+        }
     }
 
     fn receive(&mut self, into: Span) -> io::Result<usize> {
+        let Some(socket) = self.socket()? else {
+            return Ok(0);
+        };
+        let descriptor = socket.stream.as_raw_fd();
         // SAFETY: `as_mut_ptr` returns memory that is writable for the span's length.
-        self.transfer(|socket| unsafe {
-            libc::recv(socket, into.as_mut_ptr().cast(), into.len(), 0)
-        })
+        socket.count(unsafe { libc::recv(descriptor, into.as_mut_ptr().cast(), into.len(), 0) })
     }
 }
 
-impl Drop for TcpEndpoint {
+impl Drop for Socket {
     fn drop(&mut self) {
         // A forked child may hold a copy, and closing ours would then tell the peer nothing.
-        if let Self::Open { stream, .. } = self {
-            let _ = stream.shutdown(Shutdown::Both);
-        }
+        let _ = self.stream.shutdown(Shutdown::Both);
     }
 }

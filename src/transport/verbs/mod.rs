@@ -77,6 +77,7 @@ impl Transport for Verbs {
                 orders_read_after_write: true,
                 completion_is_visible: false,
                 registers_local: true,
+                completes_on_shared_endpoint: false,
             }),
         }
     }

@@ -8,7 +8,7 @@ use fastrand::Rng;
 
 use super::{Fuse, Hostile};
 use crate::memory::{Span, lock};
-use crate::transport::{Endpoint, Interest, MessageEndpoint, Readiness};
+use crate::transport::{Endpoint, Interest, LongPart, MessageEndpoint, Readiness};
 
 /// The most that one call moves.
 const MOST_BYTES: usize = 256 << 10;
@@ -21,6 +21,8 @@ pub(super) struct HostileMessages {
     /// What `send` has taken and the inner endpoint has not, and when it may go on.
     held: Vec<u8>,
     held_until: Instant,
+    /// The last byte that was taken with the promise of more.
+    corked: Option<u8>,
 }
 
 impl HostileMessages {
@@ -32,6 +34,7 @@ impl HostileMessages {
             fuse: transport.cut_messages,
             held: Vec::new(),
             held_until: Instant::now(),
+            corked: None,
         }
     }
 
@@ -78,6 +81,10 @@ impl Endpoint for HostileMessages {
 
 impl MessageEndpoint for HostileMessages {
     fn send(&mut self, parts: [Span; 2]) -> io::Result<usize> {
+        self.send_part(parts, LongPart::default())
+    }
+
+    fn send_part(&mut self, parts: [Span; 2], part: LongPart) -> io::Result<usize> {
         let offered = parts[0].len() + parts[1].len();
         assert_ne!(offered, 0, "an empty send");
         if !self.flush()? {
@@ -87,6 +94,9 @@ impl MessageEndpoint for HostileMessages {
         self.held = vec![0; self.portion(offered)];
         let (taken, into) = (self.held.len(), Span::from(&mut self.held[..]));
         into.slice(into.copy_from(parts[0])..).copy_from(parts[1]);
+        // A kernel would send the last bytes after a while. Here they wait for ever.
+        self.held.splice(..0, self.corked.take());
+        self.corked = self.held.pop_if(|_| part.has_more);
         match self.rng.u8(..64) {
             0 => self.held_until = Instant::now() + Duration::from_micros(self.rng.u64(..2000)),
             1..32 => _ = self.flush()?,

@@ -52,6 +52,7 @@ pub(in crate::transport) fn start(environment: &Environment) -> Result<Option<Ar
             orders_read_after_write: has("read-after-write"),
             completion_is_visible: has("visible"),
             registers_local: has("register"),
+            completes_on_shared_endpoint: false,
         }),
     };
     let Environment { boot, topology, .. } = *environment;
