@@ -1,6 +1,7 @@
 //! How ranks start and meet: alone, through the built-in launcher, or through MPI.
 
 mod admission;
+pub(crate) mod clock;
 mod control;
 mod cores;
 mod descriptors;

@@ -4,8 +4,9 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
-use rustix::time::{ClockId, clock_gettime};
 use socket2::{SockRef, TcpKeepalive};
+
+use super::clock::coarse_now;
 
 /// Notices when no packet comes from the other end of a connection.
 ///
@@ -32,7 +33,7 @@ impl SilenceTimer {
         SockRef::from(socket).set_tcp_keepalive(&probes)?;
         Ok(Self {
             limit,
-            checked: coarse_time(),
+            checked: coarse_now(),
             segments: 0,
             silence: Duration::ZERO,
         })
@@ -40,7 +41,7 @@ impl SilenceTimer {
 
     /// Call while the connection makes no progress. Fails once it has been silent for too long.
     pub(crate) fn check(&mut self, socket: &impl AsFd) -> io::Result<()> {
-        let passed = coarse_time() - self.checked;
+        let passed = coarse_now() - self.checked;
         if passed < Self::INTERVAL {
             return Ok(());
         }
@@ -65,12 +66,6 @@ impl SilenceTimer {
         );
         Err(io::Error::new(io::ErrorKind::TimedOut, cause))
     }
-}
-
-/// A waiting thread checks at every poll, and this clock is several times as quick to read.
-fn coarse_time() -> Duration {
-    let time = clock_gettime(ClockId::MonotonicCoarse);
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 /// `tcpi_segs_in` of the kernel's `tcp_info`, which the C library's shorter one lacks.

@@ -13,7 +13,7 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use super::events::{EventSets, TIMER};
 use super::handover::Handover;
 use super::predictor::ReturnPredictor;
-use crate::boot::Boot;
+use crate::boot::{Boot, clock};
 use crate::memory::lock;
 
 /// The longest gap between two polls of a transport that cannot sleep.
@@ -57,7 +57,7 @@ pub(crate) struct Engine {
     pub(super) next_token: AtomicU64,
     deferred: Mutex<Deferred>,
     /// With the time at which a leaving driver last found `has_run_round` set.
-    predictor: Mutex<(ReturnPredictor, Instant)>,
+    predictor: Mutex<(ReturnPredictor, Duration)>,
     /// Hints that spare each poll a reading of the clock.
     has_worked: AtomicBool,
     has_run_round: AtomicBool,
@@ -92,7 +92,7 @@ impl Engine {
                 expiry: None,
                 last_work: Instant::now(),
             }),
-            predictor: Mutex::new((ReturnPredictor::new(), Instant::now())),
+            predictor: Mutex::new((ReturnPredictor::new(), clock::now())),
             has_worked: AtomicBool::new(false),
             has_run_round: AtomicBool::new(false),
             busiest: AtomicU64::new(TIMER),
@@ -240,7 +240,7 @@ impl Engine {
     /// Ends all drivers of this thread, which is about to sleep.
     pub(super) fn hand_back(&self) {
         if IS_DRIVING.replace(false) {
-            lock(&self.predictor).0.note_hand_back(Instant::now());
+            lock(&self.predictor).0.note_hand_back(clock::now());
             self.leave(false);
         }
     }
@@ -296,7 +296,7 @@ impl Drop for Driver<'_> {
         if !self.has_taken_over || !IS_DRIVING.get() {
             return;
         }
-        let (engine, now) = (self.engine, Instant::now());
+        let (engine, now) = (self.engine, clock::now());
         let (will_return, is_round_due) = {
             let (predictor, last_round) = &mut *lock(&engine.predictor);
             let has_run_round = engine.has_run_round.load(Ordering::Relaxed);

@@ -5,7 +5,7 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -14,11 +14,13 @@ use rustix::event::{EventfdFlags, Timespec, eventfd};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create};
 
 use super::handover::Sleeper;
-use crate::boot::prepare_descriptors;
+use crate::boot::{clock, prepare_descriptors, say};
 use crate::memory::lock;
 
 /// The longest time for which events wait for a driver that does not return.
 const ALARM_TIME: Duration = Duration::from_micros(300);
+/// Taking a descriptor out of the set and putting it back costs what this many messages save.
+const STREAK: u32 = 16;
 /// The token of the notifier and of the inner set, which no handler has.
 const NO_HANDLER: u64 = 0;
 /// The token of the timer and of the alarm. Those of handlers are higher.
@@ -28,11 +30,24 @@ pub(super) const TIMER: u64 = 1;
 /// one call switches all events off for the thread, and a driver still sees them.
 pub(super) struct EventSets {
     outer: OwnedFd,
-    pub(super) inner: OwnedFd,
+    inner: OwnedFd,
     notifier: OwnedFd,
     timer: OwnedFd,
     alarm: OwnedFd,
-    alarm_expiry: Mutex<Instant>,
+    alarm_expiry: Mutex<Duration>,
+    busiest: Mutex<Busiest>,
+}
+
+/// The descriptor that last had traffic. Being in the set adds a tenth to its round trips, so it is
+/// taken out while it alone has traffic and events are off. Every round then reports its token.
+#[derive(Default)]
+struct Busiest {
+    is_muted: bool,
+    token: u64,
+    /// How often it has had traffic since another had, or events were on.
+    streak: u32,
+    /// It stays open until `unwatch`.
+    detached: Option<(RawFd, EventFlags)>,
 }
 
 fn start_timer(timer: &OwnedFd, delay: Duration) {
@@ -59,7 +74,8 @@ impl EventSets {
             notifier: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
             timer: timer()?,
             alarm: timer()?,
-            alarm_expiry: Mutex::new(Instant::now()),
+            alarm_expiry: Mutex::default(),
+            busiest: Mutex::default(),
         };
         // An edge-triggered descriptor need not be read to be cleared.
         let (token, edge) = (EventData::new_u64, EventFlags::IN | EventFlags::ET);
@@ -68,6 +84,61 @@ impl EventSets {
         epoll::add(&sets.inner, &sets.notifier, token(NO_HANDLER), edge)?;
         epoll::add(&sets.inner, &sets.timer, token(TIMER), edge)?;
         Ok(sets)
+    }
+
+    /// Reports `token` while `descriptor` has one of `events`, until `unwatch`.
+    pub(super) fn watch(
+        &self,
+        (descriptor, token): (BorrowedFd, u64),
+        events: EventFlags,
+        is_watched: bool,
+    ) -> io::Result<()> {
+        let (mut busiest, data) = (lock(&self.busiest), EventData::new_u64(token));
+        let is_busiest = busiest.token == token;
+        match busiest.detached.as_mut().filter(|_| is_busiest) {
+            Some((_, wanted)) => *wanted = events,
+            None if is_watched => epoll::modify(&self.inner, descriptor, data, events)?,
+            None => epoll::add(&self.inner, descriptor, data, events)?,
+        }
+        Ok(())
+    }
+
+    pub(super) fn unwatch(&self, (descriptor, token): (BorrowedFd, u64)) {
+        let mut busiest = lock(&self.busiest);
+        if busiest.token == token {
+            (busiest.streak, busiest.detached) = (0, None);
+        }
+        let _ = epoll::delete(&self.inner, descriptor);
+    }
+
+    /// Says that `descriptor`, which is watched for `events`, has just had traffic.
+    pub(super) fn note_traffic(&self, (descriptor, token): (BorrowedFd, u64), events: EventFlags) {
+        let mut busiest = lock(&self.busiest);
+        if busiest.token != token {
+            self.reattach(&mut busiest);
+            busiest.token = token;
+        }
+        if busiest.is_muted && busiest.detached.is_none() {
+            busiest.streak += 1;
+            if busiest.streak == STREAK && epoll::delete(&self.inner, descriptor).is_ok() {
+                busiest.detached = Some((descriptor.as_raw_fd(), events));
+            }
+        }
+    }
+
+    /// Events are level-triggered, so whatever has come meanwhile makes one.
+    fn reattach(&self, busiest: &mut Busiest) {
+        busiest.streak = 0;
+        if let Some((descriptor, events)) = busiest.detached.take() {
+            // SAFETY: its owner calls `unwatch` before it closes it, and that waits for our lock.
+            let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
+            let data = EventData::new_u64(busiest.token);
+            if let Err(cause) = epoll::add(&self.inner, descriptor, data, events) {
+                // Unwinding would free buffers that requests still use.
+                say(&format!("farspan: cannot watch a connection: {cause}"));
+                std::process::abort();
+            }
+        }
     }
 
     /// Sleeps until there are events or the alarm expires, and says whether it was the alarm.
@@ -90,6 +161,8 @@ impl EventSets {
         if let Ok((events, _)) = epoll::wait(&self.inner, &mut events, Some(&Timespec::default())) {
             tokens.extend(events.iter().map(|event| event.data.u64()));
         }
+        let busiest = lock(&self.busiest);
+        tokens.extend(busiest.detached.map(|_| busiest.token));
     }
 
     /// Makes an event for `TIMER` at `deadline`, in place of any that is still to come.
@@ -100,7 +173,10 @@ impl EventSets {
 
 impl Sleeper for EventSets {
     fn wake_on_events(&self, on: bool) {
+        let mut busiest = lock(&self.busiest);
+        busiest.is_muted = !on;
         let flags = if on {
+            self.reattach(&mut busiest);
             EventFlags::IN
         } else {
             EventFlags::empty()
@@ -115,7 +191,7 @@ impl Sleeper for EventSets {
 
     /// While drivers keep returning, the alarm is put off before it expires, so it wakes nobody.
     fn set_alarm(&self) {
-        let (mut expiry, now) = (lock(&self.alarm_expiry), Instant::now());
+        let (mut expiry, now) = (lock(&self.alarm_expiry), clock::now());
         if *expiry < now + ALARM_TIME / 4 {
             *expiry = now + ALARM_TIME;
             start_timer(&self.alarm, ALARM_TIME);

@@ -3,7 +3,9 @@
 //! It keeps a score of what expecting that has saved or would have, in hand-overs of about 2 µs.
 
 use std::ops::RangeInclusive;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use crate::boot::clock;
 
 /// Requests that come in a gap this short wait about as long as a thread takes to wake.
 const SHORT_GAP: Duration = Duration::from_micros(50);
@@ -15,14 +17,14 @@ const DELAY_COST: i32 = 64;
 const SCORES: RangeInclusive<i32> = -128..=256;
 
 pub(super) struct ReturnPredictor {
-    handed_back: Instant,
+    handed_back: Duration,
     score: i32,
 }
 
 impl ReturnPredictor {
     pub(super) fn new() -> Self {
         Self {
-            handed_back: Instant::now(),
+            handed_back: clock::now(),
             score: -LONG_GAP_COST,
         }
     }
@@ -32,12 +34,12 @@ impl ReturnPredictor {
     }
 
     pub(super) fn note_take_over(&mut self) {
-        let is_short = self.handed_back.elapsed() < SHORT_GAP;
+        let is_short = clock::now() < self.handed_back + SHORT_GAP;
         self.add(if is_short { 1 } else { -LONG_GAP_COST });
     }
 
     /// Returns whether the driver is expected back.
-    pub(super) fn note_hand_back(&mut self, now: Instant) -> bool {
+    pub(super) fn note_hand_back(&mut self, now: Duration) -> bool {
         self.handed_back = now;
         self.score > 0
     }

@@ -40,6 +40,9 @@ impl<F: Fn(io::Error) + Send + Sync> Handler for SharedHandler<F> {
         let mut slot = lock(&self.link);
         let step = |link: &mut Watched<dyn SharedEndpoint>| {
             let worked = link.endpoint.poll()?;
+            if worked {
+                link.note_traffic();
+            }
             // Arming takes system calls, so a driver leaves it until it hands back.
             if !Engine::is_driving() {
                 link.arm(Interest::Read)?;

@@ -1,13 +1,15 @@
 //! How a handler tells the engine when to poll it.
 
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::{Wake, Waker};
 use std::time::Instant;
 
-use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::epoll::EventFlags;
 
+use super::events::EventSets;
 use super::{Engine, Handler};
 use crate::memory::lock;
 use crate::transport::{Endpoint, Interest, Readiness};
@@ -37,6 +39,10 @@ impl Source {
 
     pub(super) fn token(&self) -> u64 {
         self.0.number
+    }
+
+    fn events(&self) -> &EventSets {
+        &self.0.engine.handover.sleeper
     }
 
     pub(crate) fn set_handler(&self, handler: Arc<dyn Handler>) {
@@ -70,7 +76,7 @@ pub(crate) struct Watched<E: Endpoint + ?Sized> {
     pub(crate) endpoint: Box<E>,
     pub(crate) source: Source,
     /// How the event set watches the descriptor.
-    interest: Option<Interest>,
+    events: Option<EventFlags>,
 }
 
 impl<E: Endpoint + ?Sized> Watched<E> {
@@ -78,7 +84,7 @@ impl<E: Endpoint + ?Sized> Watched<E> {
         Self {
             endpoint,
             source,
-            interest: None,
+            events: None,
         }
     }
 
@@ -93,29 +99,34 @@ impl<E: Endpoint + ?Sized> Watched<E> {
     }
 
     fn watch(&mut self, interest: Interest) -> io::Result<()> {
-        let changed = self.interest != Some(interest);
-        let Some(descriptor) = self.endpoint.descriptor().filter(|_| changed) else {
-            return Ok(());
-        };
-        let flags = match interest {
+        let events = match interest {
             Interest::Read => EventFlags::IN,
             Interest::ReadWrite => EventFlags::IN | EventFlags::OUT,
         };
-        let change = match self.interest {
-            Some(_) => epoll::modify,
-            None => epoll::add,
-        };
-        let Token { engine, number } = &*self.source.0;
-        let events = &engine.handover.sleeper.inner;
-        change(events, descriptor, EventData::new_u64(*number), flags)?;
-        self.interest = Some(interest);
+        if self.events != Some(events)
+            && let Some(named) = self.named_descriptor()
+        {
+            (self.source.events()).watch(named, events, self.events.is_some())?;
+            self.events = Some(events);
+        }
         Ok(())
+    }
+
+    fn named_descriptor(&self) -> Option<(BorrowedFd<'_>, u64)> {
+        Some((self.endpoint.descriptor()?, self.source.token()))
+    }
+
+    /// Says that the endpoint has just moved something, so that the engine may poll it directly.
+    pub(crate) fn note_traffic(&self) {
+        if let Some((events, named)) = self.events.zip(self.named_descriptor()) {
+            self.source.events().note_traffic(named, events);
+        }
     }
 
     /// Ignores the descriptor until the next `arm`.
     pub(crate) fn disarm(&mut self) {
-        if let Some((_, descriptor)) = self.interest.take().zip(self.endpoint.descriptor()) {
-            let _ = epoll::delete(&self.source.0.engine.handover.sleeper.inner, descriptor);
+        if let Some((_, named)) = self.events.take().zip(self.named_descriptor()) {
+            self.source.events().unwatch(named);
         }
     }
 }

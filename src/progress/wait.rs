@@ -2,10 +2,10 @@
 //! sleeps, a waiting thread drives the engine.
 
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::{Driver, Engine};
-use crate::boot::Boot;
+use crate::boot::{Boot, clock};
 use crate::memory::Arena;
 use crate::observe::Observer;
 use crate::{Error, Result};
@@ -126,7 +126,7 @@ impl Waiter {
         self.wait(wakeup, what, &mut poll)
     }
 
-    /// Waits for `awaited`. `what` completes the sentence "waiting for ...".
+    /// Waits for `awaited`, which has not come yet. `what` completes the sentence "waiting for ...".
     pub(crate) fn wait(
         &self,
         wakeup: Wakeup,
@@ -142,30 +142,29 @@ impl Waiter {
         what: &dyn Fn() -> String,
         awaited: PollFn,
     ) -> Result<()> {
-        let mut last_progress = Instant::now();
-        let (mut last_work, mut last_mpi) = (last_progress, last_progress);
-        let (mut noted, mut last_note) = (None, last_progress);
-        let (mut last_check, mut last_yield) = (last_progress, last_progress);
-        let mut driver = None;
+        let mut now = clock::now();
+        let (mut last_progress, mut last_work, mut last_mpi) = (now, now, now);
+        let (mut last_note, mut last_check, mut last_yield) = (now, now, now);
+        let (mut noted, mut driver) = (None, None);
         loop {
+            let mut has_worked = false;
+            if now - last_work < YIELD {
+                driver = driver.or_else(|| self.drive());
+                let has_own_connection = wakeup == Wakeup::Connection;
+                has_worked = (driver.as_mut()).is_some_and(|it| it.poll(has_own_connection));
+            }
             let poll = awaited(false)?;
             if poll == Poll::Ready {
                 return Ok(());
             }
-            let now = Instant::now();
+            now = clock::now();
             if poll == Poll::Progress {
-                (last_progress, last_work) = (now, now);
+                last_progress = now;
             }
-            let mut idle = now - last_work;
-            if idle < YIELD {
-                driver = driver.or_else(|| self.drive());
-                if driver
-                    .as_mut()
-                    .is_some_and(|driver| driver.poll(wakeup == Wakeup::Connection))
-                {
-                    (last_work, idle) = (Instant::now(), Duration::ZERO);
-                }
+            if poll == Poll::Progress || has_worked {
+                last_work = now;
             }
+            let idle = now - last_work;
 
             if let Some(observer) = self.observer.as_deref()
                 && now - last_note > NOTE_INTERVAL
@@ -201,7 +200,7 @@ impl Waiter {
                 self.boot.progress();
             }
 
-            if last_work >= now {
+            if poll == Poll::Progress || has_worked {
                 continue;
             } else if idle < YIELD {
                 if self.crowded || idle >= SPIN && now - last_yield > YIELD_INTERVAL {
@@ -220,8 +219,9 @@ impl Waiter {
                     Poll::Idle => {}
                 }
                 // Whoever rang is likely to do so again, and a sleeper costs it a system call.
-                if now.elapsed() < nap {
-                    last_work = Instant::now();
+                let fell_asleep = std::mem::replace(&mut now, clock::now());
+                if now - fell_asleep < nap {
+                    last_work = now;
                 }
             }
         }
@@ -269,6 +269,7 @@ impl Waiter {
 #[cfg(test)]
 mod tests {
     use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+    use std::time::Instant;
 
     use super::*;
     use crate::progress::{Handler, Source};

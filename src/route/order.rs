@@ -109,7 +109,7 @@ impl Outstanding {
             _ => Urgency::Now,
         };
         let mut acknowledged = is_confirmed && !fetches;
-        if mode != Mode::Internal {
+        if mode != Mode::Internal && (!is_confirmed || self.is_busy()) {
             let mut state = lock(&self.state);
             if !is_confirmed {
                 state.writes_since_fence += 1;

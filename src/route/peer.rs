@@ -71,6 +71,9 @@ impl Queue {
             let Some(channel) = channel else {
                 return Ok(());
             };
+            if next.is_none() && self.wanted <= self.completion.promised {
+                return Ok(());
+            }
             let promised = channel.completion().promised.max(self.completion.applied);
             // A blocked request may be waiting, through another lane, for this very fence.
             let fence_is_due = self.wanted.min(self.posted) > promised
@@ -362,19 +365,23 @@ impl Peer {
                 .filter(|&lane| goal.posted[lane as usize] > 0)
         };
         for lane in lanes() {
-            let queue = &mut self.queues[lane as usize];
-            queue.awaited = (queue.awaited).max(goal.posted[lane as usize].min(queue.submitted));
+            let (queue, number) = (&mut self.queues[lane as usize], goal.posted[lane as usize]);
+            let before = (queue.awaited, queue.wanted);
+            queue.awaited = queue.awaited.max(number.min(queue.submitted));
             if goal.applied {
-                queue.wanted = queue.wanted.max(goal.posted[lane as usize]);
+                queue.wanted = queue.wanted.max(number);
             }
-            self.advance(network, lane, true)?;
+            if (queue.awaited, queue.wanted) != before {
+                self.advance(network, lane, true)?;
+            }
         }
+        let mut reached = self.has_reached(goal);
         for lane in lanes() {
-            if !self.has_reached(goal) {
+            if !reached {
                 self.poll(network, lane)?;
+                reached = self.has_reached(goal);
             }
         }
-        let reached = self.has_reached(goal);
         if reached || !will_return {
             lanes().try_for_each(|lane| self.arm(lane, false))?;
         }

@@ -302,6 +302,9 @@ impl Router {
         what: &str,
         mut is_over: impl FnMut() -> Result<bool>,
     ) -> Result<()> {
+        if is_over()? {
+            return Ok(());
+        }
         let (waiter, mut seen) = (&self.runtime.waiter, None);
         let mut poll = |_| {
             if is_over()? {

@@ -227,6 +227,7 @@ impl Channel for Connection {
             LONG_STEP_BYTES
         });
         if moved {
+            self.framing.link.note_traffic();
             let left = if self.is_bulk {
                 short_steps.saturating_sub(1)
             } else {

@@ -264,6 +264,7 @@ impl Task {
     }
 
     /// The length of the encoding, without the payload.
+    #[inline(always)]
     pub(super) fn encoded_bytes(&self) -> usize {
         self.parts()
             .0
@@ -272,6 +273,7 @@ impl Task {
             .1
     }
 
+    #[inline(always)]
     pub(super) fn encode(&self, wants_reply: bool, fetches: bool, mut write: impl FnMut(&[u8])) {
         let (mut header, side, scale, word) = self.parts();
         header.flags += u8::from(wants_reply) * WANTS_REPLY + u8::from(fetches) * FETCHES;
