@@ -1,7 +1,8 @@
 /* The cases of main.rs as plain libfabric calls, on the provider that FI_PROVIDER names.
  *
  * The process forks its target, which only polls. A write is complete when the target has it, as
- * after a fence. It prints the seconds that each case takes for one transfer. */
+ * after a fence. It prints the seconds that each case takes for one transfer. With an argument it asks
+ * for a completion queue that can be slept on, as farspan does, though it never sleeps. */
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -60,7 +61,8 @@ static void transfer(int writes, size_t bytes, int count) {
     }
 }
 
-int main(void) {
+int main(int arguments, char **values) {
+    (void)values;
     int channel[2];
     CHECK(pipe(channel));
     pid_t child = fork();
@@ -80,7 +82,8 @@ int main(void) {
     CHECK(fi_fabric(info->fabric_attr, &fabric, NULL));
     CHECK(fi_domain(fabric, info, &domain, NULL));
     CHECK(fi_av_open(domain, &(struct fi_av_attr){.type = info->domain_attr->av_type}, &addresses, NULL));
-    CHECK(fi_cq_open(domain, &(struct fi_cq_attr){.format = FI_CQ_FORMAT_CONTEXT}, &queue, NULL));
+    struct fi_cq_attr attributes = {.format = FI_CQ_FORMAT_CONTEXT, .wait_obj = arguments > 1 ? FI_WAIT_FD : FI_WAIT_NONE};
+    CHECK(fi_cq_open(domain, &attributes, &queue, NULL));
     CHECK(fi_endpoint(domain, info, &endpoint, NULL));
     CHECK(fi_ep_bind(endpoint, &addresses->fid, 0));
     CHECK(fi_ep_bind(endpoint, &queue->fid, FI_SEND | FI_RECV));

@@ -18,6 +18,9 @@ const SPIN: Duration = Duration::from_micros(30);
 const YIELD_INTERVAL: Duration = Duration::from_micros(15);
 /// Idle time until it sleeps.
 const YIELD: Duration = Duration::from_micros(400);
+/// A poll counts as idle time for this long at most. A provider that serves another rank's read or
+/// write in it has no other way to show that.
+const LONG_POLL: Duration = Duration::from_micros(10);
 /// How long a wait lasts before the observer is told of it, and told again.
 const NOTE_INTERVAL: Duration = Duration::from_millis(20);
 /// How often a waiter moves the program's MPI messages, which costs about as much as a request.
@@ -157,7 +160,10 @@ impl Waiter {
             if poll == Poll::Ready {
                 return Ok(());
             }
-            now = clock::now();
+            let last_poll = std::mem::replace(&mut now, clock::now());
+            if driver.is_some() && !self.crowded {
+                last_work += (now - last_poll).saturating_sub(LONG_POLL);
+            }
             if poll == Poll::Progress {
                 last_progress = now;
             }
@@ -290,7 +296,7 @@ mod tests {
             arena: Arc::new(Arena::share(&*boot, &topology).unwrap()),
             boot,
             local_index: 0,
-            crowded: false,
+            crowded: true,
             timeout: None,
             engine: Some(engine.clone()),
             observer: None,

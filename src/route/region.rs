@@ -232,6 +232,10 @@ impl Region {
         self.side.bytes()
     }
 
+    pub(super) fn is_contiguous(&self) -> bool {
+        matches!(self.side.rows, Rows::Contiguous(_))
+    }
+
     /// The addresses that it lies within.
     pub(super) fn addresses(&self) -> Range<usize> {
         let base = self.base.addr();
@@ -268,7 +272,7 @@ impl Region {
     }
 
     /// Fills `packed` from `position` on.
-    fn pack(&self, position: usize, packed: Span) {
+    pub(super) fn pack(&self, position: usize, packed: Span) {
         let (range, into) = (self.range(position, packed, true), packed.as_mut_ptr());
         // SAFETY: the region is a readable source, and `packed` is as long as the range within it.
         unsafe {

@@ -67,6 +67,11 @@ pub(crate) trait MessageEndpoint: Endpoint {
         self.send(parts)
     }
 
+    /// Whether a part that is lent costs it less.
+    fn sends_by_reference(&self) -> bool {
+        false
+    }
+
     /// Fills the start of `into`, which is not empty, and returns how many bytes came. If the other
     /// end has closed in good order, and the transport can tell, the error is `UnexpectedEof`.
     fn receive(&mut self, into: Span) -> io::Result<usize>;

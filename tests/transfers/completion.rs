@@ -223,3 +223,28 @@ pub fn a_finished_write_is_done_with_its_buffer(world: &Team) -> Result<()> {
     }
     Ok(())
 }
+
+/// A server sends the pages that it has packed a reply in, and must not pack the next one there
+/// before they have been read.
+pub fn packed_replies_keep_their_bytes(world: &Team) -> Result<()> {
+    const ROWS: usize = 1 << 13;
+    let (mut window, next) = (
+        world.allocate::<u64>(16 * ROWS)?,
+        (world.rank() + 1) % world.size(),
+    );
+    world.with_local(&mut window, |own| {
+        own.iter_mut().zip(0..).for_each(|(word, at)| *word = at);
+    })?;
+    let columns = (0..16).map(|column| farspan::Layout::new(column, [ROWS], [16]));
+    let columns = columns.collect::<std::result::Result<Vec<_>, _>>()?;
+    for at_once in [16, 1, 5, 2, 16] {
+        let mut all = vec![0; at_once * ROWS];
+        world.scope(|scope| {
+            std::iter::zip(&columns, all.chunks_mut(ROWS))
+                .try_for_each(|(column, into)| scope.get(window.at(next, column)?, into).map(drop))
+        })?;
+        let expected = (0..all.len()).map(|at| (at % ROWS * 16 + at / ROWS) as u64);
+        assert!(all.iter().copied().eq(expected));
+    }
+    world.barrier()
+}

@@ -73,6 +73,7 @@ fn main() -> std::process::ExitCode {
                 completion::a_returned_put_arrives_by_itself,
                 completion::small_words_never_tear,
                 completion::a_get_never_overtakes_a_put,
+                completion::packed_replies_keep_their_bytes,
             ],
         )
         .with("FARSPAN_STATS", "1"),

@@ -14,6 +14,8 @@ const BUFFER_BYTES: usize = 64 << 10;
 /// While no more buffers than this are taken, connections keep theirs, which saves them a lock.
 const KEPT_BUFFERS: usize = 256;
 const SPARE_BUFFERS: usize = 64;
+/// The most that one connection has lent to its endpoint.
+const LENT_BUFFERS: usize = 8;
 
 #[derive(Default)]
 pub(in crate::route) struct BufferPool {
@@ -21,10 +23,22 @@ pub(in crate::route) struct BufferPool {
     taken: AtomicUsize,
 }
 
+impl BufferPool {
+    fn give_back(&self, memory: MmapMut) {
+        self.taken.fetch_sub(1, Relaxed);
+        let mut spare = lock(&self.spare);
+        if spare.len() < SPARE_BUFFERS {
+            spare.push(memory);
+        }
+    }
+}
+
 /// A queue of bytes. It restarts whenever it empties, so small traffic touches one page.
 pub(super) struct ByteQueue {
     memory: Option<MmapMut>,
     filled: Range<usize>,
+    /// Earlier buffers, which the other end may still be reading.
+    lent: Vec<MmapMut>,
     pool: Arc<BufferPool>,
 }
 
@@ -33,6 +47,7 @@ impl ByteQueue {
         Self {
             memory: None,
             filled: 0..0,
+            lent: Vec::new(),
             pool,
         }
     }
@@ -57,11 +72,29 @@ impl ByteQueue {
 
     fn release(&mut self) {
         if let Some(memory) = self.memory.take() {
-            self.pool.taken.fetch_sub(1, Relaxed);
-            let mut spare = lock(&self.pool.spare);
-            if spare.len() < SPARE_BUFFERS {
-                spare.push(memory);
-            }
+            self.pool.give_back(memory);
+        }
+    }
+
+    /// Whether there is a buffer to take the place of this one.
+    pub(super) fn can_lend(&self) -> bool {
+        self.lent.len() < LENT_BUFFERS && self.pool.taken.load(Relaxed) < KEPT_BUFFERS
+    }
+
+    /// As `consume`, but those bytes stay as they are until `take_back`.
+    pub(super) fn consume_lent(&mut self, bytes: usize) -> io::Result<()> {
+        let rest = std::mem::take(&mut self.filled);
+        let lent = self.memory.take().expect("it has bytes");
+        let outcome = (self.reserve()).map(|()| self.append(&lent[rest][bytes..]));
+        self.lent.push(lent);
+        outcome
+    }
+
+    /// Says that the other end has received all that was lent.
+    #[inline]
+    pub(super) fn take_back(&mut self) {
+        while let Some(memory) = self.lent.pop() {
+            self.pool.give_back(memory);
         }
     }
 
@@ -88,6 +121,13 @@ impl ByteQueue {
     pub(super) fn append(&mut self, bytes: &[u8]) {
         self.spare(bytes.len()).copy_from_slice(bytes);
         self.filled.end += bytes.len();
+    }
+
+    /// Appends `len` of `bytes`, with room for all of them. A fixed length is quicker to copy.
+    #[inline(always)]
+    pub(super) fn append_start<const N: usize>(&mut self, bytes: &[u8; N], len: usize) {
+        self.spare(N).copy_from_slice(bytes);
+        self.filled.end += len;
     }
 
     /// Appends the `bytes` that `write` gives, for which there is room.
@@ -120,5 +160,7 @@ impl ByteQueue {
 impl Drop for ByteQueue {
     fn drop(&mut self) {
         self.release();
+        // The kernel may still refer to their pages, so they are unmapped rather than used again.
+        self.pool.taken.fetch_sub(self.lent.len(), Relaxed);
     }
 }

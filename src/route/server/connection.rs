@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::framing::Framing;
-use super::protocol::{Purpose, REPLY, REPLY_BYTES, Refusal, Task};
+use super::protocol::{Flags, Purpose, REPLY, REPLY_BYTES, Refusal, Task};
 use super::requester::Requester;
 use super::responder::Responder;
 use crate::boot::Lease;
@@ -85,7 +85,9 @@ impl Connection {
     ) -> io::Result<Self> {
         let mut connection = Self::new(network, link);
         connection.framing.outbox.reserve()?;
-        Task::Greeting(purpose).encode(false, false, |part| connection.framing.outbox.append(part));
+        Task::Greeting(purpose).encode(Flags::default(), |part| {
+            connection.framing.outbox.append(part)
+        });
         // Otherwise the greeting goes with the first request.
         connection.urgency =
             matches!(purpose, Purpose::Shared | Purpose::CallBack).then_some(Urgency::Now);

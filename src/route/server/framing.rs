@@ -25,8 +25,16 @@ pub(super) fn portion(rest: usize, available: usize) -> usize {
 
 /// The bytes of `region` from `position` on, if they are worth moving without a copy.
 fn long_run(region: &Region, position: usize) -> Option<Span<'static>> {
-    let run = (region.bytes() - position >= UNBUFFERED_BYTES).then(|| region.run_at(position));
-    run.filter(|run| run.len() >= UNBUFFERED_BYTES)
+    let run = (region.bytes() >= UNBUFFERED_BYTES).then(|| region.run_at(position));
+    run.filter(|run| run.len() >= UNBUFFERED_BYTES || region.is_contiguous())
+}
+
+/// What the endpoint may go on reading until the other end has received it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Lending {
+    Nothing,
+    Source,
+    SourceAndOutbox,
 }
 
 pub(super) struct Framing {
@@ -83,16 +91,37 @@ impl Framing {
             return Ok(0);
         }
         let sent = (self.link.endpoint).send_part([self.outbox.bytes().into(), more], part)?;
-        let is_short = sent < queued + more.len();
-        self.may_send = if is_short {
+        self.count_sent(sent, queued + more.len());
+        self.outbox.consume(sent.min(queued));
+        Ok(sent.saturating_sub(queued))
+    }
+
+    fn count_sent(&mut self, sent: usize, offered: usize) {
+        self.may_send = if sent < offered {
             0
         } else {
             self.may_send.saturating_sub(sent)
         };
         self.messages += u64::from(sent > 0);
         self.moved |= sent > 0;
-        self.outbox.consume(sent.min(queued));
-        Ok(sent.saturating_sub(queued))
+    }
+
+    /// Sends what it can of a well-filled outbox by reference, if the endpoint gains by that. The
+    /// outbox ends within a reply or with one, so the origin will say when it has all of this.
+    fn lend_outbox(&mut self, has_more: bool) -> io::Result<()> {
+        let (bytes, endpoint) = (self.outbox.bytes(), &mut self.link.endpoint);
+        let is_worth = bytes.len() >= UNBUFFERED_BYTES && endpoint.sends_by_reference();
+        if !is_worth || self.may_send == 0 || !self.outbox.can_lend() {
+            return Ok(());
+        }
+        let (is_lent, offered) = (true, bytes.len());
+        let parts = [bytes[..0].into(), bytes.into()];
+        let sent = endpoint.send_part(parts, LongPart { is_lent, has_more })?;
+        self.count_sent(sent, offered);
+        match sent {
+            0 => Ok(()),
+            _ => self.outbox.consume_lent(sent),
+        }
     }
 
     /// Sends what it can of the outbox.
@@ -113,24 +142,40 @@ impl Framing {
     }
 
     /// Moves `position` through `payload` as far as it can, and returns whether it is at the end.
-    /// The last part may stay in the outbox. If `is_lent`, the payload may be read until it arrives.
+    /// The last part may stay in the outbox.
+    #[inline(always)]
     pub(super) fn emit(
         &mut self,
         payload: &Payload,
         position: &mut usize,
-        is_lent: bool,
+        lending: Lending,
     ) -> io::Result<bool> {
-        #[cfg(feature = "cuda")]
-        if let Payload::Staged(stage) = payload {
-            return self.emit_staged(stage, position);
+        match payload {
+            Payload::Copied(_, len) if position == len => Ok(true),
+            Payload::Copied(bytes, len) => {
+                let has_room = self.make_room(GRANULE)?;
+                if has_room {
+                    self.outbox.append_start(bytes, *len);
+                    *position = *len;
+                }
+                Ok(has_room)
+            }
+            Payload::InPlace(region) => self.emit_region(region, position, lending),
+            #[cfg(feature = "cuda")]
+            Payload::Staged(stage) => self.emit_staged(stage, position),
         }
-        let total = payload.bytes();
+    }
+
+    fn emit_region(
+        &mut self,
+        region: &Region,
+        position: &mut usize,
+        lending: Lending,
+    ) -> io::Result<bool> {
+        let (total, is_lent) = (region.bytes(), lending != Lending::Nothing);
         while *position < total {
             let rest = total - *position;
-            let moved = match payload
-                .region()
-                .and_then(|region| long_run(region, *position))
-            {
+            let moved = match long_run(region, *position) {
                 Some(run) => {
                     let has_more = run.len() < rest;
                     self.send(run, LongPart { is_lent, has_more })?
@@ -138,7 +183,10 @@ impl Framing {
                 None => {
                     self.make_room(rest.min(UNBUFFERED_BYTES))?;
                     let bytes = portion(rest, self.outbox.room());
-                    (self.outbox).fill(bytes, |room| payload.pack(*position, room));
+                    (self.outbox).fill(bytes, |room| region.pack(*position, room));
+                    if lending == Lending::SourceAndOutbox && total >= UNBUFFERED_BYTES {
+                        self.lend_outbox(bytes < rest)?;
+                    }
                     bytes
                 }
             };

@@ -93,7 +93,12 @@ fn request(rng: &mut Rng, key: Key) -> (Vec<u8>, usize) {
         }
     };
     let mut bytes = Vec::new();
-    task.encode(rng.bool(), rng.bool(), |part| bytes.extend(part));
+    let flags = super::protocol::Flags {
+        wants_reply: rng.bool(),
+        fetches: rng.bool(),
+        has_all_replies: rng.bool(),
+    };
+    task.encode(flags, |part| bytes.extend(part));
     (bytes, payload)
 }
 

@@ -266,7 +266,7 @@ impl Model<'_> {
                 }
                 Task::Read(remote) => {
                     let rows = self.rows(remote, [1, 1])?;
-                    let wanted = request.wants_reply && request.fetches;
+                    let wanted = request.flags.wants_reply && request.flags.fetches;
                     let room = MOST_SENT.saturating_sub(self.replies.len());
                     for row in rows.take_while(|_| wanted) {
                         fetched.extend_from_slice(&self.window[row]);
@@ -298,11 +298,11 @@ impl Model<'_> {
                     word.into_iter().for_each(|word| self.accept_any(word));
                 }
             }
-            if request.wants_reply {
+            if request.flags.wants_reply {
                 self.asked_bytes += request.header_bytes;
-                fetched.truncate(usize::from(request.fetches) * MOST_SENT);
+                fetched.truncate(usize::from(request.flags.fetches) * MOST_SENT);
                 let promised = match &request.task {
-                    Task::Read(remote) if request.fetches => remote.side.bytes(),
+                    Task::Read(remote) if request.flags.fetches => remote.side.bytes(),
                     _ => fetched.len(),
                 };
                 self.replies.extend_from_slice(reply(promised));
@@ -376,7 +376,7 @@ fn assert_survives_encoding(request: &Received) {
     let encode = |request: &Received| {
         let mut bytes = Vec::new();
         let write = |part: &[u8]| bytes.extend_from_slice(part);
-        (request.task).encode(request.wants_reply, request.fetches, write);
+        (request.task).encode(request.flags, write);
         bytes
     };
     let bytes = encode(request);

@@ -135,11 +135,20 @@ pub(in crate::route) enum Task {
     },
 }
 
+/// What a request says about replies.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Flags {
+    pub(super) wants_reply: bool,
+    /// The reply is to have a payload.
+    pub(super) fetches: bool,
+    /// The origin has received the replies to all its earlier requests.
+    pub(super) has_all_replies: bool,
+}
+
 /// A decoded request.
 pub(super) struct Received {
     pub(super) task: Task,
-    pub(super) wants_reply: bool,
-    pub(super) fetches: bool,
+    pub(super) flags: Flags,
     /// Its length without the payload.
     pub(super) header_bytes: usize,
 }
@@ -173,10 +182,10 @@ const WANTS_REPLY: u8 = 1;
 const HAS_UPDATE: u8 = 2;
 /// A `WireWord` follows.
 const HAS_WORD: u8 = 4;
-/// The reply is to have a payload.
 const FETCHES: u8 = 8;
 /// Zeros follow the other parts, up to a multiple of `PADDING`.
 const PADDED: u8 = 16;
+const HAS_ALL_REPLIES: u8 = 32;
 
 /// `count` `WireLevel`s follow, innermost first; none if it is contiguous.
 const STRIDED: u8 = 0;
@@ -274,9 +283,11 @@ impl Task {
     }
 
     #[inline(always)]
-    pub(super) fn encode(&self, wants_reply: bool, fetches: bool, mut write: impl FnMut(&[u8])) {
+    pub(super) fn encode(&self, flags: Flags, mut write: impl FnMut(&[u8])) {
         let (mut header, side, scale, word) = self.parts();
-        header.flags += u8::from(wants_reply) * WANTS_REPLY + u8::from(fetches) * FETCHES;
+        header.flags += u8::from(flags.wants_reply) * WANTS_REPLY
+            + u8::from(flags.fetches) * FETCHES
+            + u8::from(flags.has_all_replies) * HAS_ALL_REPLIES;
         write(bytes_of(&header));
         scale.inspect(|scale| write(scale));
         if let Some(&WordOp { key, offset, op }) = word {
@@ -328,8 +339,11 @@ impl Task {
         };
         Ok(Some(Received {
             task: decode_task(&header, rest).ok_or(Refusal::Malformed)?,
-            wants_reply: header.flags & WANTS_REPLY != 0,
-            fetches: header.flags & FETCHES != 0,
+            flags: Flags {
+                wants_reply: header.flags & WANTS_REPLY != 0,
+                fetches: header.flags & FETCHES != 0,
+                has_all_replies: header.flags & HAS_ALL_REPLIES != 0,
+            },
             header_bytes,
         }))
     }

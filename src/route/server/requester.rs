@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::io;
 
-use super::framing::Framing;
-use super::protocol::{MAX_UNANSWERED_BYTES, Refusal, Task, reply};
+use super::framing::{Framing, Lending};
+use super::protocol::{Flags, MAX_UNANSWERED_BYTES, Refusal, Task, reply};
 use crate::route::region::Payload;
 use crate::route::request::{Completion, Request};
 
@@ -54,7 +54,10 @@ impl Requester {
         framing: &mut Framing,
         request: &mut Request,
     ) -> io::Result<bool> {
-        let is_lent = request.lends_source();
+        let lending = match request.lends_source() {
+            true => Lending::Source,
+            false => Lending::Nothing,
+        };
         let Request {
             task,
             local,
@@ -69,12 +72,15 @@ impl Requester {
             if !framing.make_room(header_bytes)? {
                 return Ok(false);
             }
-            task.encode(wants_reply, into.is_some(), |part| {
-                framing.outbox.append(part)
-            });
+            let flags = Flags {
+                wants_reply,
+                fetches: into.is_some(),
+                has_all_replies: self.expected.is_empty(),
+            };
+            task.encode(flags, |part| framing.outbox.append(part));
         }
         let position = posted.get_or_insert(0);
-        self.is_sending = is_write && !framing.emit(local, position, is_lent)?;
+        self.is_sending = is_write && !framing.emit(local, position, lending)?;
         if wants_reply && !self.is_sending {
             let (number, into) = (request.number, into.cloned().unwrap_or(Payload::NONE));
             self.expected.push_back(ExpectedReply {

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use farspan_accumulate::Update;
 
-use super::framing::Framing;
+use super::framing::{Framing, Lending};
 use super::protocol::{
-    MAX_UNANSWERED_BYTES, Purpose, Received, Refusal, RemoteSide, Task, WordOp, reply,
+    Flags, MAX_UNANSWERED_BYTES, Purpose, Received, Refusal, RemoteSide, Task, WordOp, reply,
 };
 use crate::memory::{Arena, Key, RankBlock, Segment, Updater, ordering};
 #[cfg(feature = "cuda")]
@@ -117,6 +117,9 @@ impl Responder {
                 return Ok(false);
             }
             framing.inbox.consume(received.header_bytes);
+            if received.flags.has_all_replies {
+                framing.outbox.take_back();
+            }
             self.start(received)?;
             if !self.is_receiving() {
                 return Ok(true);
@@ -153,8 +156,12 @@ impl Responder {
     fn start(&mut self, received: Received) -> io::Result<()> {
         let Received {
             task,
-            wants_reply,
-            fetches,
+            flags:
+                Flags {
+                    wants_reply,
+                    fetches,
+                    ..
+                },
             header_bytes,
         } = received;
         // An origin stops at the limit, so it overshoots by one header at most.
@@ -323,7 +330,8 @@ impl Responder {
                 framing.outbox.append(start);
             }
             // A read may take effect at any time until its origin has the reply.
-            if !framing.emit(&next.payload, self.sent.get_or_insert(0), true)? {
+            let position = self.sent.get_or_insert(0);
+            if !framing.emit(&next.payload, position, Lending::SourceAndOutbox)? {
                 break;
             }
             self.sent = None;

@@ -267,6 +267,10 @@ impl MessageEndpoint for TcpEndpoint {
         }
     }
 
+    fn sends_by_reference(&self) -> bool {
+        true
+    }
+
     fn receive(&mut self, into: Span) -> io::Result<usize> {
         let Some(socket) = self.socket()? else {
             return Ok(0);
