@@ -11,7 +11,7 @@ const LONG: usize = 1 << 20;
 /// Long transfers in flight.
 const DEPTH: usize = 8;
 const BATCHES: usize = 7;
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 9;
 const CASES: [&str; 4] = ["put 8 B", "get 8 B", "put 1 MiB", "get 1 MiB"];
 
 /// Prints the seconds a transfer for each of `CASES`. Rank 1 waits in a barrier meanwhile.
@@ -72,18 +72,19 @@ fn main() -> Result<()> {
         Command::new("cc").args(["-O2", source, "-lfabric", "-o", plain]),
         &mut [],
     );
-    let [mut ours, mut theirs] = [[f64::INFINITY; 4]; 2];
+    let [mut ours, mut spinning, mut waitable] = [[f64::INFINITY; 4]; 3];
     for _ in 0..ROUNDS {
-        keep_best(&mut Command::new(plain), &mut theirs);
+        keep_best(&mut Command::new(plain), &mut spinning);
         keep_best(Command::new(std::env::current_exe()?).arg("job"), &mut ours);
+        keep_best(Command::new(plain).arg("waitable"), &mut waitable);
     }
     println!(
-        "{:14}{:>10}{:>10}{:>8}",
-        "us a transfer", "farspan", "plain C", "ratio"
+        "| Case | farspan, µs | / plain C | / plain C with a waitable queue |\n|---|--:|--:|--:|"
     );
     for (at, case) in CASES.iter().enumerate() {
-        let (ours, theirs) = (1e6 * ours[at], 1e6 * theirs[at]);
-        println!("{case:14}{ours:10.2}{theirs:10.2}{:8.2}", ours / theirs);
+        let [to_spinning, to_waitable] = [spinning, waitable].map(|theirs| ours[at] / theirs[at]);
+        let ours = 1e6 * ours[at];
+        println!("| {case} | {ours:.1} | {to_spinning:.2} | {to_waitable:.2} |");
     }
     Ok(())
 }
