@@ -28,6 +28,7 @@ pub fn checks() -> Vec<Check> {
         Check::new("namespaces::all_but_network", 3, &["shm", "mixed"], || {
             in_namespaces(r#"exec unshare --user --pid --mount-proc --ipc --uts --kill-child "$0""#)
         }),
+        Check::new("namespaces::same_pid", 2, &["shm"], broadcast_with_one_pid),
         Check::new(
             "namespaces::death",
             3,
@@ -111,6 +112,17 @@ fn rival_teams() {
 fn in_namespaces(script: &str) {
     check::launch_through(script);
     check::run(ring);
+}
+
+/// Both ranks have pid 1 and the same addresses, so a copy by pid would succeed within each rank.
+fn broadcast_with_one_pid() {
+    check::launch_through(r#"exec setarch -R unshare --pid --kill-child "$0""#);
+    check::run(|world| {
+        let mut data = [world.rank() as u8; 100_000];
+        world.broadcast(1, &mut data)?;
+        assert!(std::process::id() == 1 && data == [1; 100_000]);
+        Ok(())
+    });
 }
 
 /// The script hides the death from the launcher, and the namespace hides the pid from the ranks.

@@ -16,6 +16,9 @@ impl Phase<'_> {
     pub(super) fn broadcast(&self, root: usize, data: &mut [u8]) -> Result<()> {
         let node = &self.levels.node;
         let is_root = root == self.context.rank();
+        if self.try_single_copy(is_root, data)? {
+            return Ok(());
+        }
         let root_index = node.index_of(root);
         for piece in pieces(data.len(), BUFFER_BYTES) {
             let data = &mut data[piece];

@@ -20,9 +20,10 @@ mod node;
 mod node_map;
 mod phases;
 mod reduce;
+mod single_copy;
 pub(crate) mod untyped;
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 
 use super::TeamState;
 use crate::{Context, Result, Window};
@@ -55,6 +56,10 @@ pub(super) struct Schedule {
     sequence: u32,
     /// A member that was found to be in another call, and that call.
     dissenter: Cell<Option<(usize, Call)>>,
+    /// Whether a member or the kernel has refused a [`single_copy`] broadcast.
+    single_copy_refused: Cell<bool>,
+    /// This process, from the first such broadcast on.
+    process: OnceCell<single_copy::ProcessId>,
 }
 
 impl Schedule {
@@ -82,6 +87,8 @@ impl Schedule {
             inbox_arrivals: Cell::new(0),
             sequence: 0,
             dissenter: Cell::new(None),
+            single_copy_refused: Cell::new(false),
+            process: OnceCell::new(),
         }
     }
 }

@@ -20,7 +20,7 @@ const INLINE_OFFSET: usize = CALL_OFFSET + size_of::<Call>();
 const INLINE_BYTES: usize = CACHE_LINE - INLINE_OFFSET;
 
 /// Both heads share a page with the payloads that fit, so that short calls touch no other. The
-/// last cache line of each half is left free.
+/// last cache line of each half is left free, for the guard word and for reports of failures.
 const HEAD_SPACING: usize = PAGE / 2;
 const SHORT_BYTES: usize = HEAD_SPACING - 2 * CACHE_LINE;
 
@@ -88,6 +88,11 @@ impl<'a> Phase<'a> {
     #[inline(always)]
     fn head(&self, index: usize, step: u64) -> BytesMut<'a> {
         self.posted(index, (step % 2) as usize * HEAD_SPACING, CACHE_LINE)
+    }
+
+    /// The word that guards member `index`'s copies from and to another member's private memory.
+    pub(super) fn guard_word(&self, index: usize) -> &'a AtomicU64 {
+        (self.posted(index, HEAD_SPACING - CACHE_LINE, CACHE_LINE)).atomic_u64(0)
     }
 
     /// Where member `index` keeps the payload of `step`.

@@ -3,6 +3,7 @@
 mod mismatch;
 mod misuse;
 mod model;
+mod single_copy;
 
 use farspan::{Result, Team};
 
@@ -90,6 +91,7 @@ pub fn suites() -> Vec<Suite> {
     let mut suites = vec![
         Suite::cases("collectives", &[1, 2, 3, 5, 8], EVERY_COLLECTIVE),
         Suite::cases("collectives_on_teams", &[5], on_teams),
+        single_copy::suite(),
     ];
     suites.push(Suite::cases(
         "misuse",
