@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
+use super::{RankBlock, ordering};
+
 /// What an atomic does to its word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
@@ -44,12 +46,12 @@ impl AtomicOp {
         if self.wide { 8 } else { 4 }
     }
 
-    /// Returns the word's previous value.
+    /// Also wakes `owner` if that waits for a change. Returns the word's previous value.
     ///
     /// # Safety
     /// `word` is aligned and mapped for `self.bytes()`.
     #[inline(always)]
-    pub(crate) unsafe fn apply(&self, word: *mut u8) -> u64 {
+    pub(crate) unsafe fn apply(&self, word: *mut u8, owner: &RankBlock) -> u64 {
         macro_rules! on {
             ($atomic:ty) => {{
                 // SAFETY: the word is aligned and mapped, and other ranks update it atomically too.
@@ -68,11 +70,18 @@ impl AtomicOp {
                 })
             }};
         }
-        if self.wide {
+        if self.kind == AtomicKind::Fetch {
+            ordering::before_read();
+        }
+        let previous = if self.wide {
             on!(AtomicU64)
         } else {
             on!(AtomicU32)
+        };
+        if self.kind != AtomicKind::Fetch {
+            ordering::after_update(&owner.doorbell);
         }
+        previous
     }
 }
 

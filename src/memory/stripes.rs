@@ -44,6 +44,33 @@ fn span(block: &Block) -> Range<isize> {
 #[repr(C)]
 pub(crate) struct Stripes([SpinLock; STRIPES]);
 
+impl Stripes {
+    /// Updates a row if it lies in one stripe of the arena at `arena`, and says whether it does.
+    ///
+    /// # Safety
+    /// As for [`Updater::row`].
+    #[inline(always)]
+    pub(crate) unsafe fn try_row(
+        &self,
+        arena: usize,
+        update: &Update,
+        src: *const u8,
+        dst: *mut u8,
+        bytes: usize,
+    ) -> bool {
+        let offset = dst.addr() - arena;
+        let fits = offset % STRIPE_BYTES + bytes <= STRIPE_BYTES;
+        if fits {
+            let lock = &self.0[offset / STRIPE_BYTES % STRIPES];
+            lock.lock();
+            // SAFETY: both ranges are valid, and the lock excludes other accumulates on the stripe.
+            unsafe { update.apply(src, dst, bytes) };
+            lock.unlock();
+        }
+        fits
+    }
+}
+
 /// Applies one accumulate, keeping its locks for as long as the next rows need the same ones.
 pub(crate) struct Updater<'a> {
     locks: &'a Stripes,
@@ -94,15 +121,10 @@ impl<'a> Updater<'a> {
     /// `bytes` is a positive number of whole elements, readable at `src` and in the arena at `dst`.
     #[inline(always)]
     pub(crate) unsafe fn row(&mut self, src: *const u8, dst: *mut u8, bytes: usize) {
-        let stripes = self.stripes(dst, bytes);
-        // SAFETY: both ranges are valid, and the lock excludes other accumulates on the stripe.
+        let (locks, arena) = (self.locks, self.arena);
+        // SAFETY: both ways have the contract of this function.
         unsafe {
-            if stripes.len() == 1 && self.held.is_empty() {
-                let lock = &self.locks.0[stripes.start % STRIPES];
-                lock.lock();
-                self.update.apply(src, dst, bytes);
-                lock.unlock();
-            } else {
+            if !(self.held.is_empty() && locks.try_row(arena, self.update, src, dst, bytes)) {
                 self.long_row(src, dst, bytes);
             }
         }

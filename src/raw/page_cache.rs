@@ -3,57 +3,73 @@
 //! Finding the window behind an address takes several times as long as a short copy, and longer the
 //! more windows there are. One word of this cache answers the same checks.
 
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use farspan_strided::copy_bytes;
 
-use super::Target;
-use crate::Context;
-use crate::memory::ordering;
+use super::{AtomicOp, Target, Update};
+use crate::memory::{RankBlock, deliver, ordering};
+use crate::{Context, Element};
 
 /// Every window's part starts at a multiple of this, so no such page holds two of them.
 const PAGE: usize = 4096;
 const ENTRIES: usize = 8192;
-/// From its lowest bit, an entry holds: the bytes from the page's start to the part's end, up to
-/// `FIELD_MAX`; the part's world rank; and the bits of the address that its index leaves out.
-const FIELD_BITS: u32 = 20;
-const FIELD_MAX: usize = (1 << FIELD_BITS) - 1;
-/// Longer transfers gain nothing.
-const LONGEST: usize = 64;
+/// An entry is the [`key`] of the part's end, or of this far from the page's start if that is less.
+const REACH: usize = PAGE + PageCache::LONGEST;
+const ADDRESS_BITS: u32 = 48;
+/// The highest rank that fits is left out, so that no key is near `usize::MAX`.
+const RANKS: usize = (1 << (usize::BITS - ADDRESS_BITS)) - 1;
 
-/// A direct-mapped cache that any thread may use. An entry of 0 has no room, and so is empty.
-pub struct PageCache([AtomicU64; ENTRIES]);
+/// One number for an address of up to `ADDRESS_BITS` and a world rank below `RANKS`.
+#[inline(always)]
+fn key(address: usize, rank: usize) -> usize {
+    rank << ADDRESS_BITS | address
+}
+
+/// Returns false unless each condition holds. With the hint, each becomes a compare and a branch
+/// that is not taken; without it the compiler combines them in twice the instructions.
+macro_rules! require {
+    ($($condition:expr),+) => {$(
+        if !$condition {
+            std::hint::cold_path();
+            return false;
+        }
+    )+};
+}
+
+/// A direct-mapped cache that any thread may use. An entry of 0 ends before all keys, and so is empty.
+pub struct PageCache([AtomicUsize; ENTRIES]);
 
 impl PageCache {
+    /// Longer transfers gain nothing.
+    pub const LONGEST: usize = 2 * PAGE;
+
     /// An empty cache.
     ///
     /// # Safety
     /// [`forget`](Self::forget) is called for each remembered part before it is freed, and
     /// [`clear`](Self::clear) before its job ends. No transfer to a part runs beside either.
     pub const unsafe fn new() -> Self {
-        Self([const { AtomicU64::new(0) }; ENTRIES])
+        Self([const { AtomicUsize::new(0) }; ENTRIES])
     }
 
     #[inline(always)]
-    fn entry(&self, address: usize) -> &AtomicU64 {
+    fn entry(&self, address: usize) -> &AtomicUsize {
         &self.0[address / PAGE % ENTRIES]
     }
 
-    /// Remembers the page of `address`, if that is in `part` on this node, a transfer of `bytes`
-    /// could use it, and no tool has to see the operations of `context`.
+    /// Remembers the page of `address`, if that is in `part` on this node, and no tool has to see
+    /// the operations of `context`.
     #[inline(always)]
-    pub fn remember(&self, context: &Context, part: Target, address: usize, bytes: usize) {
-        let Some(start) = part.mapped().filter(|_| bytes <= LONGEST) else {
+    pub fn remember(&self, context: &Context, part: Target, address: usize) {
+        let Some(start) = part.mapped().filter(|_| context.router.is_plain(&part)) else {
             return;
         };
-        let page_offset = (address / PAGE * PAGE).wrapping_sub(start.addr());
-        let (tag, rank) = (address / PAGE / ENTRIES, part.world_rank());
-        let fits = rank <= FIELD_MAX && tag >> (u64::BITS - 2 * FIELD_BITS) == 0;
-        if page_offset < part.bytes() && fits && context.router.is_plain(&part) {
-            let room = (part.bytes() - page_offset).min(FIELD_MAX);
-            let entry = (tag << FIELD_BITS | rank) << FIELD_BITS | room;
-            self.entry(address).store(entry as u64, Relaxed);
+        let (page, end) = (address / PAGE * PAGE, start.addr() + part.bytes());
+        let rank = part.world_rank();
+        if (start.addr()..end).contains(&page) && end >> ADDRESS_BITS == 0 && rank < RANKS {
+            (self.entry(address)).store(key(end.min(page + REACH), rank), Relaxed);
         }
     }
 
@@ -75,17 +91,14 @@ impl PageCache {
     #[inline(always)]
     fn covers(&self, remote: *const u8, bytes: usize, rank: usize) -> bool {
         #[cfg(feature = "cuda")]
-        if super::may_have_device_memory() {
-            return false;
-        }
-        let (address, entry) = (
-            remote.addr(),
-            self.entry(remote.addr()).load(Relaxed) as usize,
-        );
-        (1..=LONGEST).contains(&bytes)
-            && entry >> (2 * FIELD_BITS) == address / PAGE / ENTRIES
-            && entry >> FIELD_BITS & FIELD_MAX == rank
-            && address % PAGE + bytes <= entry & FIELD_MAX
+        require!(!super::may_have_device_memory());
+        let address = remote.addr();
+        require!((1..=Self::LONGEST).contains(&bytes));
+        require!(address >> ADDRESS_BITS == 0, rank < RANKS);
+        // The keys of other pages and ranks that share the entry lie `ENTRIES` pages away or more.
+        let end = self.entry(address).load(Relaxed);
+        require!(end.wrapping_sub(key(address, rank) + bytes) < REACH);
+        true
     }
 
     /// Carries out a short put if its page is remembered, and says whether it is.
@@ -94,13 +107,11 @@ impl PageCache {
     /// `from` is null, or readable for `bytes`.
     #[inline(always)]
     pub unsafe fn put(&self, from: *const u8, to: *mut u8, bytes: usize, rank: usize) -> bool {
-        let is_hit = !from.is_null() && self.covers(to, bytes, rank);
-        if is_hit {
-            // SAFETY: `from` is not null, and `to` lies in a live part that this process has mapped.
-            unsafe { copy_bytes(from, to, bytes) };
-            ordering::after_operation();
-        }
-        is_hit
+        require!(!from.is_null(), self.covers(to, bytes, rank));
+        // SAFETY: `from` is not null, and `to` lies in a live part that this process has mapped.
+        unsafe { copy_bytes(from, to, bytes) };
+        ordering::after_operation();
+        true
     }
 
     /// Carries out a short get if its page is remembered, and says whether it is.
@@ -109,13 +120,71 @@ impl PageCache {
     /// `to` is null, or writable for `bytes`.
     #[inline(always)]
     pub unsafe fn get(&self, from: *const u8, to: *mut u8, bytes: usize, rank: usize) -> bool {
-        let is_hit = !to.is_null() && self.covers(from, bytes, rank);
-        if is_hit {
-            ordering::before_read();
-            // SAFETY: `to` is not null, and `from` lies in a live part that this process has mapped.
-            unsafe { copy_bytes(from, to, bytes) };
-            ordering::after_operation();
-        }
-        is_hit
+        require!(!to.is_null(), self.covers(from, bytes, rank));
+        ordering::before_read();
+        // SAFETY: `to` is not null, and `from` lies in a live part that this process has mapped.
+        unsafe { copy_bytes(from, to, bytes) };
+        ordering::after_operation();
+        true
     }
+
+    /// Carries out a short, aligned accumulate if its page is remembered and it needs just one
+    /// lock, and says whether it has.
+    ///
+    /// # Safety
+    /// `from` is null, or readable for `bytes`. `world` is the world of the remembered parts.
+    #[inline(always)]
+    pub unsafe fn accumulate<T: Element>(
+        &self,
+        world: &Context,
+        scale: T,
+        from: *const u8,
+        to: *mut u8,
+        bytes: usize,
+        rank: usize,
+    ) -> bool {
+        require!(!from.is_null(), self.covers(to, bytes, rank));
+        require!(to.addr() % T::TYPE.alignment() | bytes % size_of::<T>() == 0);
+        // SAFETY: `to` is whole elements in a live part of `rank`, which is on this node.
+        require!(unsafe {
+            let (arena, owner) = owner(world, rank);
+            (owner.stripes).try_row(arena.addr(), &Update::add(scale), from, to, bytes)
+        });
+        ordering::after_operation();
+        true
+    }
+
+    /// Updates `word` by `op` if its page is remembered and it is aligned, and says whether it has.
+    ///
+    /// # Safety
+    /// `previous` is null, or writable for the word's width. `world` is as for `accumulate`.
+    #[inline(always)]
+    pub unsafe fn atomic(
+        &self,
+        world: &Context,
+        op: AtomicOp,
+        word: *mut u8,
+        previous: *mut u8,
+        rank: usize,
+    ) -> bool {
+        require!(!previous.is_null(), self.covers(word, op.bytes(), rank));
+        require!(word.addr().is_multiple_of(op.bytes()));
+        // SAFETY: `previous` is not null, and the word is aligned and in a live part of `rank`,
+        // which is on this node.
+        unsafe { deliver(op.apply(word, owner(world, rank).1), previous, op.bytes()) };
+        true
+    }
+}
+
+/// The arena of `world`, and the block of its member `rank`.
+///
+/// # Safety
+/// That member is on this node.
+#[inline(always)]
+unsafe fn owner(world: &Context, rank: usize) -> (*mut u8, &RankBlock) {
+    let (arena, member) = (world.runtime().arena.base(), &world.group.members[rank]);
+    // SAFETY: the context keeps its arena mapped, and a local member's column is its local index.
+    (arena, unsafe {
+        RankBlock::at(arena, member.column().into())
+    })
 }

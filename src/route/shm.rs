@@ -2,7 +2,7 @@
 
 use super::transfer::check_word;
 use super::{Action, Rmw, Transfer};
-use crate::memory::{Arena, AtomicKind, AtomicOp, RankBlock, Segment, Updater, ordering};
+use crate::memory::{Arena, AtomicOp, RankBlock, Segment, Updater, ordering};
 
 /// Carries out `transfer` if all of it is in this node's host memory, and says whether it is.
 #[inline(always)]
@@ -38,7 +38,7 @@ pub(super) fn transfer(transfer: &Transfer) -> bool {
         }
         ordering::after_operation();
         if let Some(signal) = signal {
-            atomic(&signal.op, signal.word.address(), owner);
+            signal.op.apply(signal.word.address(), owner);
         }
     }
     true
@@ -52,7 +52,7 @@ pub(super) fn rmw(rmw: &Rmw) -> bool {
     };
     // SAFETY: the word of an `Rmw` is aligned and within an allocation, which this process has
     // mapped since its owner is on this node.
-    rmw.deliver(unsafe { atomic(&rmw.op, rmw.word.address(), owner) });
+    rmw.deliver(unsafe { rmw.op.apply(rmw.word.address(), owner) });
     true
 }
 
@@ -67,22 +67,5 @@ pub(super) fn requested_atomic(
     assert!(!segment.is_on_device());
     check_word(offset, op.bytes(), segment.bytes).ok()?;
     // SAFETY: the word is aligned and within a live allocation, which the table has mapped.
-    Some(unsafe { atomic(op, arena.base().add(segment.offset + offset), owner) })
-}
-
-/// Applies `op`, wakes `owner` if it waits for a change, and returns the word's previous value.
-///
-/// # Safety
-/// `word` is aligned and mapped for the width of `op`.
-#[inline(always)]
-unsafe fn atomic(op: &AtomicOp, word: *mut u8, owner: &RankBlock) -> u64 {
-    if op.kind == AtomicKind::Fetch {
-        ordering::before_read();
-    }
-    // SAFETY: this function requires `word` to be aligned and mapped.
-    let previous = unsafe { op.apply(word) };
-    if op.kind != AtomicKind::Fetch {
-        ordering::after_update(&owner.doorbell);
-    }
-    previous
+    Some(unsafe { op.apply(arena.base().add(segment.offset + offset), owner) })
 }

@@ -54,21 +54,26 @@ macro_rules! exports {
                     Err(error) => fail!(Some(error)),
                 };
                 match std::panic::catch_unwind(std::panic::AssertUnwindSafe(attempt)) {
-                    Ok(value) => $crate::export::Answer::answer(value),
+                    Ok(value) => {
+                        let answer = $crate::export::Answer::answer(value);
+                        // Not knowing the answer, the entry jumps here, and needs no frame for that.
+                        $(let answer = std::hint::black_box(answer); _ = stringify!($done);)?
+                        answer
+                    }
                     Err(_) => fail!(None),
                 }
             }
 
             #[unsafe(export_name = stringify!($name))]
             unsafe extern "C" fn public($($argument: $type),*) $(-> $answer)? {
-                $(if $done { return 0; })?
+                $(if $done { return 0; } std::hint::cold_path();)?
                 // SAFETY: `call` has the contract of this function, which is the header's.
                 unsafe { call($($argument),*) }
             }
 
             #[unsafe(export_name = concat!($prefix, stringify!($name)))]
             unsafe extern "C" fn profiled($($argument: $type),*) $(-> $answer)? {
-                $(if $done { return 0; })?
+                $(if $done { return 0; } std::hint::cold_path();)?
                 // SAFETY: `call` has the contract of this function, which is the header's.
                 unsafe { call($($argument),*) }
             }

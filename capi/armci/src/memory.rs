@@ -153,15 +153,10 @@ impl Memory {
     #[inline(always)]
     pub fn part(&self, address: usize, target: c_int) -> Result<Part<'_>> {
         let rank = target as usize;
-        if let Some(Mapping {
-            start,
-            member,
-            value,
-            ..
-            // Another node's address may fall in an unrelated block here, which a thread may be freeing.
-        }) = (self.map(rank)).find_if(address, |member| member >> 32 == rank)
-        {
-            let target = value.allocation.target(member as u32 as usize)?;
+        // Another node's address may fall in an unrelated block here, which a thread may be freeing.
+        if let Some(found) = (self.map(rank)).find_if(address, |member| member >> 32 == rank) {
+            let (member, start) = (found.member as u32 as usize, found.start);
+            let target = found.value.allocation.target(member)?;
             return Ok(Part { target, start });
         }
         let found = self.find(address, argument::rank(target, self.world.size())?)?;
@@ -171,10 +166,14 @@ impl Memory {
         })
     }
 
-    /// What `address` stands for on the world rank `target`.
+    /// What `address` stands for on the world rank `target`. If the operation there `may_use_cache`,
+    /// its page is remembered for the next one.
     #[inline(always)]
-    pub fn place(&self, address: Address, target: c_int) -> Result<Place<'_>> {
+    pub fn place(&self, address: Address, target: c_int, may_use_cache: bool) -> Result<Place<'_>> {
         let part = self.part(address.addr(), target)?;
+        if may_use_cache {
+            PAGES.remember(&self.world, part.target, address.addr());
+        }
         Ok(part.target.at(address.addr() - part.start))
     }
 

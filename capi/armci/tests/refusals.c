@@ -36,6 +36,14 @@ static _Thread_local int is_expected;
     X(ARMCI_Acc, (ARMCI_ACC_INT, NULL, local, remote, 8, target), "scale is null") \
     X(ARMCI_Acc, (ARMCI_ACC_INT, &one, local, remote + 2, 8, target), "align") \
     X(ARMCI_Acc, (ARMCI_ACC_INT, &one, local, remote, 6, target), "bytes=6") \
+    X(ARMCI_Acc, (ARMCI_ACC_DBL, NULL, local, remote, 8, target), "scale is null") \
+    X(ARMCI_Acc, (ARMCI_ACC_DBL, local, NULL, remote, 8, target), "buffer is null") \
+    X(ARMCI_Acc, (ARMCI_ACC_DBL, local, local, remote + 4, 8, target), "align") \
+    X(ARMCI_Acc, (ARMCI_ACC_DBL, local, local, remote, 12, target), "bytes=12") \
+    X(ARMCI_NbAcc, (ARMCI_ACC_DBL, local, local, remote + BYTES - 8, 16, target, NULL), "bounds") \
+    X(ARMCI_Put, (local, remote + (1L << 48), 8, me), "no live allocation of rank 0") \
+    X(ARMCI_Put, (local, remote, 8, target + (1 << 16)), "no rank 65537") \
+    X(ARMCI_Put, (local, (void *)-8, 8, me), "no live allocation of rank 0") \
     X(ARMCI_PutS, (local, INTS(8), remote, INTS(2048), INTS(8, 3), 1, target), "count=[8, 3]") \
     X(ARMCI_PutS, (local, INTS(8), remote, INTS(-8), INTS(8, 2), 1, target), "strides=[-8]") \
     X(ARMCI_PutS, (local, INTS(0), remote, INTS(1 << 30), INTS(8, 5), 1, target), "bounds") \
@@ -51,6 +59,10 @@ static _Thread_local int is_expected;
     X(ARMCI_AccV, (ARMCI_ACC_INT, &one, LISTS(PAIR(remote + 9)), 1, target), "align") \
     X(ARMCI_Rmw, (4, local, remote, 1, target), "operation 4") \
     X(ARMCI_Rmw, (ARMCI_SWAP_LONG, local, remote + 4, 1, target), "align") \
+    X(ARMCI_Rmw, (ARMCI_FETCH_AND_ADD_LONG, local, remote + 4, 1, target), "align") \
+    X(ARMCI_Rmw, (ARMCI_FETCH_AND_ADD, NULL, remote, 1, target), "local is null") \
+    X(ARMCI_Rmw, (ARMCI_FETCH_AND_ADD, local, remote + BYTES, 1, target), "bounds") \
+    X(ARMCI_Rmw, (ARMCI_FETCH_AND_ADD, local, freed, 1, target), "no live allocation") \
     X(ARMCI_Fence, (ranks), "no rank 2") \
     X(ARMCI_GroupFence, (&gone), "freed") \
     X(ARMCI_Lock, (1, target), "no mutex 1 on rank 1") \

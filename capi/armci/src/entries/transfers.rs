@@ -5,8 +5,10 @@
 
 use std::ffi::{c_int, c_long};
 
-use farspan::raw::{self, Action, Mode, Plan, Rmw, Shape, SignalOp, Transfer, Update, Vector};
-use farspan::{Atomic, Complex32, Complex64, Element, Result};
+use farspan::raw::{
+    self, Action, Mode, PageCache, Plan, Rmw, Shape, SignalOp, Transfer, Update, Vector,
+};
+use farspan::{Atomic, Complex32, Complex64, Element, Result, Word};
 
 use crate::argument::{self, Address};
 use crate::handle::{Blocking, Completion, Copied, Handle};
@@ -16,6 +18,8 @@ use crate::strided::Rows;
 use crate::vector::{self, Run, Segments};
 
 type Ints = *mut c_int;
+
+const ACC_DBL: c_int = 3;
 
 /// The two sides of a transfer.
 #[derive(Clone, Copy)]
@@ -54,7 +58,7 @@ unsafe fn update(datatype: c_int, scale: Address) -> Result<Update> {
         0 => add!(c_int),
         1 => add!(c_long),
         2 => add!(f32),
-        3 => add!(f64),
+        ACC_DBL => add!(f64),
         4 => add!(Complex32),
         5 => add!(Complex64),
         43 => Ok(Update::xor::<c_long>()),
@@ -77,7 +81,7 @@ unsafe fn start(
     let (library, target) = (Library::get()?, ends.target);
     let signal = match flag {
         Some((flag, value)) => Some(SignalOp {
-            word: library.memory.place(flag.cast(), target)?,
+            word: library.memory.place(flag.cast(), target, false)?,
             op: Atomic::Set(value).into(),
         }),
         None => None,
@@ -87,14 +91,8 @@ unsafe fn start(
     let remote = match signal {
         _ if shape.bytes() != 0 => {
             argument::not_null("the local buffer", local)?;
-            let part = library.memory.part(remote.addr(), target)?;
-            if matches!(
-                (action, shape),
-                (Action::Put | Action::Get, Shape::Contiguous(_))
-            ) {
-                PAGES.remember(library.team(), part.target, remote.addr(), shape.bytes());
-            }
-            part.target.at(remote.addr() - part.start)
+            let is_short = matches!(shape, Shape::Contiguous(..=PageCache::LONGEST));
+            library.memory.place(remote, target, is_short)?
         }
         Some(signal) => signal.word,
         None => return library.rank(target).map(drop),
@@ -141,6 +139,37 @@ fn get_value<T: Element>(src: Address, target: c_int) -> Result<T> {
     Ok(value)
 }
 
+/// Carries out a valid accumulate of doubles, the commonest type, if its page is remembered, and
+/// says whether it has.
+///
+/// # Safety
+/// It lends its buffer, and `scale` is as for [`update`].
+#[inline(always)]
+unsafe fn cached_accumulate(datatype: c_int, scale: Address, ends: Ends, bytes: c_int) -> bool {
+    let (ACC_DBL, false, Some(library)) = (datatype, scale.is_null(), Library::current()) else {
+        return false;
+    };
+    let (bytes, target) = (bytes as usize, ends.target as usize);
+    // SAFETY: `scale` is a double, `src` is null or lent, and the team is the world of `PAGES`.
+    unsafe {
+        let scale = scale.cast::<f64>().read_unaligned();
+        PAGES.accumulate(library.team(), scale, ends.src, ends.dst, bytes, target)
+    }
+}
+
+/// The same for a fetch-add.
+///
+/// # Safety
+/// `local` is null, or writable for a `T`.
+#[inline(always)]
+unsafe fn cached_add<T: Word>(value: T, local: Address, remote: Address, target: c_int) -> bool {
+    let (op, Some(library)) = (Atomic::Add(value).into(), Library::current()) else {
+        return false;
+    };
+    // SAFETY: `local` is null or as wide as the word, and the team is the world of `PAGES`.
+    unsafe { PAGES.atomic(library.team(), op, remote, local, target as usize) }
+}
+
 exports! { unsafe "P":
     fn ARMCI_Put(src: Address, dst: Address, bytes: c_int, target: c_int) -> c_int
         = contiguous(Action::Put, Ends { src, dst, target }, bytes, Blocking),
@@ -153,7 +182,7 @@ exports! { unsafe "P":
     ) -> c_int = {
         let update = update(datatype, scale)?;
         contiguous(Action::Accumulate(&update), Ends { src, dst, target }, bytes, Blocking)
-    };
+    }, unless cached_accumulate(datatype, scale, Ends { src, dst, target }, bytes);
 
     fn ARMCI_NbPut(src: Address, dst: Address, bytes: c_int, target: c_int, handle: Handle) -> c_int
         = contiguous(Action::Put, Ends { src, dst, target }, bytes, handle),
@@ -167,7 +196,7 @@ exports! { unsafe "P":
     ) -> c_int = {
         let update = update(datatype, scale)?;
         contiguous(Action::Accumulate(&update), Ends { src, dst, target }, bytes, handle)
-    };
+    }, unless cached_accumulate(datatype, scale, Ends { src, dst, target }, bytes);
 
     fn ARMCI_Put_flag(
         src: Address, dst: Address, bytes: c_int, flag: Ints, value: c_int, target: c_int,
@@ -184,7 +213,7 @@ exports! { unsafe "P":
 
     fn ARMCI_Rmw(op: c_int, local: Address, remote: Address, value: c_int, target: c_int) -> c_int = {
         let library = Library::get()?;
-        let word = library.memory.place(remote, target)?;
+        let word = library.memory.place(remote, target, true)?;
         argument::on_host("local", local)?;
         // A call in each arm makes the operation a constant.
         macro_rules! apply {
@@ -200,6 +229,10 @@ exports! { unsafe "P":
             3 => apply!(Atomic::Set(local.cast::<c_long>().read_unaligned())),
             _ => Err(invalid!("there is no read-modify-write operation {op}")),
         }
+    }, unless match op {
+        0 => cached_add(value, local, remote, target),
+        1 => cached_add(c_long::from(value), local, remote, target),
+        _ => false,
     };
 
     fn ARMCI_Copy(src: Address, dst: Address, bytes: c_int) = {

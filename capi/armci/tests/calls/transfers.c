@@ -79,6 +79,51 @@ static void random_access_updates_are_exclusive_or(void) {
     EQUAL(ARMCI_GetValueLong(window[0], 0), ((1L << ranks) - 1) << 40 | ranks % 2);
 }
 
+/* On a node, all but the first call on a page take a shorter path. */
+static void short_calls_match_a_model(void) {
+    enum { COUNT = 5001, LONGEST = 1100 };
+    static double model[COUNT], values[COUNT];
+    void *parts[MOST_RANKS];
+    ARMCI_Malloc(parts, sizeof model);
+    memset(model, 0, sizeof model);
+    double *remote = parts[next], scale = -3;
+    ARMCI_Put(model, remote, sizeof model, next);
+    EACH(step, 300) {
+        int count = 1 + random_below(step % 2 ? 10 : LONGEST), bytes = count * sizeof(double);
+        int first = step % 7 ? random_below(COUNT - count) : COUNT - count;
+        EACH(at, count) values[at] = step + at;
+        switch (random_below(3)) {
+        case 0:
+            ARMCI_Put(values, remote + first, bytes, next);
+            memcpy(model + first, values, bytes);
+            break;
+        case 1:
+            ARMCI_Acc(ARMCI_ACC_DBL, &scale, values, remote + first, bytes, next);
+            EACH(at, count) model[first + at] += scale * values[at];
+            break;
+        default:
+            ARMCI_Get(remote + first, values, bytes, next);
+            CHECK(!memcmp(values, model + first, bytes));
+        }
+    }
+    ARMCI_Get(remote, values, sizeof model, next);
+    CHECK(!memcmp(values, model, sizeof model));
+    ARMCI_Free(parts[me]);
+}
+
+/* Short and strided accumulates take different paths, which must take the same locks. */
+static void all_accumulates_exclude_each_other(void) {
+    int rounds = nodes == 1 ? 50000 : 50, last = ranks - 1;
+    int count[] = {sizeof(double), 2}, stride[] = {2 * sizeof(double)};
+    double ones[] = {1, 1, 1}, *sum = AT(double, last) + 10000;
+    EACH(round, rounds) {
+        if (me % 2) ARMCI_Acc(ARMCI_ACC_DBL, ones, ones, sum, sizeof(double), last);
+        else ARMCI_AccS(ARMCI_ACC_DBL, ones, ones, stride, sum, stride, count, 1, last);
+    }
+    ARMCI_Barrier();
+    EQUAL(ARMCI_GetValueDouble(sum, last), rounds * ranks);
+}
+
 enum { TICKETS = 40, THREADS = 2 };
 
 static void *take_tickets(void *sum) {
@@ -151,6 +196,8 @@ const Case transfer_cases[] = {
     CASE(single_values),
     CASE(accumulates_of_every_type),
     CASE(random_access_updates_are_exclusive_or),
+    CASE(short_calls_match_a_model),
+    CASE(all_accumulates_exclude_each_other),
     CASE(threads_share_counters_and_mutexes),
     CASE(atomics_have_their_width),
     CASE(mutexes_are_distinct),
