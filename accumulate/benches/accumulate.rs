@@ -1,7 +1,7 @@
 //! Times each kernel beside a plain loop that does the same work, and prints the ratio.
 //!
 //! The plain loops are given what the kernels are denied: a row length known when compiling,
-//! and operands that cannot alias. They use the same instruction set as the kernels.
+//! and operands that cannot alias. They use the CPU's most capable instruction set.
 //! `cargo bench -p farspan-accumulate -- WORD` runs the cases whose names contain `WORD`.
 
 use std::hint::black_box;

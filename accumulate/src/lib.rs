@@ -47,6 +47,8 @@ pub use reduction::{Op, Reduction};
 pub use update::Update;
 
 /// The version of the kernels that this CPU runs: `"avx512"`, `"avx2"` or `"portable"`.
+///
+/// On CPUs that slow down for AVX-512, accumulates of `f32` and `f64` take AVX2 instead.
 pub fn instruction_set() -> &'static str {
     farspan_strided::cpu::InstructionSet::best().name()
 }

@@ -85,6 +85,15 @@ static KERNELS: [[Kernels; UPDATES]; SETS] = {
     table
 };
 
+/// The set whose kernels update `element` fastest on this CPU. All sets give the same bits.
+#[inline]
+fn fastest_set(element: ElementType) -> InstructionSet {
+    match element {
+        ElementType::F32 | ElementType::F64 => InstructionSet::best_for_light_floats(),
+        _ => InstructionSet::best(),
+    }
+}
+
 /// Marks an XOR in the first half of an encoded update.
 const XOR_FLAG: u8 = 0x80;
 
@@ -103,7 +112,7 @@ impl Update {
     /// `dst += scale * src`.
     #[inline]
     pub fn add<T: Element>(scale: T) -> Self {
-        Self::on(InstructionSet::best(), T::TYPE, false, Scale::new(scale))
+        Self::on(fastest_set(T::TYPE), T::TYPE, false, Scale::new(scale))
     }
 
     /// `dst ^= src`.
@@ -146,7 +155,7 @@ impl Update {
         let element = ElementType::from_code(code & !XOR_FLAG)?;
         let is_xor = code & XOR_FLAG != 0;
         (!is_xor || element.is_integer())
-            .then(|| Self::on(InstructionSet::best(), element, is_xor, Scale::new(scale)))
+            .then(|| Self::on(fastest_set(element), element, is_xor, Scale::new(scale)))
     }
 
     /// Updates `bytes` contiguous bytes.

@@ -79,7 +79,7 @@ macro_rules! instruction_sets {
 instruction_sets! {
     Portable "portable";
     Avx2 "avx2" needs ["avx2", "f16c"];
-    Avx512 "avx512" needs ["avx512f", "avx512bw", "avx512dq", "avx512vl", "f16c"];
+    Avx512 "avx512" needs ["avx2", "avx512f", "avx512bw", "avx512dq", "avx512vl", "f16c"];
 }
 
 #[cfg(not(target_arch = "x86_64"))]
@@ -100,6 +100,22 @@ impl InstructionSet {
             InstructionSet::available()
                 .last()
                 .unwrap_or(InstructionSet::Portable)
+        });
+        *BEST
+    }
+
+    /// The best set for floating-point loops that wait for memory, and not for arithmetic.
+    ///
+    /// Intel's processors from Skylake to Ice Lake slow down for 512-bit floating point, which such
+    /// a loop does not make up for. Later ones, and AMD's, are told apart by having AVX-512 BF16.
+    #[inline]
+    pub fn best_for_light_floats() -> Self {
+        static BEST: LazyLock<InstructionSet> = LazyLock::new(|| match InstructionSet::best() {
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx512 if !std::is_x86_feature_detected!("avx512bf16") => {
+                InstructionSet::Avx2
+            }
+            best => best,
         });
         *BEST
     }
