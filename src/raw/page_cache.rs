@@ -144,7 +144,8 @@ impl PageCache {
         rank: usize,
     ) -> bool {
         require!(!from.is_null(), self.covers(to, bytes, rank));
-        require!(to.addr() % T::TYPE.alignment() | bytes % size_of::<T>() == 0);
+        require!(to.addr().is_multiple_of(T::TYPE.alignment()));
+        require!(bytes.is_multiple_of(size_of::<T>()));
         // SAFETY: `to` is whole elements in a live part of `rank`, which is on this node.
         require!(unsafe {
             let (arena, owner) = owner(world, rank);

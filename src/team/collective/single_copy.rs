@@ -126,8 +126,8 @@ impl Phase<'_> {
         let is_copied = pieces(share.len(), PIECE_BYTES).all(|piece| {
             let range = share.start + piece.start..share.start + piece.end;
             let is_lent = guard.fetch_or(COPYING, Acquire) & REVOKED == 0;
-            // SAFETY: the meeting has compared the lengths. The other member stays in the call
-            // until the next one, or else until it has set `REVOKED` and seen `COPYING` clear.
+            // SAFETY: members in the same call have equal lengths. The other stays in it until the
+            // next meeting, or else until it has set `REVOKED` and seen `COPYING` clear.
             let is_copied = is_lent && unsafe { theirs.copy(data, range, is_root) };
             guard.fetch_and(!COPYING, Release);
             is_copied
