@@ -55,7 +55,7 @@ impl Record {
 }
 
 /// What one rank sees of its node.
-pub(crate) trait Combiner {
+pub(crate) trait CombiningRank {
     type Error;
     const IN_FLIGHT: usize;
 
@@ -78,8 +78,8 @@ pub(crate) trait Combiner {
     fn fetch_add(&self, word: WordId, operand: u64) -> Result<u64, Self::Error> {
         let (rank, ranks) = self.place();
         let own = self.record(rank).0;
-        let count = (own.state.load(Relaxed) & !STAGE).wrapping_add(STAGE + 1);
-        let idle = count.wrapping_sub(STAGE + 1) | IDLE;
+        let idle = own.state.load(Relaxed) & !STAGE | IDLE;
+        let count = idle.wrapping_add(STAGE + 1);
         if (own
             .state
             .compare_exchange(idle, count | PREPARING, Acquire, Relaxed))

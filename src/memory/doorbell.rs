@@ -36,6 +36,11 @@ impl Doorbell {
         futex_wake_all(&self.0);
     }
 
+    /// A number that changes with each ring that finds a sleeper, or one whose time was up.
+    pub(crate) fn rings(&self) -> u32 {
+        self.0.load(Ordering::Relaxed) / 2
+    }
+
     /// Sleeps until the next ring unless `ready`, and returns what `ready` said.
     pub(crate) fn sleep_unless(&self, ready: impl FnOnce() -> bool, at_most: Duration) -> bool {
         let armed = self.0.fetch_or(1, Ordering::SeqCst) | 1;

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use super::events::{EventSets, TIMER};
-use super::handover::Handover;
+use super::handover::{Alarm, Handover};
 use super::predictor::ReturnPredictor;
 use crate::boot::{Boot, clock};
 use crate::memory::lock;
@@ -115,10 +115,10 @@ impl Engine {
 
     fn run(&self, has_core: bool, after_work: impl Fn()) {
         while !self.stopping.load(Ordering::Acquire) {
-            let was_left = self.handover.sleeper.sleep() && self.handover.resume();
-            if self.run_round(&mut lock(&self.round)) {
+            let alarm = (self.handover.sleeper.sleep()).then(|| self.handover.take_alarm());
+            if alarm != Some(Alarm::Driven) && self.run_round(&mut lock(&self.round)) {
                 after_work();
-                if was_left {
+                if alarm == Some(Alarm::Left) {
                     lock(&self.predictor).0.note_delayed_work();
                 }
                 if has_core {
@@ -142,14 +142,16 @@ impl Engine {
                 last_work = Instant::now();
             }
         }
-        IS_DRIVING.set(false);
         if self.leave(false) {
             after_work();
         }
     }
 
-    /// Hands back for a thread that is no longer marked as driving. Returns whether it had work.
+    /// Hands back, unless a wait within one of this thread's rounds has. Returns whether it had work.
     fn leave(&self, will_return: bool) -> bool {
+        if !IS_DRIVING.replace(false) {
+            return false;
+        }
         // If it is to return and does not, the alarm brings a round.
         let shared = self.shared_token().filter(|_| !will_return);
         let worked = shared.is_some_and(|token| self.poll_handler(token));
@@ -239,7 +241,7 @@ impl Engine {
 
     /// Ends all drivers of this thread, which is about to sleep.
     pub(super) fn hand_back(&self) {
-        if IS_DRIVING.replace(false) {
+        if IS_DRIVING.get() {
             lock(&self.predictor).0.note_hand_back(clock::now());
             self.leave(false);
         }
@@ -311,7 +313,6 @@ impl Drop for Driver<'_> {
             self.poll(true);
         }
         engine.has_run_round.store(false, Ordering::Relaxed);
-        IS_DRIVING.set(false);
         engine.leave(will_return);
     }
 }

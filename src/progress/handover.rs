@@ -10,8 +10,19 @@ pub(super) trait Sleeper {
     /// Makes an event pending.
     fn notify(&self);
 
-    /// Makes sure that the thread calls `resume` at some time after this call, events or not.
+    /// Makes sure that the thread calls `take_alarm` at some time after this call, events or not.
     fn set_alarm(&self);
+}
+
+/// What the engine's thread finds when its alarm has expired.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Alarm {
+    /// The last driver has not returned after all, so events are on again and a round is due.
+    Left,
+    /// A driver runs the rounds, and another would only contend with it.
+    Driven,
+    /// A round is due for another reason.
+    Due,
 }
 
 #[derive(Default)]
@@ -20,6 +31,8 @@ struct State {
     drivers: usize,
     /// Events do not wake the thread. Without a driver, an alarm is set.
     is_muted: bool,
+    /// The alarm is to bring a round even if there is a driver.
+    is_round_owed: bool,
     /// The handlers to poll in the next round. While there are any, an event is pending, or a
     /// driver has yet to hand back.
     due: Vec<u64>,
@@ -57,6 +70,7 @@ impl<S: Sleeper> Handover<S> {
         if state.drivers > 0 {
             // Its rounds may have undone the arming of another driver, which is about to leave.
             if will_return {
+                state.is_round_owed = true;
                 self.sleeper.set_alarm();
             }
             return;
@@ -71,14 +85,17 @@ impl<S: Sleeper> Handover<S> {
         }
     }
 
-    /// Switches events on if the last driver has not returned after all, and says whether it did.
-    pub(super) fn resume(&self) -> bool {
+    pub(super) fn take_alarm(&self) -> Alarm {
         let mut state = lock(&self.state);
-        let was_left = state.drivers == 0 && std::mem::take(&mut state.is_muted);
-        if was_left {
+        let is_round_owed = std::mem::take(&mut state.is_round_owed);
+        if state.drivers == 0 && std::mem::take(&mut state.is_muted) {
             self.sleeper.wake_on_events(true);
+            Alarm::Left
+        } else if state.drivers == 0 || is_round_owed {
+            Alarm::Due
+        } else {
+            Alarm::Driven
         }
-        was_left
     }
 
     /// Has the handler of `token` polled soon. While a thread drives, that takes no system call.

@@ -9,6 +9,8 @@ mod handover;
 mod predictor;
 mod shared;
 mod source;
+#[cfg(test)]
+mod tests;
 mod wait;
 
 pub(crate) use engine::{Driver, Engine, Handler};

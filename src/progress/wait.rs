@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::{Driver, Engine};
 use crate::boot::{Boot, clock};
-use crate::memory::Arena;
+use crate::memory::{Arena, Doorbell};
 use crate::observe::Observer;
 use crate::{Error, Result};
 
@@ -148,7 +148,7 @@ impl Waiter {
         let mut now = clock::now();
         let (mut last_progress, mut last_work, mut last_mpi) = (now, now, now);
         let (mut last_note, mut last_check, mut last_yield) = (now, now, now);
-        let (mut noted, mut driver) = (None, None);
+        let (mut noted, mut driver, mut rings) = (None, None, None);
         loop {
             let mut has_worked = false;
             if now - last_work < YIELD {
@@ -219,14 +219,15 @@ impl Waiter {
                 self.hand_back();
                 driver = None;
                 let nap = (idle / 8).clamp(SHORTEST_NAP, wakeup.longest_nap());
+                let rings = rings.get_or_insert_with(|| self.doorbell().rings());
                 match self.sleep(nap, awaited)? {
                     Poll::Ready => return Ok(()),
-                    Poll::Progress => last_progress = now,
+                    Poll::Progress => (last_progress, last_work) = (now, now),
                     Poll::Idle => {}
                 }
                 // Whoever rang is likely to do so again, and a sleeper costs it a system call.
-                let fell_asleep = std::mem::replace(&mut now, clock::now());
-                if now - fell_asleep < nap {
+                now = clock::now();
+                if std::mem::replace(rings, self.doorbell().rings()) != *rings {
                     last_work = now;
                 }
             }
@@ -240,9 +241,12 @@ impl Waiter {
             last = awaited(true);
             !matches!(last, Ok(Poll::Idle))
         };
-        let doorbell = &self.arena.block(self.local_index).doorbell;
-        doorbell.sleep_unless(has_news, at_most);
+        self.doorbell().sleep_unless(has_news, at_most);
         last
+    }
+
+    fn doorbell(&self) -> &Doorbell {
+        &self.arena.block(self.local_index).doorbell
     }
 
     /// A caller may hold a driver even if this wait has never made one.
@@ -269,55 +273,5 @@ impl Waiter {
             self.boot.rank()
         ));
         self.boot.exit(1)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-    use std::time::Instant;
-
-    use super::*;
-    use crate::progress::{Handler, Source};
-
-    impl Handler for AtomicBool {
-        fn poll(&self) -> bool {
-            !self.swap(true, SeqCst)
-        }
-    }
-
-    #[test]
-    fn a_wait_that_sleeps_at_once_hands_back_for_its_caller() {
-        let options = crate::Options::default().ranks(1);
-        let boot = crate::boot::join(&options).unwrap();
-        let topology = crate::boot::Topology::discover(&*boot, &options).unwrap();
-        let engine = Engine::start(boot.clone(), None, || ()).unwrap();
-        let waiter = Waiter {
-            arena: Arc::new(Arena::share(&*boot, &topology).unwrap()),
-            boot,
-            local_index: 0,
-            crowded: true,
-            timeout: None,
-            engine: Some(engine.clone()),
-            observer: None,
-        };
-        let (source, was_polled) = (Source::new(&engine), Arc::new(AtomicBool::new(false)));
-        source.set_handler(was_polled.clone());
-        let (_driver, started) = (waiter.drive(), Instant::now());
-        let mut poll = |_| {
-            // As if the thread had lost its core.
-            std::thread::sleep(2 * YIELD);
-            source.waker().wake();
-            assert!(started.elapsed().as_secs() < 60, "nobody drives the engine");
-            Ok(if was_polled.load(SeqCst) {
-                Poll::Ready
-            } else {
-                Poll::Idle
-            })
-        };
-        waiter
-            .wait(Wakeup::Doorbell, &String::new, &mut poll)
-            .unwrap();
-        engine.stop();
     }
 }

@@ -7,7 +7,7 @@ use super::router::Router;
 use super::select::Lane;
 use super::server::protocol::WordOp;
 use super::{Mode, Rmw};
-use crate::memory::combining::{Combiner, Record};
+use crate::memory::combining::{CombiningRank, Record};
 use crate::memory::{AtomicKind, Doorbell};
 use crate::progress::Wakeup;
 use crate::{Error, Result};
@@ -41,7 +41,7 @@ impl Router {
     }
 }
 
-impl Combiner for FetchAdd<'_> {
+impl CombiningRank for FetchAdd<'_> {
     type Error = Error;
     /// With one, a round trip would pass between a reply and the next request's arrival.
     const IN_FLIGHT: usize = 2;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::network::Network;
-use super::pool::Slot;
+use super::pool::PoolSlot;
 use super::request::{Channel, Request};
 use super::select::Lane;
 use crate::boot::Lease;
@@ -21,11 +21,11 @@ const TIME_SLICE: Duration = Duration::from_millis(10);
 const LINGER: Duration = Duration::from_micros(500);
 
 #[derive(Default)]
-pub(super) enum Link {
+pub(super) enum LaneConnection {
     #[default]
     Closed,
     /// The source has the lane's handler, which the pool wakes.
-    Queued(Slot, Source),
+    Queued(PoolSlot, Source),
     /// The channel only asks the other end to connect, and takes no requests.
     CallingBack(Box<dyn Channel>),
     /// Without a term it is never retired. The channel is dropped first, and then its slot.
@@ -34,7 +34,7 @@ pub(super) enum Link {
 
 /// Decides when a connection retires.
 pub(super) struct Term {
-    slot: Slot,
+    slot: PoolSlot,
     stage: Stage,
 }
 
@@ -51,7 +51,7 @@ enum Stage {
     Retiring(bool),
 }
 
-impl Link {
+impl LaneConnection {
     /// Connects, or comes a step nearer to that.
     pub(super) fn open(
         &mut self,

@@ -6,7 +6,7 @@ use std::io;
 use std::sync::Arc;
 use std::task::Waker;
 
-use super::link::Link;
+use super::link::LaneConnection;
 use super::network::Network;
 use super::request::{Channel, Completion, Request};
 use super::select::{LANES, Lane};
@@ -31,7 +31,7 @@ pub(super) struct Goal {
 #[derive(Default)]
 struct Queue {
     /// Opened on first use. It is dropped first, since it refers to the requests' memory.
-    link: Link,
+    link: LaneConnection,
     requests: VecDeque<Request>,
     /// The last request that was submitted, and the last one that is posted whole.
     submitted: u64,
@@ -143,6 +143,11 @@ impl Peer {
 
     /// Closes the channels, and with them drops every pointer to the program's buffers.
     pub(super) fn close(&mut self, cause: String) {
+        if !self.has_reached(&self.quiescence()) {
+            // Otherwise the kernel could still send from a buffer that the program has changed.
+            let channels = self.queues.iter_mut().filter_map(|it| it.link.channel());
+            channels.for_each(Channel::abandon);
+        }
         self.queues = Default::default();
         self.failure = Some(cause);
     }
@@ -270,10 +275,10 @@ impl Peer {
     /// Makes the connection that the node's server has opened the channel of the small lane.
     pub(super) fn share(&mut self, channel: Box<dyn Channel>) -> io::Result<()> {
         let queue = &mut self.queues[Lane::Small as usize];
-        if matches!(queue.link, Link::Open(..)) {
+        if matches!(queue.link, LaneConnection::Open(..)) {
             return Err(io::Error::other("it offered a second shared connection"));
         }
-        queue.link = Link::Open(channel, None);
+        queue.link = LaneConnection::Open(channel, None);
         Ok(())
     }
 

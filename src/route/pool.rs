@@ -94,7 +94,7 @@ impl Pool {
     }
 
     /// Asks for a slot, in turn. `waker` is called if it is granted later, and when it is wanted back.
-    pub(super) fn request(self: &Arc<Self>, waker: Waker) -> Slot {
+    pub(super) fn request(self: &Arc<Self>, waker: Waker) -> PoolSlot {
         let mut state = lock(&self.state);
         let has_room = state.open.len() + state.retiring.len() < self.most;
         let holder = Arc::new(Holder {
@@ -112,7 +112,7 @@ impl Pool {
             self.start_sweeping(&mut state);
         }
         let pool = self.clone();
-        Slot { pool, holder }
+        PoolSlot { pool, holder }
     }
 
     fn start_sweeping(self: &Arc<Self>, state: &mut State) {
@@ -125,12 +125,12 @@ impl Pool {
 }
 
 /// The right to have one connection, or a place in the queue for it. It is dropped after the connection.
-pub(super) struct Slot {
+pub(super) struct PoolSlot {
     pool: Arc<Pool>,
     holder: Arc<Holder>,
 }
 
-impl Slot {
+impl PoolSlot {
     pub(super) fn is_granted(&self) -> bool {
         self.holder.is_granted.load(Relaxed)
     }
@@ -150,7 +150,7 @@ impl Slot {
     }
 }
 
-impl Drop for Slot {
+impl Drop for PoolSlot {
     fn drop(&mut self) {
         let state = &mut *lock(&self.pool.state);
         let is_other = |other: &Arc<Holder>| !Arc::ptr_eq(other, &self.holder);

@@ -187,6 +187,9 @@ pub(super) trait Channel: Send {
     /// See [`Endpoint::retire`](crate::transport::Endpoint::retire).
     fn retire(&mut self);
 
+    /// See [`MessageEndpoint::abandon`](crate::transport::MessageEndpoint::abandon).
+    fn abandon(&mut self) {}
+
     /// Leaves the channel to the engine. Unless `is_needed`, a channel that has nothing to do of its
     /// own accord may spare itself the events.
     fn arm(&mut self, is_needed: bool) -> io::Result<()>;

@@ -67,6 +67,10 @@ pub(crate) trait MessageEndpoint: Endpoint {
         self.send(parts)
     }
 
+    /// Discards what it has yet to send, because lent memory is about to be given back. It is
+    /// dropped next.
+    fn abandon(&mut self) {}
+
     /// Whether a part that is lent costs it less.
     fn sends_by_reference(&self) -> bool {
         false

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use loom::sync::atomic::AtomicU64;
 
-use crate::combining::{Combiner, Record};
+use crate::combining::{CombiningRank, Record};
 use crate::doorbell::Doorbell;
 
 const RANKS: usize = 3;
@@ -18,7 +18,7 @@ struct Node {
     taken: std::sync::atomic::AtomicU64,
 }
 
-impl Combiner for (&Node, usize) {
+impl CombiningRank for (&Node, usize) {
     type Error = ();
     const IN_FLIGHT: usize = 1;
 

@@ -6,7 +6,7 @@ use loom::sync::atomic::AtomicU64;
 use loom::sync::{Condvar, Mutex};
 
 use crate::explore;
-use crate::handover::{Handover, Sleeper};
+use crate::handover::{Alarm, Handover, Sleeper};
 
 #[derive(Default)]
 struct Events {
@@ -95,10 +95,9 @@ impl Engine {
 
     fn run_thread(&self, chains: bool) {
         while let Some(alarm) = self.handover.sleeper.sleep() {
-            if alarm {
-                self.handover.resume();
+            if !alarm || self.handover.take_alarm() != Alarm::Driven {
+                self.round(chains);
             }
-            self.round(chains);
         }
     }
 
@@ -160,4 +159,18 @@ fn the_alarm_stands_in_for_a_driver_that_does_not_return() {
         _ => (engine.handover.sleeper).change(|events| events.ready.push(1)),
     };
     explore(3, body, |engine| assert_eq!(engine.polled.load(SeqCst), 3));
+}
+
+#[test]
+fn a_driver_that_leaves_beside_another_is_owed_a_round() {
+    let body = |engine: &Engine, number| match number {
+        0 => engine.run_thread(false),
+        _ => {
+            // The first driver stays, and runs no round.
+            (0..2).for_each(|_| engine.handover.take_over());
+            (engine.handover.sleeper).change(|events| events.ready.extend([1, 2]));
+            engine.handover.hand_back(true);
+        }
+    };
+    explore(2, body, |engine| assert_eq!(engine.polled.load(SeqCst), 3));
 }

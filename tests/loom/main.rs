@@ -125,6 +125,14 @@ fn a_reader_under_the_sequence_lock_sees_a_whole_change_or_none() {
 fn the_doorbell_loses_no_wake_up() {
     let body = |(bell, word): &(doorbell::Doorbell, AtomicU64), number| {
         if number == 0 {
+            let before = bell.rings();
+            if !bell.sleep_unless(|| word.load(Acquire) == 2, Duration::MAX) {
+                assert_ne!(
+                    bell.rings(),
+                    before,
+                    "the sleeper can tell that it was rung"
+                );
+            }
             while !bell.sleep_unless(|| word.load(Acquire) == 2, Duration::MAX) {}
         } else {
             word.fetch_add(1, Release);

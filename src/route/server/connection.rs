@@ -260,6 +260,10 @@ impl Channel for Connection {
         self.framing.link.endpoint.retire();
     }
 
+    fn abandon(&mut self) {
+        self.framing.link.endpoint.abandon();
+    }
+
     fn arm(&mut self, is_needed: bool) -> io::Result<()> {
         let link = &mut self.framing.link;
         if let Some(deadline) = self.deadline.filter(|_| !self.is_timed) {

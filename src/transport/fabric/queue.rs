@@ -41,10 +41,10 @@ struct Operation {
 
 /// An operation that `Queue::operations` owns. The provider writes to it, so it is never borrowed whole.
 #[derive(Clone, Copy)]
-struct Slot(*mut Operation);
+struct OperationPointer(*mut Operation);
 
 // SAFETY: only the queue and its provider use the operation, and they belong to no thread.
-unsafe impl Send for Slot {}
+unsafe impl Send for OperationPointer {}
 
 pub(super) struct Completion {
     pub(super) rank: u32,
@@ -68,9 +68,9 @@ pub(super) struct Queue {
     name_bytes: usize,
     /// The ranks that are in the address vector.
     peers: BTreeMap<u32, Peer>,
-    backlogs: BTreeMap<u32, VecDeque<Slot>>,
-    operations: Vec<Slot>,
-    unused: Vec<Slot>,
+    backlogs: BTreeMap<u32, VecDeque<OperationPointer>>,
+    operations: Vec<OperationPointer>,
+    unused: Vec<OperationPointer>,
     /// Operations other than receives.
     pub(super) unfinished: usize,
 }
@@ -147,7 +147,7 @@ impl Queue {
                 slot
             }
             None => {
-                let slot = Slot(Box::into_raw(Box::new(operation)));
+                let slot = OperationPointer(Box::into_raw(Box::new(operation)));
                 self.operations.push(slot);
                 slot
             }
@@ -195,7 +195,7 @@ impl Queue {
     }
 
     fn finish(&mut self, context: usize, outcome: Result<usize, String>) -> Option<Completion> {
-        let slot = Slot(std::ptr::with_exposed_provenance_mut(context));
+        let slot = OperationPointer(std::ptr::with_exposed_provenance_mut(context));
         // SAFETY: a completion's context is the address of the operation that `post` was given.
         let (rank, purpose) = unsafe { ((*slot.0).rank, (*slot.0).purpose.take()?) };
         self.unused.push(slot);

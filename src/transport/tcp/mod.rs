@@ -267,6 +267,11 @@ impl MessageEndpoint for TcpEndpoint {
         }
     }
 
+    fn abandon(&mut self) {
+        // Unlike closing, this resets the connection even if a forked child has a copy.
+        let _ = self.descriptor().map(rustix::net::connect_unspec);
+    }
+
     fn sends_by_reference(&self) -> bool {
         true
     }
@@ -285,5 +290,41 @@ impl Drop for Socket {
     fn drop(&mut self) {
         // A forked child may hold a copy, and closing ours would then tell the peer nothing.
         let _ = self.stream.shutdown(Shutdown::Both);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::net::TcpListener;
+
+    use super::*;
+
+    /// A sender that does not block, and its receiver.
+    pub(super) fn connection() -> (TcpStream, TcpStream) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let sender = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        sender.set_nonblocking(true).unwrap();
+        (sender, listener.accept().unwrap().0)
+    }
+
+    #[test]
+    fn what_is_abandoned_is_not_sent() {
+        let ((sender, mut receiver), bytes) = (connection(), vec![1; 1 << 20]);
+        let common = Arc::new(Common {
+            peer_timeout: Duration::from_secs(60),
+            splicer: Splicer::default(),
+        });
+        let mut endpoint = TcpEndpoint::open(sender, Lease::Unlimited, None, &common).unwrap();
+        let (is_lent, has_more) = (true, false);
+        let parts = [bytes[..0].into(), bytes[..].into()];
+        let send = || endpoint.send_part(parts, LongPart { is_lent, has_more });
+        let counts = std::iter::repeat_with(send).map(io::Result::unwrap);
+        let taken: usize = counts.take_while(|&count| count > 0).sum();
+        endpoint.abandon();
+        drop(endpoint);
+        let mut received = Vec::new();
+        receiver.read_to_end(&mut received).unwrap_err();
+        assert!(received.len() < taken);
     }
 }

@@ -96,17 +96,11 @@ impl Pipe {
 mod tests {
     use std::cell::Cell;
     use std::io::Read;
-    use std::net::{Shutdown, TcpListener, TcpStream};
+    use std::net::{Shutdown, TcpStream};
     use std::os::fd::AsFd;
 
+    use super::super::tests::connection;
     use super::*;
-
-    fn connection() -> (TcpStream, TcpStream) {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let sender = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        sender.set_nonblocking(true).unwrap();
-        (sender, listener.accept().unwrap().0)
-    }
 
     #[test]
     fn what_a_full_socket_leaves_reaches_no_other() {

@@ -30,7 +30,7 @@ pub(super) const MOST_SIGNALLED: usize = 8;
 const LAST: u32 = 1 << 31;
 
 /// The part of a stream that takes resources of the device.
-pub(super) struct Link {
+pub(super) struct StreamResources {
     pub(super) queue: QueuePair,
     permit: Permit,
     reserve: Piece,
@@ -42,7 +42,7 @@ pub(super) struct Link {
     has_sent_last: bool,
 }
 
-impl Link {
+impl StreamResources {
     /// Destroys the queue pair. Only then can nothing read the memory that it has sent from, which
     /// `recycle` gets, and only after that may another connection take its place.
     pub(super) fn destroy(self, recycle: impl FnOnce(Piece, Vec<Piece>)) {
@@ -103,7 +103,7 @@ enum End {
 
 pub(super) struct Stream {
     /// `None` once both ends have sent their last message, or it has failed.
-    link: Option<Link>,
+    link: Option<StreamResources>,
     receives: Arc<ReceivePool>,
     credits: usize,
     /// The messages that were read since credits were last returned.
@@ -130,7 +130,7 @@ impl Stream {
         let credits = if is_opener { CREDITS } else { 0 };
         Self {
             receives: queue.receives().clone(),
-            link: Some(Link {
+            link: Some(StreamResources {
                 queue,
                 permit,
                 reserve: pool.reserves.pop().expect("there is one for each permit"),
@@ -168,8 +168,9 @@ impl Stream {
     }
 
     pub(super) fn can_send(&self, pool: &SendPool) -> bool {
-        let has_room =
-            |link: &Link| !link.queue.is_full() && (link.has_reserve() || !pool.slots.is_empty());
+        let has_room = |link: &StreamResources| {
+            !link.queue.is_full() && (link.has_reserve() || !pool.slots.is_empty())
+        };
         self.credits > 0 && self.link.as_ref().is_some_and(has_room)
     }
 
@@ -281,13 +282,13 @@ impl Stream {
 
     /// Whether both ends' last messages have arrived.
     pub(super) fn is_finished(&self) -> bool {
-        let is_done = |link: &Link| link.has_sent_last && link.queue.in_flight() == 0;
+        let is_done = |link: &StreamResources| link.has_sent_last && link.queue.in_flight() == 0;
         self.end.is_some() && self.link.as_ref().is_some_and(is_done)
     }
 
     /// Ends the stream, and gives up its link. After the other end's last message a `failure` is
     /// none: that end may be gone before an acknowledgement that was lost is sent again.
-    pub(super) fn close(&mut self, failure: Option<io::Error>) -> Option<Link> {
+    pub(super) fn close(&mut self, failure: Option<io::Error>) -> Option<StreamResources> {
         let end = failure.map_or(End::Closed, |cause| End::Failed(cause.to_string()));
         self.end.get_or_insert(end);
         self.link.take()

@@ -10,7 +10,7 @@ use super::buffers::{ReceivePool, SendPool};
 use super::completions::{BATCH, Completion, Completions};
 use super::device::Domain;
 use super::queue::{QueuePair, Role};
-use super::stream::{Link, MOST_ARRIVING, Stream};
+use super::stream::{MOST_ARRIVING, Stream, StreamResources};
 use crate::boot::Permit;
 use crate::memory::{Span, lock};
 use crate::transport::Interest;
@@ -22,7 +22,7 @@ pub(super) type StreamId = u64;
 pub(super) struct Worker {
     streams: HashMap<StreamId, Stream>,
     /// Links to destroy once the lock is released, since that takes a device long.
-    closed: Vec<Link>,
+    closed: Vec<StreamResources>,
     by_pair: HashMap<u32, StreamId>,
     next_id: StreamId,
     sends: SendPool,
