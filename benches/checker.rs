@@ -2,12 +2,15 @@
 //!
 //!     cargo bench --bench checker
 //!
-//! Rank 0 works on rank 1's window, a word after the other. The time includes the barrier that ends
-//! each batch, by which rank 1 has checked every access.
+//! Rank 0 works on rank 1's window, a word after the other, and in the last case on random words of
+//! all of it. The time includes the barrier that ends each batch, by which rank 1 has checked every
+//! access.
 
+use std::cell::RefCell;
 use std::time::Instant;
 
 use farspan::{Options, Result, Team, Window};
+use fastrand::Rng;
 
 const WORDS: usize = 64;
 const CALLS: usize = 100_000;
@@ -36,6 +39,16 @@ const CASES: &[(&str, Call)] = &[
     ("put of 4 KiB", |world, window, word| {
         static ROW: [u64; 512] = [1; 512];
         world.put(window.at(1, 512 * word..512 * (word + 1))?, &ROW)
+    }),
+    ("scattered and mixed", |world, window, turn| {
+        thread_local!(static RNG: RefCell<Rng> = const { RefCell::new(Rng::with_seed(25)) });
+        let word = window.at(1, RNG.with_borrow_mut(|rng| rng.usize(..512 * WORDS)))?;
+        match turn % 4 {
+            0 => world.put_value(word, 1),
+            1 => (world.get_value(word)).map(|value| _ = std::hint::black_box(value)),
+            2 => world.accumulate(word, 1, &[1]),
+            _ => world.fetch_add(word, 1).map(drop),
+        }
     }),
 ];
 
