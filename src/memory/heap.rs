@@ -1,6 +1,6 @@
 //! One rank's allocations in the arena.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -54,6 +54,8 @@ pub(crate) struct Heap {
     /// This rank commits at most one in this many of the available bytes between two readings.
     share: usize,
     live: HashMap<u32, LivePages>,
+    /// The slots of the live allocations that have pages, by where those start.
+    by_start: BTreeMap<usize, u32>,
     rows: Rows,
     /// The unused ranges in this rank's chunks. They have no pages.
     holes: FreeList,
@@ -64,12 +66,13 @@ pub(crate) struct Heap {
 
 impl Heap {
     pub(crate) fn new(arena: Arc<Arena>, owner: usize, machine_ranks: usize) -> Self {
-        let (live, rows, holes, cache) = Default::default();
+        let (live, by_start, rows, holes, cache) = Default::default();
         Self {
             arena,
             owner,
             share: 8 * machine_ranks,
             live,
+            by_start,
             rows,
             holes,
             cache,
@@ -137,6 +140,9 @@ impl Heap {
             (self.arena).zero(pages.start + trailer.start..pages.start + trailer.end);
         }
         let place = pages.start..pages.start + bytes;
+        if !pages.is_empty() {
+            self.by_start.insert(pages.start, key.slot);
+        }
         let live = LivePages {
             pages,
             committed: contents != Contents::LazyZero,
@@ -148,8 +154,9 @@ impl Heap {
 
     /// This rank's allocation that has the arena's byte `offset`, and the byte's place in it.
     pub(crate) fn holding(&self, offset: usize) -> Option<(Key, usize)> {
-        let (&slot, live) = (self.live.iter()).find(|(_, live)| live.pages.contains(&offset))?;
-        Some((self.arena.table().key(slot), offset - live.pages.start))
+        let (start, &slot) = self.by_start.range(..=offset).next_back()?;
+        (offset < self.live[&slot].pages.end)
+            .then(|| (self.arena.table().key(slot), offset - start))
     }
 
     fn take_pages(&mut self, bytes: usize, contents: Contents) -> Result<Range<usize>, Shortage> {
@@ -218,6 +225,9 @@ impl Heap {
             .live
             .remove(&slot)
             .expect("an allocation is freed once");
+        if !block.pages.is_empty() {
+            self.by_start.remove(&block.pages.start);
+        }
         self.arena.table().retire(slot);
         self.rows.give(block.row);
         if block.committed && (1..=CACHE_BYTES).contains(&block.pages.len()) {

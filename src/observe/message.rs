@@ -9,14 +9,18 @@ use bytemuck::{Pod, pod_read_unaligned};
 pub(super) struct Writer(pub(super) Vec<u8>);
 
 impl Writer {
+    #[inline]
     pub(super) fn put<T: Pod>(&mut self, value: T) -> &mut Self {
         self.0.extend_from_slice(bytemuck::bytes_of(&value));
         self
     }
 
+    #[inline]
     pub(super) fn list<T: Pod>(&mut self, values: &[T]) -> &mut Self {
         self.put(values.len());
-        self.0.extend_from_slice(bytemuck::cast_slice(values));
+        if !values.is_empty() {
+            self.0.extend_from_slice(bytemuck::cast_slice(values));
+        }
         self
     }
 
@@ -28,6 +32,7 @@ impl Writer {
 pub(super) struct Reader<'a>(pub(super) &'a [u8]);
 
 impl Reader<'_> {
+    #[inline]
     pub(super) fn take<T: Pod>(&mut self) -> Option<T> {
         self.0.split_off(..size_of::<T>()).map(pod_read_unaligned)
     }

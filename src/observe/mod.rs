@@ -8,6 +8,7 @@ pub(crate) mod harness;
 mod message;
 mod peers;
 pub(crate) mod race;
+mod spin_mutex;
 mod trace;
 
 use std::path::PathBuf;
@@ -23,7 +24,8 @@ use crate::memory::{Arena, Contents, Heap, Key, Segment, lock};
 use crate::{Error, Options, Result};
 use hang::ActiveCall;
 use peers::{ObservedState, Observers, Query};
-use race::{Mailbox, OriginChecker, SyncWord};
+use race::{MOST_CONTEXTS, MOST_RANKS, Mailbox, OriginChecker, SyncWord};
+use spin_mutex::SpinMutex;
 
 /// How long a rank gets to send its timeline at the end of a job.
 const TIMELINE_TIME: Duration = Duration::from_secs(60);
@@ -35,7 +37,7 @@ pub(crate) struct Observer {
     #[cfg(feature = "mpi")]
     communicator: Mutex<Option<Arc<()>>>,
     observers: Arc<Observers>,
-    origin: Option<Mutex<OriginChecker>>,
+    origin: Option<SpinMutex<OriginChecker>>,
     trace_file: Option<PathBuf>,
     allocations: AtomicU64,
     /// Whether each context number is in use.
@@ -110,7 +112,7 @@ impl Observer {
         let observer = Arc::new(Self {
             #[cfg(feature = "mpi")]
             communicator: Mutex::default(),
-            origin: mailboxes.map(origin).map(Mutex::new),
+            origin: mailboxes.map(origin).map(SpinMutex::new),
             observers,
             trace_file,
             allocations: AtomicU64::new(0),
@@ -126,8 +128,9 @@ impl Observer {
     }
 
     /// Runs `step` on the race checker, if that is on.
+    #[inline(always)]
     pub(crate) fn check<R>(&self, step: impl FnOnce(&mut OriginChecker) -> R) -> Option<R> {
-        self.origin.as_ref().map(|origin| step(&mut lock(origin)))
+        Some(self.origin.as_ref()?.with(step))
     }
 
     pub(crate) fn is_checking(&self) -> bool {
@@ -147,6 +150,10 @@ impl Observer {
     pub(crate) fn open_context(&self) -> u32 {
         let mut used = lock(&self.contexts);
         let number = used.iter().position(|&used| !used).unwrap_or(used.len());
+        if self.is_checking() && number >= MOST_CONTEXTS as usize {
+            let cause = format!("FARSPAN_CHECK follows at most {MOST_CONTEXTS} contexts at a time");
+            self.observers.abort(&cause);
+        }
         let length = used.len().max(number + 1);
         used.resize(length, false);
         used[number] = true;
@@ -353,6 +360,11 @@ fn share_mailboxes(
     topology: &Topology,
     (arena, heap): (&Arc<Arena>, &mut Heap),
 ) -> Result<Vec<Option<Mailbox>>> {
+    if boot.size() > MOST_RANKS as usize {
+        return Err(Error::Start(format!(
+            "FARSPAN_CHECK follows at most {MOST_RANKS} ranks"
+        )));
+    }
     let bytes = Mailbox::bytes(boot.size());
     let fits = arena.mappable_bytes() > bytes * topology.neighbours().len();
     let own = heap

@@ -36,6 +36,7 @@ pub(super) enum Query {
 pub(super) struct ObservedState {
     /// `None` while the race checker is off.
     target: Option<Mutex<TargetChecker>>,
+    mailbox: Option<Mailbox>,
     pub(super) backtraces: Backtraces,
     pub(super) waits: Mutex<WaitState>,
     pub(super) timeline: Option<Timeline>,
@@ -44,7 +45,8 @@ pub(super) struct ObservedState {
 impl ObservedState {
     pub(super) fn new(mailbox: Option<Mailbox>, timeline: Option<Timeline>) -> Self {
         Self {
-            target: mailbox.map(|mailbox| Mutex::new(TargetChecker::new(mailbox))),
+            target: mailbox.clone().map(TargetChecker::new).map(Mutex::new),
+            mailbox,
             backtraces: Backtraces::default(),
             waits: Mutex::default(),
             timeline,
@@ -184,17 +186,28 @@ impl Observers {
         }
     }
 
-    /// Starts a thread that prints reports while the rank computes, in case the job then dies. The
-    /// control service's thread cannot, since it must not wait for other ranks.
+    /// Starts a thread that checks the mailbox, if there is one, while the origins go on, and prints
+    /// reports while the rank computes, in case the job then dies. The control service's thread
+    /// cannot, since it must not wait for other ranks.
     pub(super) fn keep_reporting(self: &Arc<Self>) -> io::Result<()> {
+        let Some(mailbox) = self.own.mailbox.clone() else {
+            return Ok(());
+        };
         let observers = Arc::downgrade(self);
         let run = move || {
             while observers.upgrade().map(|it| it.print_reports()).is_some() {
-                std::thread::sleep(REPORT_INTERVAL);
+                mailbox.sleep(REPORT_INTERVAL, || observers.strong_count() == 0);
             }
         };
         let thread = std::thread::Builder::new().name("farspan-report".to_owned());
         thread.spawn(run).map(drop)
+    }
+}
+
+impl Drop for Observers {
+    fn drop(&mut self) {
+        // The reporting thread keeps the arena mapped until it ends.
+        self.own.mailbox.iter().for_each(Mailbox::wake);
     }
 }
 
@@ -208,14 +221,16 @@ mod tests {
         let item = |kind: u8, words: &[u64]| {
             [&[Query::Check as u8, kind], bytemuck::cast_slice(words)].concat()
         };
-        // An access is a series, a number, an allocation, an effect with a site, its bytes and a clock.
+        // An access is a series, a number, an allocation, an effect with a site, and its bytes.
         let access = |bytes: &[u64]| {
             let bytes = bytemuck::cast_slice(bytes);
-            [&item(1, &[0; 5])[..], bytes, &[0; 8]].concat()
+            [&item(1, &[0; 4])[..], bytes].concat()
         };
         let valid = [
-            item(0, &[1, 0, 0, 5]),
+            item(0, &[3, 1, 0, 5]),
+            access(&[8, 16, 8]),
             item(4, &[0, 8, 16]),
+            item(5, &[3, 1, 0, 5]),
             access(&[0, 136, 8, 1, 3, 64, 0]),
             access(&[8, 72, 8, 0, 2, 8, 64]),
         ];
@@ -227,16 +242,16 @@ mod tests {
             ("nothing", vec![]),
             ("an unknown query", vec![5]),
             ("an unknown item", item(99, &[])),
-            ("a clock longer than memory", item(0, &[1 << 50])),
-            ("a clock out of order", item(0, &[2, 0, 1, 5, 0, 0, 5])),
-            ("a list longer than memory", access(&[0, 8, 8, 1 << 50])),
-            ("a length that wraps", access(&[0, 8, 8, 1 << 60, 0])),
-            ("no bytes", access(&[8, 8, 0, 0, 0])),
-            ("a reversed span", access(&[16, 8, 8, 0, 0])),
-            ("too long a span", access(&[0, !0, !0, 0, 0])),
-            ("a stride of 0", access(&[0, 8, 8, 1, 3, 0, 0])),
-            ("a count of 0", access(&[0, 8, 8, 1, 0, 64, 0])),
-            ("rows beyond the span", access(&[0, 8, 8, 1, 3, 64, 0])),
+            ("a clock longer than memory", item(0, &[3, 1 << 50])),
+            ("a clock out of order", item(0, &[3, 2, 1, 5, 0, 5])),
+            ("a list longer than memory", access(&[0, 16, 8, 1 << 50])),
+            ("a length that wraps", access(&[0, 16, 8, 1 << 60, 0])),
+            ("no bytes", access(&[8, 8, 0])),
+            ("a reversed span", access(&[16, 8, 8])),
+            ("too long a span", access(&[0, !0, !0])),
+            ("a stride of 0", access(&[0, 16, 8, 2, 2, 8, 3, 0, 0])),
+            ("a count of 0", access(&[0, 16, 8, 2, 2, 8, 0, 64, 0])),
+            ("rows beyond the span", access(&[0, 16, 8, 1, 3, 64, 0])),
             ("unsorted rows", access(&[8, 72, 8, 0, 3, 8, !0, 64])),
         ];
         for (fault, query) in malformed {

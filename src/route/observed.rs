@@ -9,7 +9,10 @@ use std::time::Instant;
 use farspan_strided::Vector;
 
 use super::order::Coverage;
-use super::{Action, Mode, Place, Rmw, Route, Router, Runtime, Shape, SignalOp, Ticket, Transfer};
+use super::{
+    Action, Mode, Place, Rmw, Route, Router, Runtime, Shape, SignalOp, Target, Ticket, Transfer,
+    shm,
+};
 use crate::Result;
 use crate::memory::{AtomicKind, AtomicOp, Key, lock};
 use crate::observe::race::{ByteSet, CheckedOperation, Effect, LONGEST_WORD, Role, SyncWord};
@@ -35,7 +38,16 @@ impl Place<'_> {
     }
 
     fn atomic_access(&self, op: &AtomicOp) -> (Effect, u64, ByteSet) {
-        self.access(effect_of(op), ByteSet::strided(self.offset, op.bytes(), []))
+        self.access(effect_of(op), ByteSet::contiguous(self.offset, op.bytes()))
+    }
+}
+
+#[inline(always)]
+fn effect_of_action(action: Action) -> Effect {
+    match action {
+        Action::Put => Effect::PUT,
+        Action::Get => Effect::GET,
+        Action::Accumulate(update) => Effect::accumulate(update.encode().0),
     }
 }
 
@@ -47,9 +59,10 @@ fn effect_of(op: &AtomicOp) -> Effect {
 }
 
 /// The source or the destination of `shape`, which is not empty, with its pointer at `base`.
+#[inline(always)]
 fn region(shape: Shape, is_source: bool, base: usize) -> ByteSet {
     match shape {
-        Shape::Contiguous(bytes) => ByteSet::strided(base, bytes, []),
+        Shape::Contiguous(bytes) => ByteSet::contiguous(base, bytes),
         Shape::Strided(plan) => {
             let levels = plan.levels().iter().map(|level| {
                 (
@@ -96,8 +109,52 @@ pub(super) struct Observed<'a> {
 }
 
 impl Observed<'_> {
-    /// Runs `start`, which starts `transfer`.
+    /// Whether an operation is a blocking one in this node's host memory that only the checker
+    /// follows. Those are so quick that they get a path without the other cases' branches.
+    #[inline(always)]
+    fn is_in_place(self, target: Target, mode: Mode) -> bool {
+        mode == Mode::Blocking
+            && target.host_owner().is_some()
+            && self.observer.timeline().is_none()
+    }
+
+    /// Runs `start`, which starts `transfer`, or does the same itself.
+    #[inline(always)]
     pub(super) fn transfer(
+        self,
+        transfer: &Transfer,
+        (route, mode): (Route, Mode),
+        start: &dyn Fn() -> Result<Ticket>,
+    ) -> Result<Ticket> {
+        if self.is_in_place(transfer.remote.target, mode) && self.contiguous_in_place(transfer) {
+            return Ok(Ticket::DONE);
+        }
+        self.any_transfer(transfer, (route, mode), start)
+    }
+
+    /// Checks and carries out `transfer` if it is one row with no signal, and says whether it is.
+    #[inline(never)]
+    fn contiguous_in_place(self, transfer: &Transfer) -> bool {
+        let Transfer {
+            shape: Shape::Contiguous(1..),
+            signal: None,
+            ..
+        } = transfer
+        else {
+            return false;
+        };
+        if transfer.is_from_device() {
+            return false;
+        }
+        self.observer.check(
+            #[inline(always)]
+            |origin| origin.start(self.describe(transfer, Mode::Blocking)),
+        );
+        shm::transfer(transfer)
+    }
+
+    #[inline(never)]
+    fn any_transfer(
         self,
         transfer: &Transfer,
         (route, mode): (Route, Mode),
@@ -109,28 +166,24 @@ impl Observed<'_> {
             shape,
             ..
         } = *transfer;
-        let effect = match action {
-            Action::Put => Effect::PUT,
-            Action::Get => Effect::GET,
-            Action::Accumulate(update) => Effect::accumulate(update.encode().0),
-        };
-        let name = match (action, transfer.signal) {
+        let name = || match (action, transfer.signal) {
             (Action::Put, Some(_)) => "put with signal",
             (_, Some(_)) => "accumulate with signal",
-            _ => effect.name(),
+            _ => effect_of_action(action).name(),
         };
-        let traffic = Traffic {
-            name,
+        let traffic = || Traffic {
+            name: name(),
             target: remote.target.world_rank(),
             bytes: shape.bytes(),
             route: route.name(),
             shape: &shape,
             blocking: mode == Mode::Blocking,
         };
-        self.operation(traffic, &|| self.describe(transfer, effect, mode), start)
+        self.operation(traffic, || self.describe(transfer, mode), start)
     }
 
-    fn describe(self, transfer: &Transfer, effect: Effect, mode: Mode) -> CheckedOperation {
+    #[inline(always)]
+    fn describe(self, transfer: &Transfer, mode: Mode) -> CheckedOperation {
         let Transfer {
             remote,
             local,
@@ -138,6 +191,7 @@ impl Observed<'_> {
             signal,
             ..
         } = *transfer;
+        let effect = effect_of_action(transfer.action);
         let (is_get, blocking) = (effect == Effect::GET, mode == Mode::Blocking);
         // Streams order device memory in ways that the checker cannot see.
         let is_checked = shape.bytes() != 0 && !remote.target.is_on_device();
@@ -163,10 +217,8 @@ impl Observed<'_> {
                 None => Role::Write,
             },
             blocking,
-            accesses: [
-                payload.map(|region| remote.access(effect, region)),
-                signal.map(|signal| signal.word.atomic_access(&signal.op)),
-            ],
+            payload: payload.map(|region| remote.access(effect, region)),
+            signal: signal.map(|signal| signal.word.atomic_access(&signal.op)),
             buffer: lends.then(|| region(shape, true, local.expose_provenance())),
             releases_at,
             // Only ARMCI's flags are narrow, and it has no call that waits for one.
@@ -174,37 +226,83 @@ impl Observed<'_> {
         }
     }
 
-    /// Runs `start`, which starts an atomic.
+    /// Runs `start`, which starts `rmw`, or does the same itself.
+    #[inline(always)]
     pub(super) fn atomic(
         self,
+        rmw: &Rmw,
+        (route, mode): (Route, Mode),
+        start: &dyn Fn() -> Result<Ticket>,
+    ) -> Result<Ticket> {
+        if self.is_in_place(rmw.word.target, mode) {
+            self.atomic_in_place(rmw);
+            return Ok(Ticket::DONE);
+        }
+        self.any_atomic(rmw, (route, mode), start)
+    }
+
+    #[inline(never)]
+    fn atomic_in_place(self, rmw: &Rmw) {
+        self.observer.check(
+            #[inline(always)]
+            |origin| {
+                origin.start(self.describe_atomic(rmw, true));
+                shm::rmw(rmw);
+                if !rmw.previous.is_null() {
+                    origin.acquire(rmw.word.word(rmw.op.bytes()));
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn describe_atomic(
+        self,
         Rmw {
+            word, op, previous, ..
+        }: &Rmw,
+        blocking: bool,
+    ) -> CheckedOperation {
+        let is_checked = !word.target.is_on_device();
+        CheckedOperation {
+            context: self.context,
+            target: word.target.member.world_rank,
+            role: if previous.is_null() {
+                Role::Signal
+            } else {
+                Role::Read
+            },
+            blocking,
+            payload: is_checked.then(|| word.atomic_access(op)),
+            signal: None,
+            buffer: None,
+            releases_at: (is_checked && op.kind != AtomicKind::Fetch)
+                .then(|| word.word(op.bytes())),
+            is_flag: false,
+        }
+    }
+
+    #[inline(never)]
+    fn any_atomic(
+        self,
+        rmw @ Rmw {
             word, op, previous, ..
         }: &Rmw,
         (route, mode): (Route, Mode),
         start: &dyn Fn() -> Result<Ticket>,
     ) -> Result<Ticket> {
-        let (blocking, bytes, fetches) = (mode == Mode::Blocking, op.bytes(), !previous.is_null());
-        let is_checked = !word.target.is_on_device();
-        let describe = || CheckedOperation {
-            context: self.context,
-            target: word.target.member.world_rank,
-            role: if fetches { Role::Read } else { Role::Signal },
-            blocking,
-            accesses: [is_checked.then(|| word.atomic_access(op)), None],
-            buffer: None,
-            releases_at: (is_checked && op.kind != AtomicKind::Fetch).then(|| word.word(bytes)),
-            is_flag: false,
-        };
-        let traffic = Traffic {
+        let (blocking, bytes) = (mode == Mode::Blocking, op.bytes());
+        let shape = Shape::Contiguous(bytes);
+        let traffic = || Traffic {
             name: effect_of(op).name(),
             target: word.target.world_rank(),
             bytes,
             route: route.name(),
-            shape: &Shape::Contiguous(bytes),
+            shape: &shape,
             blocking,
         };
-        let ticket = self.operation(traffic, &describe, start)?;
-        if fetches && is_checked && self.observer.is_checking() {
+        let ticket = self.operation(traffic, || self.describe_atomic(rmw, blocking), start)?;
+        if !previous.is_null() && !word.target.is_on_device() && self.observer.is_checking() {
             // What the word tells can be collected only once it has been read.
             let node = Coverage::Node(word.target.member.node as usize);
             self.router.outstanding.wait(&self.router.runtime, node)?;
@@ -214,22 +312,24 @@ impl Observed<'_> {
         Ok(ticket)
     }
 
-    fn operation(
+    fn operation<'t>(
         self,
-        traffic: Traffic,
-        describe: &dyn Fn() -> CheckedOperation,
+        traffic: impl FnOnce() -> Traffic<'t>,
+        describe: impl FnOnce() -> CheckedOperation,
         start: &dyn Fn() -> Result<Ticket>,
     ) -> Result<Ticket> {
-        let number = self.observer.check(|origin| origin.start(describe()));
-        let (target, blocking) = (traffic.target, traffic.blocking);
+        let checked = self.observer.check(|origin| {
+            let operation = describe();
+            let (target, blocking) = (operation.target as usize, operation.blocking);
+            let number = origin.start(operation);
+            (!blocking).then(|| Ticket::new(target, number))
+        });
         let timeline = self.observer.timeline().map(|it| (it, Instant::now()));
         let ticket = start()?;
         if let Some((timeline, since)) = timeline {
-            timeline.operation(since, traffic);
+            timeline.operation(since, traffic());
         }
-        Ok(number
-            .filter(|_| !blocking)
-            .map_or(ticket, |number| Ticket::new(target, number)))
+        Ok(checked.flatten().unwrap_or(ticket))
     }
 
     /// The rank that one of the checker's tickets is about, unless it is about all.

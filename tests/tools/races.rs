@@ -340,7 +340,9 @@ fn all_are_named(job: Job) {
         .skip_while(|line| !line.contains(heading))
         .nth(1)
         .unwrap();
-    assert!(frame.contains("in tools::races::Scene::put"), "{outcome}");
+    // Line tables alone may give a function's name without its path.
+    let names = ["in tools::races::Scene::put", "in put, at "];
+    assert!(names.iter().any(|name| frame.contains(name)), "{outcome}");
     // CI builds without debug information, and the C tests of libarmci cover that.
     assert!(
         !frame.contains(", at ") || frame.contains(place),

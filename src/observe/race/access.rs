@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, cast};
 
 use super::byte_set::ByteSet;
 use super::clock::Series;
@@ -33,6 +33,7 @@ impl Effect {
     }
 
     /// Whether the outcome depends on the order, in a way that the library does not define.
+    #[inline]
     pub(super) fn conflicts_with(self, other: Self) -> bool {
         match (self.min(other), self.max(other)) {
             (Self::PUT, _) => true,
@@ -66,6 +67,13 @@ pub(super) fn is_blocking(class: u32) -> bool {
     class % 2 == 1
 }
 
+/// Whether the operations of `earlier` take effect before any later one of `later`, whatever the
+/// clocks say: a context keeps its order on one target, once a call has returned.
+#[inline]
+pub(super) fn is_in_program_order(earlier: Series, later: Series) -> bool {
+    earlier.shares_context_with(later) && is_blocking(earlier.class())
+}
+
 #[derive(Clone)]
 pub(super) struct RemoteAccess {
     pub(super) series: Series,
@@ -78,16 +86,17 @@ pub(super) struct RemoteAccess {
 }
 
 impl RemoteAccess {
+    #[inline(always)]
     pub(super) fn write(&self, to: &mut Writer) {
-        to.put(self.series)
-            .put([self.number, self.allocation])
-            .put([self.effect.0, self.site]);
+        let (series, rest) = (cast(self.series), cast([self.effect.0, self.site]));
+        to.put([series, self.number, self.allocation, rest]);
         self.region.write(to);
     }
 
+    #[inline(always)]
     pub(super) fn read(from: &mut Reader) -> Option<Self> {
-        let (series, [number, allocation], [effect, site]) =
-            (from.take()?, from.take()?, from.take()?);
+        let [series, number, allocation, rest]: [u64; 4] = from.take()?;
+        let (series, [effect, site]) = (cast(series), cast(rest));
         let region = ByteSet::read(from)?;
         Some(Self {
             series,
@@ -101,14 +110,14 @@ impl RemoteAccess {
 
     /// As in "rank 1's non-blocking put".
     pub(super) fn title(&self) -> String {
-        let manner = if is_blocking(self.series.class) {
+        let manner = if is_blocking(self.series.class()) {
             ""
         } else {
             "non-blocking "
         };
         format!(
             "rank {}'s {manner}{}",
-            self.series.origin,
+            self.series.origin(),
             self.effect.name()
         )
     }
@@ -123,7 +132,7 @@ impl fmt::Display for RemoteAccess {
             self.region,
             self.number
         )?;
-        match self.series.context {
+        match self.series.context() {
             0 => Ok(()),
             context => write!(f, ", on context {context}"),
         }

@@ -5,7 +5,8 @@ use std::ops::{ControlFlow, Range};
 use std::os::unix::fs::FileExt;
 
 use super::access::RemoteAccess;
-use super::byte_set::{ByteSet, mix};
+use super::byte_set::ByteSet;
+use super::hash::mix;
 
 /// Memory is read in aligned blocks of this size, which no page is smaller than.
 const BLOCK_BYTES: usize = 4096;

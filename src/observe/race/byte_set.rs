@@ -5,21 +5,21 @@ use std::ops::{ControlFlow, Range};
 
 use farspan_strided::MAX_DIMS;
 
+use super::hash::mix;
 use crate::observe::message::{Reader, Writer};
-
-/// Adds `word` to a hash. Each step is a bijection, so a change of any one word always shows.
-#[inline]
-pub(super) fn mix(hash: u64, word: u64) -> u64 {
-    let product = (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    product.rotate_left(29)
-}
 
 /// Rows of equal length, at listed starts or at regular strides.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct ByteSet {
     start: usize,
     end: usize,
-    row: usize,
+    /// `None` if it is one row. Most are, and then it takes no further memory.
+    rows: Option<Box<Rows>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Rows {
+    length: usize,
     /// The count and stride of each level, by falling stride.
     levels: Vec<[usize; 2]>,
     /// Ascending, if it is a list.
@@ -27,6 +27,37 @@ pub(crate) struct ByteSet {
 }
 
 impl ByteSet {
+    /// It is not empty.
+    #[inline]
+    pub(crate) fn contiguous(start: usize, bytes: usize) -> Self {
+        let (end, rows) = (start + bytes, None);
+        Self { start, end, rows }
+    }
+
+    fn new(span: Range<usize>, length: usize, levels: Vec<[usize; 2]>, listed: Vec<usize>) -> Self {
+        let rows = Rows {
+            length,
+            levels,
+            listed,
+        };
+        let (Range { start, end }, rows) =
+            (span.clone(), (length < span.len()).then(|| Box::new(rows)));
+        Self { start, end, rows }
+    }
+
+    /// The length of a row.
+    fn row(&self) -> usize {
+        (self.rows.as_ref()).map_or(self.end - self.start, |rows| rows.length)
+    }
+
+    fn levels(&self) -> &[[usize; 2]] {
+        self.rows.as_ref().map_or(&[], |rows| &rows.levels)
+    }
+
+    fn starts(&self) -> &[usize] {
+        self.rows.as_ref().map_or(&[], |rows| &rows.listed)
+    }
+
     /// The row at `first`, repeated by each count and stride. It is not empty.
     pub(crate) fn strided(
         first: usize,
@@ -50,27 +81,19 @@ impl ByteSet {
         while let Some([count, stride]) = levels.pop_if(|&mut [_, stride]| stride <= row) {
             row += (count - 1) * stride;
         }
-        let listed = Vec::new();
-        Self {
-            start,
-            end,
-            row,
-            levels,
-            listed,
-        }
+        Self::new(start..end, row, levels, Vec::new())
     }
 
     /// A row at each of `starts`. It is not empty.
     pub(crate) fn listed(mut starts: Vec<usize>, row: usize) -> Self {
         starts.sort_unstable();
         starts.dedup();
-        Self {
-            start: starts[0],
-            end: starts[starts.len() - 1] + row,
+        Self::new(
+            starts[0]..starts[starts.len() - 1] + row,
             row,
-            levels: Vec::new(),
-            listed: starts,
-        }
+            Vec::new(),
+            starts,
+        )
     }
 
     /// From its first byte to its last.
@@ -79,27 +102,25 @@ impl ByteSet {
     }
 
     /// The memory that it takes, besides its own size.
+    #[inline]
     pub(super) fn weight(&self) -> usize {
-        size_of_val(&*self.levels) + size_of_val(&*self.listed)
+        let weight = |rows: &Rows| {
+            size_of::<Rows>() + size_of_val(&*rows.levels) + size_of_val(&*rows.listed)
+        };
+        self.rows.as_deref().map_or(0, weight)
     }
 
     /// Adds all that defines it to `hash`.
-    pub(super) fn mixed_into(&self, mut hash: u64) -> u64 {
-        for words in [
-            &[self.start, self.row],
-            self.levels.as_flattened(),
-            &self.listed,
-        ] {
-            hash = words
-                .iter()
-                .fold(hash, |hash, &word| mix(hash, word as u64));
-        }
-        hash
+    #[inline]
+    pub(super) fn mixed_into(&self, hash: u64) -> u64 {
+        let add = |hash, &word: &usize| mix(hash, word as u64);
+        let hash = [self.start, self.row()].iter().fold(hash, add);
+        (self.levels().as_flattened().iter().chain(self.starts())).fold(hash, add)
     }
 
     fn rows(&self) -> usize {
         let rows = |rows: usize, &[count, _]: &[usize; 2]| rows.saturating_mul(count);
-        self.levels.iter().fold(self.listed.len().max(1), rows)
+        self.levels().iter().fold(self.starts().len().max(1), rows)
     }
 
     /// Visits the rows that overlap `within`.
@@ -111,13 +132,15 @@ impl ByteSet {
         if self.end <= within.start || within.end <= self.start {
             return ControlFlow::Continue(());
         }
-        if self.listed.is_empty() {
-            return self.visit_block(self.span(), &self.levels, within, each);
+        if self.starts().is_empty() {
+            return self.visit_block(self.span(), self.levels(), within, each);
         }
-        let before = (self.listed).partition_point(|start| start + self.row <= within.start);
-        (self.listed[before..].iter())
+        let before = self
+            .starts()
+            .partition_point(|start| start + self.row() <= within.start);
+        (self.starts()[before..].iter())
             .take_while(|&&start| start < within.end)
-            .try_for_each(|&start| each(start..start + self.row))
+            .try_for_each(|&start| each(start..start + self.row()))
     }
 
     /// `block`, the span of `levels`, overlaps `within`.
@@ -163,27 +186,44 @@ impl ByteSet {
     /// A quick proof for columns and tiles of one matrix: their rows differ modulo all strides.
     fn interleaves(&self, other: &Self) -> bool {
         let strides = self
-            .levels
+            .levels()
             .iter()
-            .chain(&other.levels)
+            .chain(other.levels())
             .map(|level| level[1]);
         let period = strides.fold(0, greatest_common_divisor);
-        if period == 0 || !self.listed.is_empty() || !other.listed.is_empty() {
+        if period == 0 || !self.starts().is_empty() || !other.starts().is_empty() {
             return false;
         }
         let ahead = (other.start % period + period - self.start % period) % period;
-        self.row <= ahead && ahead + other.row <= period
+        self.row() <= ahead && ahead + other.row() <= period
     }
 
+    #[inline(always)]
     pub(super) fn write(&self, to: &mut Writer) {
-        to.put([self.start, self.end, self.row])
-            .list(&self.levels)
-            .list(&self.listed);
+        to.put([self.start, self.end, self.row()]);
+        if let Some(rows) = &self.rows {
+            to.list(&rows.levels).list(&rows.listed);
+        }
     }
 
     /// `None` unless the rows fill the span exactly, which the other methods rely on.
+    #[inline(always)]
     pub(super) fn read(from: &mut Reader) -> Option<Self> {
         let [start, end, row]: [usize; 3] = from.take()?;
+        if row == 0 || end > isize::MAX as usize {
+            None
+        } else if end.checked_sub(start)? == row {
+            Some(Self::contiguous(start, row))
+        } else {
+            Self::read_rows(start..end, row, from)
+        }
+    }
+
+    fn read_rows(
+        Range { start, end }: Range<usize>,
+        row: usize,
+        from: &mut Reader,
+    ) -> Option<Self> {
         let (levels, listed) = (from.list::<[usize; 2]>()?, from.list::<usize>()?);
         let repeat = |last: usize, &[count, stride]: &[usize; 2]| {
             let reach = count.checked_sub(1)?.checked_mul(stride)?;
@@ -196,13 +236,7 @@ impl ByteSet {
             }
             _ => return None,
         };
-        (row > 0 && last.checked_add(row)? == end && end <= isize::MAX as usize).then_some(Self {
-            start,
-            end,
-            row,
-            levels,
-            listed,
-        })
+        (last.checked_add(row)? == end).then(|| Self::new(start..end, row, levels, listed))
     }
 }
 
@@ -218,9 +252,9 @@ impl fmt::Display for ByteSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "bytes {:?}", self.span())?;
         if self.rows() > 1 {
-            write!(f, " in {} rows of {}", self.rows(), self.row)?;
+            write!(f, " in {} rows of {}", self.rows(), self.row())?;
         }
-        (self.levels.iter().rev()).try_for_each(|[_, stride]| write!(f, ", stride {stride}"))
+        (self.levels().iter().rev()).try_for_each(|[_, stride]| write!(f, ", stride {stride}"))
     }
 }
 

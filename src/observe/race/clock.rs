@@ -1,9 +1,8 @@
 //! A vector clock: for each series of operations, the last that is known to have taken effect.
 
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 
 use bytemuck::{Pod, Zeroable};
-use smallvec::SmallVec;
 
 use crate::observe::message::{Reader, Writer};
 
@@ -12,33 +11,59 @@ use crate::observe::message::{Reader, Writer};
 ///
 /// One entry for each rank would not do: a fence covers one context and one target, and a signal
 /// only the writes to its own target.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Series {
-    pub(super) class: u32,
-    pub(super) context: u32,
-    pub(super) origin: u32,
-    pub(super) target: u32,
-}
+///
+/// From its highest bits down it holds the target, the origin, the context and the class.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[repr(transparent)]
+pub(super) struct Series(u64);
+
+const CLASS_BITS: u32 = 3;
+const CONTEXT_BITS: u32 = 21;
+const RANK_BITS: u32 = 20;
+pub(in crate::observe) const MOST_CONTEXTS: u32 = 1 << CONTEXT_BITS;
+pub(in crate::observe) const MOST_RANKS: u32 = (1 << RANK_BITS) - 1;
+const NO_TARGET: u32 = MOST_RANKS;
 
 impl Series {
-    const NO_TARGET: u32 = u32::MAX;
+    #[inline]
+    pub(super) fn new(target: u32, origin: u32, context: u32, class: u32) -> Self {
+        let ranks = u64::from(target) << RANK_BITS | u64::from(origin);
+        Self((ranks << CONTEXT_BITS | u64::from(context)) << CLASS_BITS | u64::from(class))
+    }
 
     /// A series that counts the operations that `origin` has started, complete or not. A report
     /// uses it to tell a missing fence from other races.
     pub(super) fn started_by(origin: u32) -> Self {
-        Self {
-            origin,
-            target: Self::NO_TARGET,
-            ..Self::zeroed()
-        }
+        Self::new(NO_TARGET, origin, 0, 0)
     }
 
-    /// It sorts by target, and then by origin.
-    #[inline]
-    pub(super) fn key(&self) -> u128 {
-        let fields = [self.target, self.origin, self.context, self.class];
-        (fields.into_iter()).fold(0, |key, field| key << 32 | u128::from(field))
+    fn field(self, lowest: u32, bits: u32) -> u32 {
+        (self.0 >> lowest) as u32 & ((1 << bits) - 1)
+    }
+
+    pub(super) fn class(self) -> u32 {
+        self.field(0, CLASS_BITS)
+    }
+
+    pub(super) fn context(self) -> u32 {
+        self.field(CLASS_BITS, CONTEXT_BITS)
+    }
+
+    pub(super) fn origin(self) -> u32 {
+        self.field(CLASS_BITS + CONTEXT_BITS, RANK_BITS)
+    }
+
+    pub(super) fn target(self) -> u32 {
+        self.field(CLASS_BITS + CONTEXT_BITS + RANK_BITS, RANK_BITS)
+    }
+
+    pub(super) fn with_class(self, class: u32) -> Self {
+        Self(self.0 >> CLASS_BITS << CLASS_BITS | u64::from(class))
+    }
+
+    /// Whether the two differ at most in their class.
+    pub(super) fn shares_context_with(self, other: Self) -> bool {
+        self.with_class(0) == other.with_class(0)
     }
 }
 
@@ -51,38 +76,50 @@ pub(super) struct Entry {
 
 /// Raises each entry of the clock `known` to that of the clock `news`, and returns how many series
 /// of `news` it lacks.
-#[inline]
-pub(super) fn raise_shared(known: &mut [Entry], news: &[Entry]) -> usize {
-    let (mut at, mut lacking) = (0, 0);
+#[inline(always)]
+pub(super) fn raise_shared(mut known: &mut [Entry], news: &[Entry]) -> usize {
+    let mut lacking = 0;
     for entry in news {
-        at += seek(&known[at..], entry.series);
-        match known.get_mut(at) {
-            Some(old) if old.series == entry.series => old.number = old.number.max(entry.number),
-            _ => lacking += 1,
+        let at = seek(known, entry.series);
+        known = &mut known[at..];
+        if known.first().is_some_and(|old| old.series == entry.series) {
+            known[0].number = known[0].number.max(entry.number);
+            known = &mut known[1..];
+        } else {
+            lacking += 1;
         }
     }
     lacking
 }
 
-/// Where `series` belongs. It is quickest near the start, where a walk through two clocks finds it.
-#[inline(always)]
-fn seek(entries: &[Entry], series: Series) -> usize {
-    const NEAR: usize = 4;
-    let is_before = |entry: &Entry| entry.series.key() < series.key();
-    match entries
-        .iter()
-        .take(NEAR)
-        .take_while(|it| is_before(it))
-        .count()
-    {
-        NEAR => NEAR + entries[NEAR..].partition_point(is_before),
-        near => near,
+/// Inserts the series of `news` that the first `len` entries of `room` lack, which fills `room`.
+pub(super) fn insert_lacking(room: &mut [Entry], mut len: usize, news: &[Entry]) {
+    let mut free = room.len();
+    for entry in news.iter().rev() {
+        while len > 0 && room[len - 1].series > entry.series {
+            (len, free) = (len - 1, free - 1);
+            room[free] = room[len];
+        }
+        if len == 0 || room[len - 1].series != entry.series {
+            free -= 1;
+            room[free] = *entry;
+        }
     }
 }
 
-/// Its entries are sorted by [`Series::key`]. It is flat, so that it can be copied to the arena.
+/// Where `series` belongs. It is quickest at the start, where a walk through two clocks finds it.
+#[inline(always)]
+fn seek(entries: &[Entry], series: Series) -> usize {
+    let is_before = |at| entries.get(at).is_some_and(|it: &Entry| it.series < series);
+    match (0..3).find(|&at| !is_before(at)) {
+        Some(near) => near,
+        None => entries.partition_point(|it| it.series < series),
+    }
+}
+
+/// Its entries are sorted by series. It is flat, so that it can be copied to the arena.
 #[derive(Clone, Default)]
-pub(super) struct VectorClock(SmallVec<[Entry; 4]>);
+pub(super) struct VectorClock(Vec<Entry>);
 
 impl Deref for VectorClock {
     type Target = [Entry];
@@ -100,38 +137,33 @@ impl VectorClock {
         number == 0 || found.is_some_and(|it| it.series == series && it.number >= number)
     }
 
+    #[inline]
     pub(super) fn includes(&self, other: &[Entry]) -> bool {
         let mut rest = &**self;
         other.iter().all(|entry| {
             rest = &rest[seek(rest, entry.series)..];
-            (rest.first()).is_some_and(|it| it.series == entry.series && it.number >= entry.number)
+            let found = rest.split_off_first();
+            found.is_some_and(|it| it.series == entry.series && it.number >= entry.number)
         })
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn raise(&mut self, series: Series, number: u64) {
         if number != 0 {
-            self.raise_above_zero(series, number);
-        }
-    }
-
-    fn raise_above_zero(&mut self, series: Series, number: u64) {
-        let at = seek(self, series);
-        match self.0.get_mut(at) {
-            Some(old) if old.series == series => old.number = old.number.max(number),
-            Some(_) => self.0.insert(at, Entry { series, number }),
-            None => self.0.push(Entry { series, number }),
+            match self.last() {
+                Some(last) if last.series >= series => self.join(&[Entry { series, number }]),
+                _ => self.0.push(Entry { series, number }),
+            }
         }
     }
 
     pub(super) fn join(&mut self, other: &[Entry]) {
-        if self.is_empty() {
+        let len = self.len();
+        if len == 0 {
             self.0.extend_from_slice(other);
-        } else if raise_shared(&mut self.0, other) > 0 {
-            // The sort is stable and finds the two runs, so each raised entry comes first and stays.
-            self.0.extend_from_slice(other);
-            self.0.sort_by_key(|entry| entry.series.key());
-            self.0.dedup_by_key(|entry| entry.series);
+        } else if let lacking @ 1.. = raise_shared(&mut self.0, other) {
+            self.0.resize(len + lacking, Entry::zeroed());
+            insert_lacking(&mut self.0, len, other);
         }
     }
 
@@ -141,49 +173,34 @@ impl VectorClock {
 
     /// Drops the entries about operations that every target has forgotten.
     pub(super) fn forget(&mut self, forgotten: &Self) {
-        self.0.retain(|&mut Entry { series, number }| {
-            series.target == Series::NO_TARGET || !forgotten.covers(series, number)
+        self.0.retain(|&Entry { series, number }| {
+            series.target() == NO_TARGET || !forgotten.covers(series, number)
         });
     }
 
-    /// The entries from `first` on, for as long as they are `alike`.
+    /// The part about the operations of `origins` on one target.
     #[inline]
-    fn run(&self, first: Series, alike: impl Fn(&Series) -> bool) -> &[Entry] {
-        let rest = &self[seek(self, first)..];
-        &rest[..rest.iter().take_while(|it| alike(&it.series)).count()]
-    }
-
-    /// The part about one origin's operations on one target.
-    #[inline]
-    pub(super) fn between(&self, origin: u32, target: u32) -> &[Entry] {
-        let first = Series {
-            target,
-            ..Series::started_by(origin)
-        };
-        self.run(first, |it| (it.origin, it.target) == (origin, target))
+    pub(super) fn between(&self, origins: Range<u32>, target: u32) -> &[Entry] {
+        let seek = |origin| seek(self, Series::new(target, origin, 0, 0));
+        &self[seek(origins.start)..seek(origins.end)]
     }
 
     /// Writes the part about other origins that `target` needs to judge an access of `origin`.
     pub(super) fn write_for(&self, origin: u32, target: u32, to: &mut Writer) {
-        let runs = [target, Series::NO_TARGET].map(|target| {
-            let first = Series {
-                target,
-                ..Series::zeroed()
-            };
-            self.run(first, |it| it.target == target)
-        });
-        let entries = (runs.into_iter().flatten()).filter(|it| it.series.origin != origin);
+        let runs = [target, NO_TARGET].map(|target| self.between(0..MOST_RANKS, target));
+        let entries = (runs.into_iter().flatten()).filter(|it| it.series.origin() != origin);
         to.put(entries.clone().count());
         entries.for_each(|&entry| _ = to.put(entry));
     }
 
     /// Replaces it with what [`Writer::list`] has written of a clock.
+    #[inline]
     pub(super) fn read(&mut self, from: &mut Reader) -> Option<()> {
         self.0.clear();
         for _ in 0..from.take::<usize>()? {
             self.0.push(from.take()?);
         }
-        let ascends = |one: &Entry, next: &Entry| one.series.key() < next.series.key();
+        let ascends = |one: &Entry, next: &Entry| one.series < next.series;
         self.is_sorted_by(ascends).then_some(())
     }
 }
@@ -195,13 +212,25 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_series_keeps_its_largest_fields_apart() {
+        let most = [MOST_RANKS - 1, MOST_RANKS - 1, MOST_CONTEXTS - 1, 5];
+        for chosen in 0..16 {
+            let fields = [0, 1, 2, 3].map(|at| most[at] * (chosen >> at & 1));
+            let it = Series::new(fields[0], fields[1], fields[2], fields[3]);
+            assert_eq!([it.target(), it.origin(), it.context(), it.class()], fields);
+            assert!(it < Series::started_by(0));
+        }
+    }
+
+    #[test]
     fn clocks_agree_with_maps() {
         let mut rng = fastrand::Rng::with_seed(25);
         let mut random = || {
             let (mut clock, mut map) = (VectorClock::default(), BTreeMap::new());
             for _ in 0..rng.usize(..30) {
-                let series: Series = bytemuck::cast([2, 2, 2, 3].map(|most| rng.u32(..most)));
-                let (number, known) = (rng.u64(1..4), map.entry(series.key()).or_default());
+                let [target, origin, context, class] = [3, 2, 2, 2].map(|most| rng.u32(..most));
+                let series = Series::new(target, origin, context, class);
+                let (number, known) = (rng.u64(1..4), map.entry(series).or_default());
                 *known = number.max(*known);
                 clock.raise(series, number);
             }
@@ -216,7 +245,7 @@ mod tests {
             }
             assert_eq!(one.includes(&other), map == before);
             one.join(&other);
-            assert!(one.iter().map(|it| (it.series.key(), it.number)).eq(map));
+            assert!(one.iter().map(|it| (it.series, it.number)).eq(map));
             assert!(one.iter().all(|it| !one.covers(it.series, it.number + 1)));
             assert!(other.iter().all(|it| one.covers(it.series, it.number)));
         }

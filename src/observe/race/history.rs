@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
-use super::access::{Effect, RemoteAccess, is_blocking};
-use super::byte_set::mix;
+use super::access::{Effect, RemoteAccess, is_blocking, is_in_program_order};
+use super::bucket::{Bucket, HistoryEntry};
 use super::clock::{Series, VectorClock};
 use super::site::Site;
 
 /// The memory for accesses. Past it, the older half is forgotten.
 const MOST_BYTES: usize = 32 << 20;
-/// What an entry takes in its tree, with the allocator's share.
+/// What an entry takes in its bucket, with the indexes and their room to grow.
 const ENTRY_BYTES: usize = 320;
 /// The reports that one rank prints.
 const MOST_REPORTS: usize = 50;
@@ -22,28 +22,16 @@ pub(in crate::observe) struct Report {
     pub(in crate::observe) cause: String,
 }
 
-struct HistoryEntry {
-    access: RemoteAccess,
-    arrival: u64,
+fn weight(entry: &HistoryEntry) -> usize {
+    ENTRY_BYTES + entry.access.region.weight()
 }
-
-impl HistoryEntry {
-    fn weight(&self) -> usize {
-        ENTRY_BYTES + self.access.region.weight()
-    }
-}
-
-/// Accesses of one effect and about one span, by first byte and then a hash of series and region.
-/// A repeated access replaces the earlier one: a clock that covers the repeat covers both.
-type Bucket = BTreeMap<(usize, u64), HistoryEntry>;
 
 #[derive(Default)]
 struct AllocationHistory {
     name: String,
     /// Where its owner sees it.
     address: usize,
-    /// By effect, and by a power of two that no span in the bucket exceeds.
-    buckets: BTreeMap<(Effect, usize), Bucket>,
+    buckets: Vec<Bucket>,
 }
 
 #[derive(Default)]
@@ -60,7 +48,7 @@ pub(super) struct AccessHistory {
 
 impl AccessHistory {
     pub(super) fn open(&mut self, allocation: u64, name: String, address: usize) {
-        let buckets = BTreeMap::new();
+        let buckets = Vec::new();
         self.allocations.insert(
             allocation,
             AllocationHistory {
@@ -77,70 +65,72 @@ impl AccessHistory {
             .remove(&allocation)
             .unwrap_or_default()
             .buckets;
-        let entries = buckets.values().flat_map(Bucket::values);
-        self.bytes -= entries.map(HistoryEntry::weight).sum::<usize>();
+        self.bytes -= buckets
+            .iter()
+            .flat_map(Bucket::entries)
+            .map(weight)
+            .sum::<usize>();
     }
 
     /// Compares `access` with the earlier ones that neither of its origin's clocks covers.
-    pub(super) fn record(&mut self, access: RemoteAccess, known: [&VectorClock; 2]) {
+    #[inline]
+    pub(super) fn record(&mut self, access: RemoteAccess, known: &[VectorClock; 2]) {
         let knows = |series, number| known.iter().any(|known| known.covers(series, number));
-        let Some(allocation) = self.allocations.get(&access.allocation) else {
+        let Some(AllocationHistory { buckets, .. }) = self.allocations.get_mut(&access.allocation)
+        else {
             return;
         };
-        let span = access.region.span();
-        let conflict = (allocation.buckets.iter())
-            .filter(|((effect, _), _)| effect.conflicts_with(access.effect))
-            .flat_map(|(&(_, longest), bucket)| {
-                bucket.range(((span.start + 1).saturating_sub(longest), 0)..(span.end, 0))
-            })
-            .map(|(_, entry)| &entry.access)
-            .filter(|earlier| !knows(earlier.series, earlier.number))
-            // A signal does not conflict with its own payload.
-            .filter(|earlier| (earlier.series, earlier.number) != (access.series, access.number))
-            .find_map(|earlier| Some((earlier, earlier.region.overlap(&access.region)?)));
-        if let Some((earlier, bytes)) = conflict {
-            let started = knows(Series::started_by(earlier.series.origin), earlier.number);
-            let cause = explain(earlier, &access, started);
-            let what = format!("{} conflicts with {}", access.title(), earlier.title());
-            self.report(&[&earlier.clone(), &access], what, bytes, cause);
+        let test = |earlier: &RemoteAccess| {
+            let is_ordered = is_in_program_order(earlier.series, access.series)
+                || knows(earlier.series, earlier.number)
+                // A signal does not conflict with its own payload.
+                || (earlier.series, earlier.number) == (access.series, access.number);
+            if is_ordered {
+                return None;
+            }
+            let bytes = earlier.region.overlap(&access.region)?;
+            Some(Box::new((earlier.clone(), access.clone(), bytes)))
+        };
+        let conflict = (buckets.iter_mut())
+            .filter(|bucket| bucket.may_conflict_with(&access))
+            .find_map(|bucket| bucket.find_near(access.region.span(), test));
+
+        let key = Bucket::key_of(&access);
+        let at = buckets
+            .iter()
+            .position(|it| it.key == key)
+            .unwrap_or_else(|| {
+                buckets.push(Bucket::new(key));
+                buckets.len() - 1
+            });
+        self.arrivals += 1;
+        let arrival = self.arrivals;
+        let entry = HistoryEntry { access, arrival };
+        self.bytes += weight(&entry);
+        self.bytes -= buckets[at].insert(entry).as_ref().map_or(0, weight);
+
+        if let Some((earlier, later, bytes)) = conflict.map(|boxed| *boxed) {
+            let started = knows(Series::started_by(earlier.series.origin()), earlier.number);
+            let cause = explain(&earlier, &later, started);
+            let what = format!("{} conflicts with {}", later.title(), earlier.title());
+            self.report(&[&earlier, &later], what, bytes, cause);
         }
-        self.keep(access);
+        while self.bytes > MOST_BYTES {
+            self.forget_older_half();
+        }
     }
 
-    fn keep(&mut self, access: RemoteAccess) {
-        let Some(allocation) = self.allocations.get_mut(&access.allocation) else {
-            return;
-        };
-        let span = access.region.span();
-        let bucket = (access.effect, span.len().next_power_of_two());
-        let words = bytemuck::cast::<_, [u64; 2]>(access.series).into_iter();
-        let hash = access.region.mixed_into(words.fold(0, mix));
-        self.arrivals += 1;
-        let entry = HistoryEntry {
-            access,
-            arrival: self.arrivals,
-        };
-        self.bytes += entry.weight();
-        let replaced = allocation
-            .buckets
-            .entry(bucket)
-            .or_default()
-            .insert((span.start, hash), entry);
-        self.bytes -= replaced.as_ref().map_or(0, HistoryEntry::weight);
-        while self.bytes > MOST_BYTES {
-            let buckets = self
-                .allocations
-                .values()
-                .flat_map(|one| one.buckets.values());
-            let mut arrivals: Vec<u64> = buckets
-                .flat_map(Bucket::values)
-                .map(|entry| entry.arrival)
-                .collect();
-            let half = arrivals.len() / 2;
-            let median = *arrivals.select_nth_unstable(half).1;
-            self.forgotten += half as u64 + 1;
-            self.discard(|entry| entry.arrival <= median);
-        }
+    #[cold]
+    fn forget_older_half(&mut self) {
+        let buckets = self.allocations.values().flat_map(|one| &one.buckets);
+        let mut arrivals: Vec<u64> = buckets
+            .flat_map(Bucket::entries)
+            .map(|entry| entry.arrival)
+            .collect();
+        let half = arrivals.len() / 2;
+        let median = *arrivals.select_nth_unstable(half).1;
+        self.forgotten += half as u64 + 1;
+        self.discard(|entry| entry.arrival <= median);
     }
 
     /// Drops the accesses that every rank knows to have taken effect.
@@ -152,12 +142,13 @@ impl AccessHistory {
         if self.bytes == 0 {
             return;
         }
+        let mut keep = |entry: &HistoryEntry| {
+            let goes = unwanted(entry);
+            self.bytes -= if goes { weight(entry) } else { 0 };
+            !goes
+        };
         for allocation in self.allocations.values_mut() {
-            allocation.buckets.retain(|_, bucket| {
-                let gone = bucket.extract_if(.., |_, entry| unwanted(entry));
-                self.bytes -= gone.map(|(_, entry)| entry.weight()).sum::<usize>();
-                !bucket.is_empty()
-            });
+            allocation.buckets.retain_mut(|it| it.retain(&mut keep));
         }
     }
 
@@ -165,7 +156,7 @@ impl AccessHistory {
     pub(super) fn report_change(&mut self, access: &RemoteAccess, buffer: Range<usize>) {
         let what = format!(
             "rank {} changed the buffer of {}",
-            access.series.origin,
+            access.series.origin(),
             access.title()
         );
         let cause = format!(
@@ -195,13 +186,13 @@ impl AccessHistory {
             Some(AllocationHistory { name, address, .. }) => {
                 format!(
                     "{name} on rank {}, at {:#x}",
-                    access.series.target,
+                    access.series.target(),
                     address + bytes.start
                 )
             }
-            None => format!("a freed allocation on rank {}", access.series.target),
+            None => format!("a freed allocation on rank {}", access.series.target()),
         };
-        let described = |it: &&RemoteAccess| (it.to_string(), it.series.origin, it.site);
+        let described = |it: &&RemoteAccess| (it.to_string(), it.series.origin(), it.site);
         self.reports.push(Report {
             heading: format!("farspan race: {what}, in bytes {bytes:?} of {place}"),
             accesses: accesses.iter().map(described).collect(),
@@ -213,11 +204,12 @@ impl AccessHistory {
 /// What would have ordered the two. `started`: the later one's rank knew of the earlier's start.
 fn explain(earlier: &RemoteAccess, later: &RemoteAccess, started: bool) -> String {
     let (first, title) = (earlier.series, earlier.title());
-    if (first.origin, first.context) == (later.series.origin, later.series.context) {
+    if first.shares_context_with(later.series) {
         format!("missing wait: {title} was still under way")
-    } else if !started && first.origin != later.series.origin {
+    } else if !started && first.origin() != later.series.origin() {
         "no barrier, collective, message, mutex, signal or atomic orders them".to_owned()
-    } else if [Effect::GET, Effect::FETCH].contains(&earlier.effect) && !is_blocking(first.class) {
+    } else if [Effect::GET, Effect::FETCH].contains(&earlier.effect) && !is_blocking(first.class())
+    {
         format!("missing wait: {title} started first, but was not waited for in time")
     } else {
         format!("missing fence: {title} started first, but no fence or barrier had completed it")
@@ -233,7 +225,7 @@ mod tests {
 
     #[test]
     fn a_full_history_forgets_its_oldest_accesses() {
-        let (mut history, nothing) = (AccessHistory::default(), VectorClock::default());
+        let (mut history, nothing) = (AccessHistory::default(), Default::default());
         history.open(7, "the test's allocation".to_owned(), 0);
         let mut enter = |number: u64, region| {
             let (series, effect) = (Series::zeroed(), Effect::PUT);
@@ -245,11 +237,11 @@ mod tests {
                 allocation: 7,
                 region,
             };
-            history.record(access, [&nothing; 2]);
+            history.record(access, &nothing);
             assert!(history.bytes <= MOST_BYTES);
             (history.races, history.forgotten)
         };
-        let byte = |number: u64| ByteSet::strided(number as usize, 1, []);
+        let byte = |number: u64| ByteSet::contiguous(number as usize, 1);
         let room = (MOST_BYTES / ENTRY_BYTES) as u64;
         (1..=room).for_each(|number| assert_eq!(enter(number, byte(number)), (0, 0)));
         let (_, forgotten) = enter(room + 1, byte(room + 1));

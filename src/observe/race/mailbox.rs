@@ -3,18 +3,22 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
-use super::clock::{Entry, VectorClock};
+use super::clock::Entry;
 use super::sync::{Overflow, SyncClocks, SyncPoint, SyncTable};
-use crate::memory::{Arena, Segment, SpinLock};
+use crate::memory::{Arena, Doorbell, Segment, SpinLock};
 
 /// A batch that does not fit is sent as a message, and its target then empties the log.
 const LOG_BYTES: usize = 1 << 20;
+/// The target is woken to check this much, which leaves the origins room to go on meanwhile.
+const WAKING_BYTES: usize = LOG_BYTES / 4;
 
 /// It is valid when zeroed. The entries of the clocks follow it.
 #[repr(C)]
 struct Shared {
     lock: SpinLock,
+    doorbell: Doorbell,
     /// Whether there is anything at [`SyncPoint::FLAGS`] that its owner has not acquired.
     has_flags: AtomicBool,
     guarded: Guarded,
@@ -80,8 +84,24 @@ impl Mailbox {
         unsafe { &(*self.shared).has_flags }
     }
 
+    fn doorbell(&self) -> &Doorbell {
+        // SAFETY: the memory is mapped, and this field is only ever shared.
+        unsafe { &(*self.shared).doorbell }
+    }
+
+    /// Sleeps for at most `limit`, until the log is long or [`wake`](Self::wake) is called, unless
+    /// `is_over`.
+    pub(in crate::observe) fn sleep(&self, limit: Duration, is_over: impl FnOnce() -> bool) {
+        let is_long = || self.locked(|guarded, _| guarded.logged >= WAKING_BYTES);
+        (self.doorbell()).sleep_unless(|| is_over() || is_long(), limit);
+    }
+
+    pub(in crate::observe) fn wake(&self) {
+        self.doorbell().ring();
+    }
+
     /// `step` never waits.
-    #[inline]
+    #[inline(always)]
     fn locked<R>(&self, step: impl FnOnce(&mut Guarded, &mut [Entry]) -> R) -> R {
         // SAFETY: the memory is mapped and page-aligned, any bits are valid for the guarded parts,
         // and every process borrows them only while it holds the lock.
@@ -95,15 +115,26 @@ impl Mailbox {
         }
     }
 
-    /// Adds `batch` to the log, and returns whether there was room.
-    #[inline]
-    pub(super) fn append(&self, batch: &[u8]) -> bool {
-        self.locked(|Guarded { logged, log, .. }, _| {
-            let room = log.get_mut(*logged..*logged + batch.len());
-            let appended = room.map(|room| room.copy_from_slice(batch)).is_some();
-            *logged += if appended { batch.len() } else { 0 };
-            appended
-        })
+    /// If the log has room for `batch`, adds it and runs `step` under the same lock.
+    #[inline(always)]
+    pub(super) fn append<R>(
+        &self,
+        batch: &[u8],
+        step: impl FnOnce(&mut SyncClocks) -> R,
+    ) -> Option<R> {
+        let (logged, result) = self.locked(
+            #[inline(always)]
+            |Guarded { logged, log, table }, entries| {
+                log.get_mut(*logged..*logged + batch.len())?
+                    .copy_from_slice(batch);
+                *logged += batch.len();
+                Some((*logged, step(&mut SyncClocks { table, entries })))
+            },
+        )?;
+        if (logged - batch.len() + 1..=logged).contains(&WAKING_BYTES) {
+            self.wake();
+        }
+        Some(result)
     }
 
     /// Moves the log into `batches`.
@@ -118,27 +149,34 @@ impl Mailbox {
         self.locked(|Guarded { table, .. }, entries| step(&mut SyncClocks { table, entries }))
     }
 
-    /// Releases the join of `clocks`.
-    #[inline]
-    pub(super) fn release(&self, point: SyncPoint, clocks: [&[Entry]; 2]) -> Result<(), Overflow> {
-        self.sync(|sync| {
-            let mut clocks = clocks.into_iter().filter(|clock| !clock.is_empty());
-            clocks.try_for_each(|clock| sync.release(point, clock))
-        })?;
+    pub(super) fn release(&self, point: SyncPoint, clock: &[Entry]) -> Result<(), Overflow> {
+        let outcome = self.append_and_release(&[], point, [clock, &[]]);
+        outcome.expect("an empty batch fits")
+    }
+
+    /// If the log has room for `batch`, adds it and releases the join of `clocks`.
+    #[inline(always)]
+    pub(super) fn append_and_release(
+        &self,
+        batch: &[u8],
+        point: SyncPoint,
+        clocks: [&[Entry]; 2],
+    ) -> Option<Result<(), Overflow>> {
+        let outcome = self.append(
+            batch,
+            #[inline(always)]
+            |sync| sync.release(point, clocks),
+        )?;
         if point == SyncPoint::FLAGS {
             self.has_flags().store(true, Ordering::Release);
         }
-        Ok(())
+        Some(outcome)
     }
 
-    /// What has been released at flags, if there is anything new.
-    #[inline]
-    pub(super) fn acquire_flags(&self) -> Option<VectorClock> {
+    /// Whether anything has been released at flags since the last call.
+    #[inline(always)]
+    pub(super) fn has_new_flags(&self) -> bool {
         let has_flags = self.has_flags();
-        (has_flags.load(Ordering::Relaxed) && has_flags.swap(false, Ordering::Acquire)).then(|| {
-            let mut found = VectorClock::default();
-            self.sync(|sync| sync.acquire(SyncPoint::FLAGS, &mut found));
-            found
-        })
+        has_flags.load(Ordering::Relaxed) && has_flags.swap(false, Ordering::Acquire)
     }
 }

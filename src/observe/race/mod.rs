@@ -1,22 +1,29 @@
 //! The race checker.
 //!
 //! Each rank numbers its operations, and keeps a [`VectorClock`] of those, its own and others',
-//! that it knows to have taken effect. It sends each access to its target together with that
-//! clock. The target's [`AccessHistory`] reports a conflict with any earlier access that the clock
-//! does not cover. Clocks pass between ranks through [`sync`]: a rank releases its clock
-//! before it signals, unlocks or enters a collective, and others acquire it afterwards.
+//! that it knows to have taken effect. It sends each access to its target, whose
+//! [`AccessHistory`] reports a conflict with any earlier access that the origin's clock does not
+//! cover. Clocks pass between ranks through [`sync`]: a rank releases its clock before it signals,
+//! unlocks or enters a collective, and others acquire it afterwards.
+//!
+//! A target keeps its part of each origin's clock, which is sent again only after an acquire, a wait,
+//! a fence or a change of context. It needs no clock to know that a context's blocking calls are in
+//! order, so a run of them sends nothing but the accesses.
 //!
 //! Accesses are sent in batches, but always before a clock that covers them is released. So a
 //! target gets ordered accesses in their order. Wherever the checker is imprecise its clocks are
 //! too far ahead, so it may miss a race but does not invent one.
 //!
 //! Within a node, batches and clocks go through the target's [`Mailbox`], and nobody waits for an
-//! answer. From other nodes they come as queries, and the target first checks what is in its mailbox.
+//! answer: a thread of the target checks them while the origin goes on. From other nodes they come
+//! as queries, and the target first checks what is in its mailbox.
 
 mod access;
+mod bucket;
 mod buffer;
 mod byte_set;
 mod clock;
+mod hash;
 mod history;
 mod mailbox;
 #[cfg(feature = "mpi")]
@@ -28,6 +35,7 @@ mod sync;
 
 pub(crate) use access::{Effect, Role};
 pub(crate) use byte_set::ByteSet;
+pub(super) use clock::{MOST_CONTEXTS, MOST_RANKS};
 pub(super) use history::Report;
 pub(super) use mailbox::Mailbox;
 pub(crate) use origin::{CheckedOperation, OriginChecker, SyncWord};
@@ -37,21 +45,26 @@ pub(crate) use sync::LONGEST_WORD;
 use super::message::{Reader, Writer};
 use access::RemoteAccess;
 use clock::VectorClock;
+use hash::WordMap;
 use history::AccessHistory;
 
 /// The first byte of each item of a batch.
 mod item {
-    /// The origin's clock of other ranks' operations, for the accesses that follow.
+    /// An origin's clock of other ranks' operations, for all its accesses until the next.
     pub(super) const CLOCK: u8 = 0;
     pub(super) const ACCESS: u8 = 1;
     pub(super) const CHANGED_BUFFER: u8 = 2;
     pub(super) const RELEASE: u8 = 3;
     pub(super) const ACQUIRE: u8 = 4;
+    /// As [`CLOCK`], of its own operations.
+    pub(super) const OWN_CLOCK: u8 = 5;
 }
 
 /// The checker's state for a rank as the target of accesses.
 pub(super) struct TargetChecker {
     history: AccessHistory,
+    /// By origin, its latest [`item::CLOCK`] and [`item::OWN_CLOCK`].
+    known: WordMap<[VectorClock; 2]>,
     mailbox: Mailbox,
     log: Vec<u8>,
 }
@@ -60,6 +73,7 @@ impl TargetChecker {
     pub(super) fn new(mailbox: Mailbox) -> Self {
         Self {
             history: AccessHistory::default(),
+            known: WordMap::default(),
             mailbox,
             log: Vec::new(),
         }
@@ -79,13 +93,15 @@ impl TargetChecker {
     /// Processes batches, unless they are malformed. The answer is the clock that they acquire, if
     /// any, or a byte if a clock is too large to release.
     pub(super) fn serve(&mut self, batch: &mut Reader, answer: &mut Writer) -> Option<()> {
-        let [mut known, mut clock]: [VectorClock; 2] = Default::default();
+        let (nothing, mut clock): ([VectorClock; 2], VectorClock) = Default::default();
         while !batch.0.is_empty() {
             match batch.take::<u8>()? {
-                item::CLOCK => known.read(batch)?,
+                item::CLOCK => self.known.entry(batch.take()?).or_default()[0].read(batch)?,
+                item::OWN_CLOCK => self.known.entry(batch.take()?).or_default()[1].read(batch)?,
                 item::ACCESS => {
-                    let (access, ()) = (RemoteAccess::read(batch)?, clock.read(batch)?);
-                    self.history.record(access, [&known, &clock]);
+                    let access = RemoteAccess::read(batch)?;
+                    let known = self.known.get(&access.series.origin().into());
+                    self.history.record(access, known.unwrap_or(&nothing));
                 }
                 item::CHANGED_BUFFER => {
                     let (access, [start, end]) = (RemoteAccess::read(batch)?, batch.take()?);
@@ -93,7 +109,7 @@ impl TargetChecker {
                 }
                 item::RELEASE => {
                     let (point, ()) = (batch.take()?, clock.read(batch)?);
-                    if self.mailbox.release(point, [&clock, &[]]).is_err() {
+                    if self.mailbox.release(point, &clock).is_err() {
                         answer.put(0_u8);
                     }
                 }

@@ -8,7 +8,7 @@ use std::io;
 use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 
 use super::OriginChecker;
-use super::byte_set::mix;
+use super::hash::mix;
 use super::sync::SyncPoint;
 use crate::boot::mpi::Comm;
 use crate::boot::mpi::profiling::{self, Completion, Flow, Operation, Start};

@@ -2,15 +2,13 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
-
-use smallvec::SmallVec;
 
 use super::access::{CLASSES, Effect, RemoteAccess, Role, is_blocking};
 use super::buffer::WatchedBuffer;
 use super::byte_set::ByteSet;
-use super::clock::{Series, VectorClock};
+use super::clock::{Entry, Series, VectorClock};
 use super::outbox::Outbox;
 use super::site::Sites;
 use super::sync::SyncPoint;
@@ -35,8 +33,9 @@ pub(crate) struct CheckedOperation {
     pub(crate) target: u32,
     pub(crate) role: Role,
     pub(crate) blocking: bool,
-    /// An effect on a region of an allocation: the payload's, and then its signal's.
-    pub(crate) accesses: [Option<(Effect, u64, ByteSet)>; 2],
+    /// An effect on a region of an allocation.
+    pub(crate) payload: Option<(Effect, u64, ByteSet)>,
+    pub(crate) signal: Option<(Effect, u64, ByteSet)>,
     /// The addresses that a non-blocking write reads.
     pub(crate) buffer: Option<ByteSet>,
     /// The word at which it releases the origin's clock, for whoever then reads that word.
@@ -59,9 +58,10 @@ struct Unfenced {
 
 impl Unfenced {
     /// Adds to `clock` each class's operations up to its `limit`.
+    #[inline]
     fn add_to(&self, clock: &mut VectorClock, series: Series, limit: impl Fn(u32) -> u64) {
         for (class, &last) in (0..).zip(&self.last) {
-            clock.raise(Series { class, ..series }, last.min(limit(class)));
+            clock.raise(series.with_class(class), last.min(limit(class)));
         }
     }
 
@@ -76,6 +76,25 @@ impl Unfenced {
     }
 }
 
+/// The clocks that a target has of this origin.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct SentClocks {
+    /// The origin's `acquires` when it sent them.
+    acquires: u64,
+    /// The context that they are for, unless a wait or a fence has outdated them.
+    context: Option<u32>,
+}
+
+/// It sorts by context, and then by target.
+fn key(context: u32, target: u32) -> u64 {
+    u64::from(context) << 32 | u64::from(target)
+}
+
+/// The keys of one target or all.
+fn keys(context: u32, target: Option<u32>) -> RangeInclusive<u64> {
+    key(context, target.unwrap_or(0))..=key(context, target.unwrap_or(u32::MAX))
+}
+
 pub(crate) struct OriginChecker {
     rank: u32,
     /// A signal follows only the writes that have been waited for, as in OpenSHMEM.
@@ -85,10 +104,16 @@ pub(crate) struct OriginChecker {
     sites: Sites,
     issued: u64,
     clock: VectorClock,
+    /// How often it has acquired something new.
+    acquires: u64,
+    /// By target.
+    sent: Vec<SentClocks>,
     /// A clock that all ranks have acquired, in the latest collective of all that advanced it.
     common: VectorClock,
-    /// By context and target.
-    unfenced: BTreeMap<(u32, u32), Unfenced>,
+    /// By [`key`].
+    unfenced: BTreeMap<u64, Unfenced>,
+    /// Room for a clock of this rank's own operations.
+    own: VectorClock,
     /// Room for the clock that is being acquired.
     found: VectorClock,
     watched_bytes: usize,
@@ -108,6 +133,8 @@ impl OriginChecker {
         Self {
             rank: observers.rank,
             weak_order: options.weak_order,
+            acquires: 0,
+            sent: vec![Default::default(); mailboxes.len()],
             outbox: Outbox::new(observers.clone(), mailboxes, options.timeout),
             observers,
             sites: Sites::default(),
@@ -115,6 +142,7 @@ impl OriginChecker {
             clock: VectorClock::default(),
             common: VectorClock::default(),
             unfenced: BTreeMap::new(),
+            own: VectorClock::default(),
             found: VectorClock::default(),
             watched_bytes: 0,
             memory: File::open("/proc/self/mem").ok(),
@@ -127,17 +155,8 @@ impl OriginChecker {
         self.issued
     }
 
-    fn series(&self, context: u32, target: u32, class: u32) -> Series {
-        let origin = self.rank;
-        Series {
-            target,
-            origin,
-            context,
-            class,
-        }
-    }
-
     /// Records an operation, and returns its number.
+    #[inline(always)]
     pub(crate) fn start(&mut self, operation: CheckedOperation) -> u64 {
         self.acquire_flags();
         let CheckedOperation {
@@ -147,73 +166,114 @@ impl OriginChecker {
             blocking,
             ..
         } = operation;
-        self.issued += 1;
-        let (number, series) = (
-            self.issued,
-            self.series(context, target, role.class(blocking)),
-        );
-        let site = self.sites.here(&self.observers.own.backtraces);
-        let unfenced = self.unfenced.entry((context, target)).or_default();
-        let mut own = VectorClock::default();
-        own.join(self.clock.between(self.rank, target));
-        unfenced.add_to(&mut own, series, |class| unfenced.returned(class));
-        unfenced.last[series.class as usize] = number;
-
-        let mut buffer = operation.buffer;
-        for (effect, allocation, region) in operation.accesses.into_iter().flatten() {
-            let access = RemoteAccess {
-                series,
-                number,
-                effect,
-                site,
-                allocation,
-                region,
-            };
-            self.outbox.add(target, &self.clock, item::ACCESS, |batch| {
-                access.write(batch);
-                batch.list(&own);
-            });
-            match (buffer.take(), &self.memory) {
-                (Some(buffer), Some(memory)) if self.watched_bytes <= WATCHED_BYTES => {
-                    let watched = WatchedBuffer::new(access, buffer, memory);
-                    self.watched_bytes += watched.weight();
-                    unfenced.buffers.push_back(watched);
-                }
-                (Some(_), _) => self.unwatched += 1,
-                (None, _) => {}
-            }
+        // Where every blocking call proves all earlier ones, they need only one series.
+        let class = if blocking && !self.weak_order {
+            Role::Write
+        } else {
+            role
         }
-        let weak_order = self.weak_order;
-        let before = |class| {
-            if weak_order {
-                unfenced.waited
-            } else {
-                unfenced.returned(class)
-            }
+        .class(blocking);
+        let series = Series::new(target, self.rank, context, class);
+        let present = SentClocks {
+            acquires: self.acquires,
+            context: Some(context),
         };
-        if role == Role::Read && blocking {
-            unfenced.add_to(&mut self.clock, series, before);
-            self.clock.raise(series, number);
+        if self.sent[target as usize] != present {
+            self.send_clocks(series, present);
         }
-        if let Some(word) = operation.releases_at {
-            own.clear();
-            unfenced.add_to(&mut own, series, before);
-            own.raise(series, number);
-            own.raise(Series::started_by(self.rank), number);
-            let (point, clocks) = (SyncPoint::word(word.bytes), [&self.clock, &own]);
-            self.outbox.release(word.rank, point, clocks);
-            if operation.is_flag {
-                self.outbox.release(word.rank, SyncPoint::FLAGS, clocks);
+        self.issued += 1;
+        let (number, site) = (self.issued, self.sites.here(&self.observers.own.backtraces));
+        let access = |(effect, allocation, region)| RemoteAccess {
+            series,
+            number,
+            effect,
+            site,
+            allocation,
+            region,
+        };
+        if let Some(access) = operation.payload.map(access) {
+            self.outbox.add_access(&access);
+            if let Some(buffer) = operation.buffer {
+                self.watch_buffer(access, buffer);
             }
-        } else if self.outbox.is_full() {
-            self.flush();
+        }
+        if let Some(access) = operation.signal.map(access) {
+            self.outbox.add_access(&access);
+        }
+        let unfenced = match self.unfenced.get_mut(&key(context, target)) {
+            Some(unfenced) => unfenced,
+            None => self.unfenced.entry(key(context, target)).or_default(),
+        };
+        unfenced.last[class as usize] = number;
+
+        // What is known once this operation is known to have taken effect.
+        let started = Series::started_by(self.rank);
+        let mut proven = &[series, started].map(|series| Entry { series, number })[..];
+        let is_answered = role == Role::Read && blocking;
+        if (is_answered || operation.releases_at.is_some()) && (!blocking || unfenced.waited > 0) {
+            self.own.clear();
+            unfenced.add_to(&mut self.own, series, |class| match self.weak_order {
+                true => unfenced.waited,
+                false => unfenced.returned(class),
+            });
+            self.own.join(proven);
+            proven = &self.own;
+        }
+        if is_answered {
+            self.clock.join(std::mem::take(&mut proven));
+        }
+        let Some(word) = operation.releases_at else {
+            self.outbox.limit(target);
+            return number;
+        };
+        let clocks = [&self.clock, proven];
+        self.outbox
+            .release(word.rank, SyncPoint::word(word.bytes), clocks);
+        if operation.is_flag {
+            self.outbox.release(word.rank, SyncPoint::FLAGS, clocks);
         }
         number
     }
 
+    /// Sends the clocks by which the target judges the accesses of this context from now on.
+    fn send_clocks(&mut self, series: Series, present: SentClocks) {
+        let (target, context, origin) = (series.target(), series.context(), u64::from(self.rank));
+        let sent = std::mem::replace(&mut self.sent[target as usize], present);
+        if sent.acquires != present.acquires {
+            self.outbox.add(target, item::CLOCK, |batch| {
+                self.clock.write_for(self.rank, target, batch.put(origin));
+            });
+        }
+        self.own.clear();
+        self.own
+            .join(self.clock.between(self.rank..self.rank + 1, target));
+        if let Some(unfenced) = self.unfenced.get(&key(context, target)) {
+            unfenced.add_to(&mut self.own, series, |class| unfenced.returned(class));
+        }
+        self.outbox.add(target, item::OWN_CLOCK, |batch| {
+            _ = batch.put(origin).list(&self.own)
+        });
+    }
+
+    fn watch_buffer(&mut self, access: RemoteAccess, buffer: ByteSet) {
+        match &self.memory {
+            Some(memory) if self.watched_bytes <= WATCHED_BYTES => {
+                let key = key(access.series.context(), access.series.target());
+                let watched = WatchedBuffer::new(access, buffer, memory);
+                self.watched_bytes += watched.weight();
+                self.unfenced
+                    .entry(key)
+                    .or_default()
+                    .buffers
+                    .push_back(watched);
+            }
+            _ => self.unwatched += 1,
+        }
+    }
+
     /// Stops watching the buffer of the operation `number`, which has taken a copy of its bytes.
     pub(crate) fn unwatch_buffer(&mut self, context: u32, target: u32, number: u64) {
-        if let Some(Unfenced { buffers, .. }) = self.unfenced.get_mut(&(context, target))
+        if let Some(Unfenced { buffers, .. }) = self.unfenced.get_mut(&key(context, target))
             && let Some(at) = buffers
                 .iter()
                 .rposition(|watched| watched.access.number == number)
@@ -222,18 +282,14 @@ impl OriginChecker {
         }
     }
 
-    fn unfenced_keys(&self, context: u32, target: Option<u32>) -> SmallVec<[(u32, u32); 4]> {
-        let targets = (context, target.unwrap_or(0))..=(context, target.unwrap_or(u32::MAX));
-        self.unfenced.range(targets).map(|(&key, _)| key).collect()
-    }
-
     /// The operations up to `number`, on one target or all, have been waited for.
     pub(crate) fn waited(&mut self, context: u32, target: Option<u32>, number: u64) {
-        for key in self.unfenced_keys(context, target) {
-            let series = self.series(key.0, key.1, Role::Read.class(false));
-            let unfenced = self.unfenced.get_mut(&key).expect("just listed");
+        let mut buffers = Vec::new();
+        for (&key, unfenced) in self.unfenced.range_mut(keys(context, target)) {
+            let series = Series::new(key as u32, self.rank, context, Role::Read.class(false));
+            self.sent[series.target() as usize].context = None;
             // A completed read proves that the operations which had returned before it took effect.
-            let answered = unfenced.last[series.class as usize].min(number);
+            let answered = unfenced.last[series.class() as usize].min(number);
             if answered > unfenced.waited {
                 unfenced.add_to(&mut self.clock, series, |class| {
                     unfenced.returned(class).min(answered)
@@ -244,29 +300,47 @@ impl OriginChecker {
             let over = unfenced
                 .buffers
                 .partition_point(|watched| watched.access.number <= number);
-            let buffers: Vec<WatchedBuffer> = unfenced.buffers.drain(..over).collect();
-            self.check_buffers(buffers);
+            buffers.extend(unfenced.buffers.drain(..over));
         }
+        self.check_buffers(buffers);
     }
 
     /// All operations, on one target or all, have taken effect.
     pub(crate) fn fenced(&mut self, context: u32, target: Option<u32>) {
         // One join is quicker than many insertions into a large clock.
-        let (mut complete, mut buffers) = (VectorClock::default(), Vec::new());
-        let (origin, class) = (self.rank, 0);
-        let targets = (context, target.unwrap_or(0))..=(context, target.unwrap_or(u32::MAX));
-        for ((_, target), unfenced) in self.unfenced.extract_if(targets, |_, _| true) {
-            let series = Series {
-                target,
-                origin,
-                context,
-                class,
-            };
-            unfenced.add_to(&mut complete, series, |_| u64::MAX);
-            buffers.extend(unfenced.buffers);
+        let (complete, mut buffers) = (&mut self.own, Vec::new());
+        complete.clear();
+        let mut fence = |target: u32, unfenced: &mut Unfenced| {
+            let series = Series::new(target, self.rank, context, 0);
+            let sent = &mut self.sent[target as usize].context;
+            for (class, number) in (0..).zip(std::mem::take(&mut unfenced.last)) {
+                let series = series.with_class(class);
+                if number != 0 {
+                    complete.raise(series, number);
+                    // The target needs no clock for a context's own blocking calls.
+                    *sent = sent.filter(|&sent| sent == context && is_blocking(class));
+                }
+            }
+            unfenced.waited = 0;
+            if !unfenced.buffers.is_empty() {
+                buffers.extend(std::mem::take(&mut unfenced.buffers));
+            }
+        };
+        match target {
+            // Its entry stays, since a program that fences one target often uses that again.
+            Some(target) => {
+                _ = self
+                    .unfenced
+                    .get_mut(&key(context, target))
+                    .map(|it| fence(target, it))
+            }
+            None => (self.unfenced.extract_if(keys(context, None), |_, _| true))
+                .for_each(|(key, mut unfenced)| fence(key as u32, &mut unfenced)),
         }
-        self.clock.join(&complete);
-        self.check_buffers(buffers);
+        self.clock.join(complete);
+        if !buffers.is_empty() {
+            self.check_buffers(buffers);
+        }
     }
 
     /// Reports those of these buffers that have changed, and stops watching them.
@@ -275,12 +349,11 @@ impl OriginChecker {
             self.watched_bytes -= watched.weight();
             if !self.memory.iter().all(|memory| watched.is_intact(memory)) {
                 let Range { start, end } = watched.buffer.span();
-                let target = watched.access.series.target;
-                self.outbox
-                    .add(target, &self.clock, item::CHANGED_BUFFER, |batch| {
-                        watched.access.write(batch);
-                        batch.put([start, end]);
-                    });
+                let target = watched.access.series.target();
+                self.outbox.add(target, item::CHANGED_BUFFER, |batch| {
+                    watched.access.write(batch);
+                    batch.put([start, end]);
+                });
                 self.flush();
             }
         }
@@ -292,8 +365,13 @@ impl OriginChecker {
     }
 
     /// Call once this rank has read `word`.
+    #[inline]
     pub(crate) fn acquire(&mut self, word: SyncWord) {
-        self.acquire_at(word.rank, SyncPoint::word(word.bytes));
+        let point = SyncPoint::word(word.bytes);
+        // A rank that polls a word, or is its only user, learns nothing.
+        if !self.outbox.has_nothing_new(word.rank, point, &self.clock) {
+            self.acquire_at(word.rank, point);
+        }
     }
 
     /// Call before a collective: `collective` is the team and the collective's number. Returns whether
@@ -341,16 +419,16 @@ impl OriginChecker {
     /// It leaves the acquired clock in `found`.
     pub(super) fn acquire_at(&mut self, rank: u32, point: SyncPoint) {
         let mut found = std::mem::take(&mut self.found);
-        self.outbox.acquire(rank, point, &self.clock, &mut found);
+        self.outbox.acquire(rank, point, &mut found);
         self.merge(&found);
         self.found = found;
     }
 
     /// Acquires the clocks that were released at this rank's flags.
-    #[inline]
+    #[inline(always)]
     fn acquire_flags(&mut self) {
-        if let Some(released) = self.outbox.own_mailbox().acquire_flags() {
-            self.merge(&released);
+        if self.outbox.own_mailbox().has_new_flags() {
+            self.acquire_at(self.rank, SyncPoint::FLAGS);
         }
     }
 
@@ -358,9 +436,10 @@ impl OriginChecker {
         if self.clock.includes(released) {
             return;
         }
-        // All accesses of a batch share one clock.
+        // The accesses so far get checked even if the job dies before this rank's next release.
         self.flush();
         self.clock.join(released);
+        self.acquires += 1;
         if self.watched_bytes == 0 {
             return;
         }

@@ -4,7 +4,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::clock::VectorClock;
+use super::access::RemoteAccess;
+use super::clock::{Entry, VectorClock};
 use super::sync::SyncPoint;
 use super::{Mailbox, item};
 use crate::observe::message::{Reader, Writer};
@@ -12,16 +13,49 @@ use crate::observe::{Observers, Query};
 
 /// Unsent accesses take at most about this much.
 const BATCH_BYTES: usize = 256 << 10;
+/// A batch goes to a mailbox once it has this much, so that it stays in the cache.
+const LOCAL_BATCH_BYTES: usize = 2 << 10;
 /// An emptied batch keeps at most this much memory.
-const KEPT_BYTES: usize = 4 << 10;
+const KEPT_BYTES: usize = 4 * LOCAL_BATCH_BYTES;
+
+/// What an origin holds for one rank.
+#[derive(Default)]
+struct Recipient {
+    /// If it is on this node.
+    mailbox: Option<Mailbox>,
+    batch: Writer,
+}
+
+impl Recipient {
+    /// Call once the batch is in the mailbox.
+    #[inline(always)]
+    fn clear(&mut self) {
+        self.batch.0.clear();
+        if self.batch.0.capacity() > KEPT_BYTES {
+            self.batch = Writer::default();
+        }
+    }
+
+    /// Moves the batch to the mailbox, if there is one and it has room.
+    fn append(&mut self) -> bool {
+        let append = |mailbox: &Mailbox| mailbox.append(&self.batch.0, |_| ());
+        (self.mailbox.as_ref().and_then(append))
+            .map(|()| self.clear())
+            .is_some()
+    }
+
+    fn take_query(&mut self) -> Writer {
+        let mut query = std::mem::take(&mut self.batch);
+        query.0.insert(0, Query::Check as u8);
+        query
+    }
+}
 
 pub(super) struct Outbox {
     observers: Arc<Observers>,
     timeout: Option<Duration>,
-    /// By rank, for the ranks of this node.
-    mailboxes: Vec<Option<Mailbox>>,
-    /// By rank. Each is empty or a query.
-    batches: Vec<Writer>,
+    /// By rank.
+    recipients: Vec<Recipient>,
     /// The ranks whose batches are not empty.
     targets: Vec<u32>,
     bytes: usize,
@@ -33,11 +67,14 @@ impl Outbox {
         mailboxes: Vec<Option<Mailbox>>,
         timeout: Option<Duration>,
     ) -> Self {
+        let recipient = |mailbox| Recipient {
+            mailbox,
+            ..Recipient::default()
+        };
         Self {
             observers,
             timeout,
-            batches: mailboxes.iter().map(|_| Writer::default()).collect(),
-            mailboxes,
+            recipients: mailboxes.into_iter().map(recipient).collect(),
             targets: Vec::new(),
             bytes: 0,
         }
@@ -45,49 +82,52 @@ impl Outbox {
 
     #[inline]
     pub(super) fn own_mailbox(&self) -> &Mailbox {
-        let own = &self.mailboxes[self.observers.rank as usize];
+        let own = &self.recipients[self.observers.rank as usize].mailbox;
         own.as_ref().expect("a rank is on its own node")
     }
 
-    pub(super) fn is_full(&self) -> bool {
-        self.bytes > BATCH_BYTES
-    }
-
-    /// Adds an item to the batch for `target`. The origin's `clock` must not have learnt of other
-    /// ranks since the last flush.
-    #[inline]
-    pub(super) fn add(
-        &mut self,
-        target: u32,
-        clock: &VectorClock,
-        kind: u8,
-        write: impl FnOnce(&mut Writer),
-    ) {
-        let batch = &mut self.batches[target as usize];
+    /// Adds an item to the batch for `target`.
+    #[inline(always)]
+    pub(super) fn add(&mut self, target: u32, kind: u8, write: impl FnOnce(&mut Writer)) {
+        let batch = &mut self.recipients[target as usize].batch;
         let before = batch.0.len();
         if before == 0 {
             self.targets.push(target);
-            batch.put([Query::Check as u8, item::CLOCK]);
-            clock.write_for(self.observers.rank, target, batch);
         }
         write(batch.put(kind));
         self.bytes += batch.0.len() - before;
     }
 
+    #[inline(always)]
+    pub(super) fn add_access(&mut self, access: &RemoteAccess) {
+        self.add(
+            access.series.target(),
+            item::ACCESS,
+            #[inline(always)]
+            |batch| access.write(batch),
+        );
+    }
+
+    /// Call after adding to the batch for `target`. Sends what has grown too long.
+    #[inline(always)]
+    pub(super) fn limit(&mut self, target: u32) {
+        let recipient = &mut self.recipients[target as usize];
+        let bytes = recipient.batch.0.len();
+        if bytes >= LOCAL_BATCH_BYTES && recipient.append() {
+            self.targets.retain(|&other| other != target);
+            self.bytes -= bytes;
+        } else if self.bytes > BATCH_BYTES {
+            self.flush();
+        }
+    }
+
     /// Returns once each batch is in its target's mailbox, or has been checked.
-    #[inline]
     pub(super) fn flush(&mut self) {
         let mut queries = Vec::new();
         for target in self.targets.drain(..) {
-            let (mailbox, batch) = (
-                &self.mailboxes[target as usize],
-                &mut self.batches[target as usize],
-            );
-            if mailbox.as_ref().is_some_and(|it| it.append(&batch.0[1..])) {
-                batch.0.clear();
-                batch.0.shrink_to(KEPT_BYTES);
-            } else {
-                queries.push((target, std::mem::take(batch)));
+            let recipient = &mut self.recipients[target as usize];
+            if !recipient.append() {
+                queries.push((target, recipient.take_query()));
             }
         }
         self.bytes = 0;
@@ -96,30 +136,38 @@ impl Outbox {
         }
     }
 
-    /// Sends the batch for `rank`, which is not empty, and returns the answer.
-    fn ask(&mut self, rank: u32) -> Vec<u8> {
+    /// Sends the batch for `rank` with one more item, and returns the answer.
+    #[cold]
+    fn ask(&mut self, rank: u32, kind: u8, write: impl FnOnce(&mut Writer)) -> Vec<u8> {
         self.targets.retain(|&target| target != rank);
-        let batch = std::mem::take(&mut self.batches[rank as usize]);
-        (self.observers.ask_or_abort([(rank, batch)], self.timeout)).remove(0)
+        let mut query = self.recipients[rank as usize].take_query();
+        write(query.put(kind));
+        (self.observers.ask_or_abort([(rank, query)], self.timeout)).remove(0)
     }
 
     /// Flushes, and releases the join of `clocks`, of which the first is the origin's.
-    #[inline]
-    pub(super) fn release(&mut self, rank: u32, point: SyncPoint, clocks: [&VectorClock; 2]) {
-        if self.mailboxes[rank as usize].is_none() {
-            // That rank's own batch goes in the same query as the clock.
+    #[inline(always)]
+    pub(super) fn release(&mut self, rank: u32, point: SyncPoint, clocks: [&[Entry]; 2]) {
+        // That rank's own batch goes with the clock, under one lock or in one query.
+        if self.targets != [rank] {
             self.targets.retain(|&target| target != rank);
+            self.flush();
         }
-        self.flush();
-        let fits = if let Some(mailbox) = &self.mailboxes[rank as usize] {
-            mailbox.release(point, clocks.map(|clock| &**clock)).is_ok()
+        self.targets.clear();
+        self.bytes = 0;
+        let recipient = &mut self.recipients[rank as usize];
+        let fits = if let Some(mailbox) = &recipient.mailbox
+            && let Some(outcome) = mailbox.append_and_release(&recipient.batch.0, point, clocks)
+        {
+            recipient.clear();
+            outcome.is_ok()
         } else {
-            let mut released = clocks[0].clone();
-            released.join(clocks[1]);
-            self.add(rank, clocks[0], item::RELEASE, |batch| {
-                _ = batch.put(point).list(&released)
-            });
-            self.ask(rank).is_empty()
+            let write = |query: &mut Writer| {
+                let mut released = VectorClock::default();
+                clocks.iter().for_each(|clock| released.join(clock));
+                query.put(point).list(&released);
+            };
+            self.ask(rank, item::RELEASE, write).is_empty()
         };
         if !fits {
             self.observers.abort(&format!(
@@ -130,21 +178,23 @@ impl Outbox {
         }
     }
 
+    /// Whether `rank` is on this node, and `clock` includes what has been released at `point`.
+    #[inline(always)]
+    pub(super) fn has_nothing_new(&self, rank: u32, point: SyncPoint, clock: &VectorClock) -> bool {
+        let mailbox = self.recipients[rank as usize].mailbox.as_ref();
+        mailbox
+            .is_some_and(|it| it.sync(|sync| sync.all(point, |released| clock.includes(released))))
+    }
+
     /// Replaces `found` with what has been released at `point`.
     #[inline]
-    pub(super) fn acquire(
-        &mut self,
-        rank: u32,
-        point: SyncPoint,
-        clock: &VectorClock,
-        found: &mut VectorClock,
-    ) {
+    pub(super) fn acquire(&mut self, rank: u32, point: SyncPoint, found: &mut VectorClock) {
         found.clear();
-        if let Some(mailbox) = &self.mailboxes[rank as usize] {
+        if let Some(mailbox) = &self.recipients[rank as usize].mailbox {
             return mailbox.sync(|sync| sync.acquire(point, found));
         }
-        self.add(rank, clock, item::ACQUIRE, |batch| _ = batch.put(point));
-        if found.read(&mut Reader(&self.ask(rank))).is_none() {
+        let answer = self.ask(rank, item::ACQUIRE, |query| _ = query.put(point));
+        if found.read(&mut Reader(&answer)).is_none() {
             (self.observers).abort(&format!("rank {rank} sent a malformed answer"));
         }
     }

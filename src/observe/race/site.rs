@@ -4,11 +4,11 @@
 //! stack pointer and its return addresses. It gets its names only when a report needs them.
 
 use std::backtrace::Backtrace;
-use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex};
 use std::thread::ThreadId;
 
+use super::hash::WordMap;
 use crate::memory::lock;
 
 /// The frames of all call stacks that a rank keeps. Further stacks have no location.
@@ -48,7 +48,7 @@ type Frames = Vec<[usize; 2]>;
 #[derive(Default)]
 pub(super) struct Sites {
     /// By the stack pointer. The one that was seen last comes first.
-    known: BTreeMap<usize, Vec<(ThreadId, Frames, Site)>>,
+    known: WordMap<Vec<(ThreadId, Frames, Site)>>,
     frames: usize,
 }
 
@@ -89,12 +89,15 @@ fn is_current(frames: &Frames, unwound: &mut Option<Frames>, floor: usize) -> bo
             .take(DEPTH))
         .eq(frames);
     }
-    frames.iter().all(|&[pointer, address]| {
+    let is_intact = |&[pointer, address]: &[usize; 2]| {
         let slot = std::ptr::with_exposed_provenance::<usize>(pointer - size_of::<usize>());
         // SAFETY: a call leaves its return address just below the caller's stack pointer. The slot
         // is in this thread's stack, above the present frame.
         unsafe { slot.read_volatile() == address }
-    })
+    };
+    // The compiler unrolls a loop of known length, which halves the cost of a frame.
+    let (groups, rest) = frames.as_chunks::<4>();
+    groups.iter().all(|group| group.iter().all(is_intact)) && rest.iter().all(is_intact)
 }
 
 impl Sites {
@@ -106,14 +109,28 @@ impl Sites {
             return UNKNOWN;
         };
         let (floor, mut unwound) = (std::hint::black_box(&raw const thread).addr(), None);
-        if let Some(known) = self.known.get_mut(&floor)
+        if let Some(known) = self.known.get_mut(&(floor as u64))
             && let Some(at) = (known.iter()).position(|(its, frames, _)| {
                 *its == thread && is_current(frames, &mut unwound, floor)
             })
         {
-            known[..=at].rotate_right(1);
+            if at > 0 {
+                known[..=at].rotate_right(1);
+            }
             return known[0].2;
-        } else if self.frames >= MOST_FRAMES {
+        }
+        self.add(thread, floor, unwound, backtraces)
+    }
+
+    #[cold]
+    fn add(
+        &mut self,
+        thread: ThreadId,
+        floor: usize,
+        unwound: Option<Frames>,
+        backtraces: &Backtraces,
+    ) -> Site {
+        if self.frames >= MOST_FRAMES {
             return UNKNOWN;
         }
         let (frames, mut backtraces) = (
@@ -126,7 +143,7 @@ impl Sites {
             frames.iter().copied().take(DEPTH).collect(),
         );
         self.known
-            .entry(floor)
+            .entry(floor as u64)
             .or_default()
             .push((thread, innermost, site));
         backtraces.push(Arc::new(Backtrace::force_capture()));

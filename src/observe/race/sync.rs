@@ -3,7 +3,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::clock::{Entry, VectorClock, raise_shared};
+use super::clock::{Entry, VectorClock, insert_lacking, raise_shared};
 
 pub(crate) const LONGEST_WORD: usize = 8;
 /// The most points with a clock. Past it, or past the room for entries, their clocks become one.
@@ -51,12 +51,16 @@ impl SyncPoint {
         Self::new(5, [members, number.map_or(u64::MAX, |number| number % 4)])
     }
 
+    #[inline(always)]
     fn shares_slot_with(self, other: Self) -> bool {
-        let reduced = |Self { kind, name }| match kind {
-            Self::COLLECTIVE => Self::new(kind, [name[0], name[1] % 2]),
-            _ => Self::new(kind, name),
+        let compared = if other.kind == Self::COLLECTIVE {
+            1
+        } else {
+            !0
         };
-        reduced(self) == reduced(other)
+        self.kind == other.kind
+            && self.name[0] == other.name[0]
+            && (self.name[1] ^ other.name[1]) & compared == 0
     }
 
     /// Where the search for it starts. Words that start in the same 8 bytes have the same.
@@ -114,7 +118,7 @@ impl SyncClocks<'_> {
             .map(usize::from)
     }
 
-    #[inline]
+    #[inline(always)]
     fn find(&self, point: SyncPoint) -> Option<usize> {
         (self.candidates(point)).find(|&slot| self.table.slots[slot].point.shares_slot_with(point))
     }
@@ -123,45 +127,72 @@ impl SyncClocks<'_> {
         &self.entries[slot.first as usize..][..slot.len as usize]
     }
 
-    pub(super) fn release(&mut self, point: SyncPoint, clock: &[Entry]) -> Result<(), Overflow> {
-        self.try_release(point, clock).or_else(|_| {
-            self.table.merges += 1;
-            // All members must acquire the same clock from a collective, so those stay as they are.
-            let stays = |kind| [SyncPoint::COLLECTIVE, SyncPoint::FLAGS.kind].contains(&kind);
-            self.rebuild(|point, _| {
-                Some(if stays(point.kind) {
-                    point
-                } else {
-                    SyncPoint::MERGED
-                })
-            })?;
-            self.try_release(point, clock)
-        })
+    /// Releases the join of `clocks`.
+    #[inline(always)]
+    pub(super) fn release(
+        &mut self,
+        point: SyncPoint,
+        clocks: [&[Entry]; 2],
+    ) -> Result<(), Overflow> {
+        // A word that is used again mostly has all the series already.
+        if let Some(slot) = self.find(point).map(|number| &self.table.slots[number])
+            && slot.point == point
+            && let held = &mut self.entries[slot.first as usize..][..slot.len as usize]
+            && raise_shared(held, clocks[0]) == 0
+            && raise_shared(held, clocks[1]) == 0
+        {
+            return Ok(());
+        }
+        (self.try_release(point, clocks)).or_else(|_| self.merge_and_release(point, clocks))
     }
 
-    fn try_release(&mut self, point: SyncPoint, clock: &[Entry]) -> Result<(), Overflow> {
+    #[cold]
+    fn merge_and_release(
+        &mut self,
+        point: SyncPoint,
+        clocks: [&[Entry]; 2],
+    ) -> Result<(), Overflow> {
+        self.table.merges += 1;
+        // All members must acquire the same clock from a collective, so those stay as they are.
+        let stays = |kind| [SyncPoint::COLLECTIVE, SyncPoint::FLAGS.kind].contains(&kind);
+        self.rebuild(|point, _| {
+            Some(if stays(point.kind) {
+                point
+            } else {
+                SyncPoint::MERGED
+            })
+        })?;
+        self.try_release(point, clocks)
+    }
+
+    fn try_release(&mut self, point: SyncPoint, clocks: [&[Entry]; 2]) -> Result<(), Overflow> {
         let number = self.find(point).map_or_else(|| self.add_slot(point), Ok)?;
         let slot = &mut self.table.slots[number];
         if slot.point != point {
             (slot.point, slot.len) = (point, 0);
         }
-        let held = &mut self.entries[slot.first as usize..][..slot.len as usize];
-        if raise_shared(held, clock) == 0 {
-            return Ok(());
-        }
-        let mut joined = VectorClock::default();
-        joined.join(held);
-        joined.join(clock);
-        if joined.len() > slot.capacity as usize {
-            let (first, capacity) = (self.table.entries_used, joined.len() + joined.len() / 4);
-            if first + capacity > self.entries.len() {
-                return Err(Overflow);
+        for clock in clocks {
+            let (mut first, len) = (slot.first as usize, slot.len as usize);
+            let joined = len + raise_shared(&mut self.entries[first..][..len], clock);
+            if joined == len {
+                continue;
+            } else if joined > slot.capacity as usize {
+                let (held, used) = (first..first + len, self.table.entries_used);
+                // The last clock grows in place, and any other moves behind it.
+                if first + slot.capacity as usize != used {
+                    first = used;
+                }
+                let capacity = joined + joined / 4;
+                if first + capacity > self.entries.len() {
+                    return Err(Overflow);
+                }
+                self.entries.copy_within(held, first);
+                self.table.entries_used = first + capacity;
+                (slot.first, slot.capacity) = (first as u32, capacity as u32);
             }
-            self.table.entries_used += capacity;
-            (slot.first, slot.capacity) = (first as u32, capacity as u32);
+            insert_lacking(&mut self.entries[first..][..joined], len, clock);
+            slot.len = joined as u32;
         }
-        slot.len = joined.len() as u32;
-        self.entries[slot.first as usize..][..joined.len()].copy_from_slice(&joined);
         Ok(())
     }
 
@@ -180,28 +211,42 @@ impl SyncClocks<'_> {
 
     /// Joins into `found` what has been released at `point`.
     pub(super) fn acquire(&self, point: SyncPoint, found: &mut VectorClock) {
+        self.all(point, |clock| {
+            found.join(clock);
+            true
+        });
+    }
+
+    /// Whether `test` holds for each clock that an acquire at `point` gets.
+    #[inline(always)]
+    pub(super) fn all(&self, point: SyncPoint, mut test: impl FnMut(&[Entry]) -> bool) -> bool {
         let (slots, [start, end]) = (&self.table.slots[..self.table.slots_used], point.name);
-        let mut take = |slot: &Slot| {
-            let overlaps = |[from, to]: [u64; 2]| from < end && start < to;
-            if slot.point == point
-                || slot.point == SyncPoint::MERGED && point.kind != SyncPoint::COLLECTIVE
-                || [point.kind, slot.point.kind] == [SyncPoint::WORD; 2]
-                    && overlaps(slot.point.name)
-            {
-                found.join(self.clock(slot));
-            }
+        let mut at = |point| {
+            self.find(point)
+                .is_none_or(|slot| slots[slot].point != point || test(self.clock(&slots[slot])))
         };
-        let mut search = |point| self.candidates(point).for_each(|slot| take(&slots[slot]));
-        search(SyncPoint::MERGED);
-        if point.kind != SyncPoint::WORD {
-            return search(point);
+        if self.table.merges > 0 && point.kind != SyncPoint::COLLECTIVE && !at(SyncPoint::MERGED) {
+            return false;
+        } else if point.kind != SyncPoint::WORD {
+            return at(point);
         }
+        let mut passes = |slot: &Slot| {
+            let SyncPoint {
+                kind,
+                name: [from, to],
+            } = slot.point;
+            kind != SyncPoint::WORD || end <= from || to <= start || test(self.clock(slot))
+        };
         let reach = LONGEST_WORD as u64;
-        let words = start.saturating_sub(reach - 1) / reach..end.div_ceil(reach);
+        let mut words = start.saturating_sub(reach - 1) / reach..end.div_ceil(reach);
         if words.end.saturating_sub(words.start) > slots.len() as u64 {
-            return slots.iter().for_each(take);
+            return slots.iter().all(passes);
         }
-        words.for_each(|word| search(SyncPoint::new(SyncPoint::WORD, [word * reach; 2])));
+        words.all(|word| {
+            let mut candidates =
+                self.candidates(SyncPoint::new(SyncPoint::WORD, [word * reach; 2]));
+            candidates.all(|slot| passes(&slots[slot]))
+        })
     }
 
     pub(super) fn forget_team(&mut self, team: u64) {
@@ -268,7 +313,7 @@ mod tests {
         mailbox.sync(|clocks| clocks.acquire(point, &mut found));
         found
             .iter()
-            .map(|it| (it.series.origin, it.number))
+            .map(|it| (it.series.origin(), it.number))
             .collect()
     }
 
@@ -280,7 +325,7 @@ mod tests {
             let start = rng.usize(..2000);
             words.push([start, start + rng.usize(1..=LONGEST_WORD)]);
             let point = SyncPoint::word(words[origin as usize]);
-            mailbox.release(point, [&clock(origin, 1), &[]]).unwrap();
+            mailbox.release(point, &clock(origin, 1)).unwrap();
             let start = rng.usize(..2000);
             let end = start + [rng.usize(1..20), 900][rng.usize(..2)];
             let overlapping = (0..)
@@ -296,7 +341,7 @@ mod tests {
         let (mailbox, word) = (Mailbox::private(), |at| {
             SyncPoint::word([8 * at, 8 * at + 8])
         });
-        let release = |point, clock: [Entry; 1]| mailbox.release(point, [&clock, &[]]).unwrap();
+        let release = |point, clock: [Entry; 1]| mailbox.release(point, &clock).unwrap();
         (1..=3)
             .for_each(|number| release(SyncPoint::collective(7, number), clock(number as u32, 5)));
         (0..SLOTS).for_each(|at| release(word(at), clock(0, at as u64 + 1)));

@@ -1,0 +1,139 @@
+//! The accesses of one effect and about one length to one allocation, indexed by where they start.
+//!
+//! The allocation is cut into cells that are as long as the longest of them. So an access of about
+//! that length or less finds all that it may overlap with a hash look-up or two. The indexes are
+//! brought up to date by the search that needs them, since many buckets are never searched.
+
+use std::collections::BTreeSet;
+use std::collections::hash_map::Entry::{Occupied, Vacant};
+use std::ops::Range;
+
+use super::access::{Effect, RemoteAccess, is_in_program_order};
+use super::clock::Series;
+use super::hash::{WordMap, mix};
+
+/// A search through more cells than this visits only those that are in use.
+const FEW_CELLS: u64 = 4;
+
+pub(super) struct HistoryEntry {
+    pub(super) access: RemoteAccess,
+    pub(super) arrival: u64,
+}
+
+/// An effect, and the logarithm of a cell's length.
+pub(super) type BucketKey = (Effect, u32);
+
+pub(super) struct Bucket {
+    pub(super) key: BucketKey,
+    entries: Vec<HistoryEntry>,
+    /// The series of all entries, if they have the same.
+    only_series: Option<Series>,
+    /// By a hash of series and region.
+    by_identity: WordMap<u32>,
+    /// Each cell's last entry.
+    by_cell: WordMap<u32>,
+    /// For each entry that `by_cell` knows of, the previous one in its cell.
+    previous: Vec<Option<u32>>,
+    /// The most bytes by which one of those reaches beyond its cell. Aligned words have none.
+    overhang: usize,
+    /// The cells of the first `sorted` entries.
+    sorted_cells: BTreeSet<u64>,
+    sorted: usize,
+}
+
+impl Bucket {
+    #[inline]
+    pub(super) fn key_of(access: &RemoteAccess) -> BucketKey {
+        let longest = access.region.span().len().next_power_of_two();
+        (access.effect, longest.trailing_zeros())
+    }
+
+    pub(super) fn new(key: BucketKey) -> Self {
+        let (entries, by_identity, by_cell, previous, sorted_cells) = Default::default();
+        Self {
+            key,
+            entries,
+            only_series: None,
+            by_identity,
+            by_cell,
+            previous,
+            overhang: 0,
+            sorted_cells,
+            sorted: 0,
+        }
+    }
+
+    pub(super) fn entries(&self) -> &[HistoryEntry] {
+        &self.entries
+    }
+
+    /// A repeated access replaces the earlier one, and returns it: a clock that does not cover the
+    /// earlier one does not cover the repeat either.
+    #[inline(always)]
+    pub(super) fn insert(&mut self, entry: HistoryEntry) -> Option<HistoryEntry> {
+        let series = entry.access.series;
+        let identity = (entry.access.region).mixed_into(mix(0, bytemuck::cast(series)));
+        match self.by_identity.entry(identity) {
+            Occupied(index) => Some(std::mem::replace(
+                &mut self.entries[*index.get() as usize],
+                entry,
+            )),
+            Vacant(place) => {
+                place.insert(self.entries.len() as u32);
+                let is_only = self.entries.is_empty() || self.only_series == Some(series);
+                self.only_series = is_only.then_some(series);
+                self.entries.push(entry);
+                None
+            }
+        }
+    }
+
+    /// Whether any entry may conflict with `access`, wherever that is.
+    #[inline]
+    pub(super) fn may_conflict_with(&self, access: &RemoteAccess) -> bool {
+        !(self.only_series).is_some_and(|only| is_in_program_order(only, access.series))
+            && self.key.0.conflicts_with(access.effect)
+    }
+
+    /// The first answer of `test`, which gets at least the accesses whose spans overlap `span`.
+    pub(super) fn find_near<T>(
+        &mut self,
+        span: Range<usize>,
+        test: impl Fn(&RemoteAccess) -> Option<T>,
+    ) -> Option<T> {
+        let shift = self.key.1;
+        let cell_of = |byte: usize| (byte >> shift) as u64;
+        for index in self.previous.len()..self.entries.len() {
+            let Range { start, end } = self.entries[index].access.region.span();
+            let cell_end = ((start >> shift) + 1) << shift;
+            self.overhang = self.overhang.max(end.saturating_sub(cell_end));
+            self.previous
+                .push(self.by_cell.insert(cell_of(start), index as u32));
+        }
+        let mut cells =
+            cell_of(span.start.saturating_sub(self.overhang))..cell_of(span.end - 1) + 1;
+        let search = |cell| {
+            let last = self.by_cell.get(&cell).copied();
+            std::iter::successors(last, |&index| self.previous[index as usize])
+                .find_map(|index| test(&self.entries[index as usize].access))
+        };
+        if cells.end - cells.start <= FEW_CELLS {
+            return cells.find_map(search);
+        }
+        let unsorted = &self.entries[std::mem::replace(&mut self.sorted, self.entries.len())..];
+        let starts = unsorted.iter().map(|it| it.access.region.span().start);
+        self.sorted_cells.extend(starts.map(cell_of));
+        self.sorted_cells.range(cells).copied().find_map(search)
+    }
+
+    /// Calls `keep` once for each entry, and returns whether any is left.
+    pub(super) fn retain(&mut self, keep: impl FnMut(&HistoryEntry) -> bool) -> bool {
+        let before = self.entries.len();
+        self.entries.retain(keep);
+        if self.entries.len() < before {
+            let old = std::mem::replace(self, Self::new(self.key));
+            (old.entries.into_iter()).for_each(|entry| _ = self.insert(entry));
+        }
+        !self.entries.is_empty()
+    }
+}
