@@ -134,7 +134,7 @@ impl Observed<'_> {
 
     /// Checks and carries out `transfer` if it is one row with no signal, and says whether it is.
     #[inline(never)]
-    fn contiguous_in_place(self, transfer: &Transfer) -> bool {
+    fn contiguous_in_place(&self, transfer: &Transfer) -> bool {
         let Transfer {
             shape: Shape::Contiguous(1..),
             signal: None,
@@ -242,7 +242,7 @@ impl Observed<'_> {
     }
 
     #[inline(never)]
-    fn atomic_in_place(self, rmw: &Rmw) {
+    fn atomic_in_place(&self, rmw: &Rmw) {
         self.observer.check(
             #[inline(always)]
             |origin| {

@@ -226,7 +226,7 @@ impl Router {
         Ok(())
     }
 
-    #[cold]
+    #[inline]
     pub(super) fn admit(&self, target: Target, route: Route, mode: Mode) -> Result<()> {
         self.check_target(target)?;
         if mode != Mode::Internal {

@@ -282,7 +282,109 @@ const SCENARIOS: &[Scenario] = &[
             })
         },
     ),
+    (
+        "a get behind an unfenced put",
+        &["missing wait: rank 0's non-blocking put", "rank 0's get"],
+        |s| {
+            s.on(0, || {
+                s.world.scope(|scope| {
+                    scope.put(s.window.at(2, 16..32)?, &DATA)?;
+                    s.world.fence(if s.correct { 2 } else { 1 })?;
+                    s.get()
+                })
+            })
+        },
+    ),
+    (
+        "a fence on a context that is not in use",
+        &["missing fence", "on context 1"],
+        |s| {
+            let context = s.world.new_context();
+            s.on(0, || {
+                context.put(s.window.at(2, 16..32)?, &DATA)?;
+                s.world.get_value(s.window.at(2, 0)?)?;
+                s.mend(|| context.fence(2))?;
+                s.get()
+            })
+        },
+    ),
+    (
+        "what only another context has waited for",
+        &["missing fence", "on context 1"],
+        |s| {
+            let context = s.world.new_context();
+            s.on(0, || {
+                context.scope(|scope| scope.put(s.window.at(2, 16..32)?, &DATA).map(drop))?;
+                context.put(s.window.at(2, 48..64)?, &DATA)?;
+                s.mend(|| context.fence(2))?;
+                s.get()
+            })
+        },
+    ),
+    ("a put that is repeated after its fence", UNFENCED, |s| {
+        s.on(0, || {
+            s.put().and_then(|()| s.world.fence(2))?;
+            s.put().and_then(|()| s.mend(|| s.world.fence(2)))
+        })?;
+        s.world.sync()?;
+        s.on(1, || s.get())
+    }),
+    (
+        "a flag that is set again",
+        &["rank 0's put", "rank 2's get"],
+        |s| {
+            let set = |value| s.world.put_value(s.flag(2)?, value);
+            s.on(0, || {
+                set(1).and_then(|()| s.mend(|| s.put()))?;
+                set(2).and_then(|()| if s.correct { Ok(()) } else { s.put() })
+            })?;
+            s.on(2, || {
+                s.world.wait_until(s.window, LEN - 1, Compare::Eq, 2)?;
+                s.get()
+            })
+        },
+    ),
+    ("a counter that the reader uses too", PUT_AND_GET, |s| {
+        let add = |value| s.world.fetch_add(s.flag(2)?, value);
+        s.on(1, || add(0).map(drop))?;
+        s.world.sync()?;
+        s.on(0, || {
+            s.mend(|| s.put()).and_then(|()| add(1))?;
+            if s.correct { Ok(()) } else { s.put() }
+        })?;
+        s.on(1, || {
+            while add(0)? == 0 {
+                std::thread::yield_now();
+            }
+            s.get()
+        })
+    }),
 ];
+
+/// Rank 1's gets, and rank 0's one list, are each more than the target's log holds at a time.
+fn overflow_log(world: &Team, correct: bool) -> Result<()> {
+    const BLOCKS: usize = 150_000;
+    let window = world.allocate::<u64>(2 * BLOCKS)?;
+    let starts: Vec<usize> = (1..BLOCKS).map(|block| 2 * block).collect();
+    if world.rank() == 0 {
+        let (to, flag) = (window.at(2, Blocks::new(&starts, 1))?, window.at(2, 0)?);
+        world.put_signal(to, &vec![1; starts.len()][..], flag, Signal::Set(1))?;
+    } else if world.rank() == 1 {
+        for turn in 0..50_000 {
+            // All others lie between the blocks.
+            let word = if turn == 30_000 && !correct {
+                1000
+            } else {
+                2 * turn + 1
+            };
+            world.get_value(window.at(2, word)?)?;
+        }
+    } else {
+        world.wait_until(&window, 0, Compare::Eq, 1)?;
+        world.get_value(window.at(2, 2000)?)?;
+    }
+    world.barrier()
+}
 
 /// Safe Rust cannot do this, but C can.
 fn reuse_buffer(world: &Team, correct: bool) -> Result<()> {
@@ -315,6 +417,7 @@ fn play(world: &Team, correct: bool) -> Result<()> {
         })?;
         world.barrier()?;
     }
+    overflow_log(world, correct)?;
     reuse_buffer(world, correct)
 }
 
@@ -333,6 +436,12 @@ fn all_are_named(job: Job) {
         "farspan race: rank 0 changed the buffer of rank 0's non-blocking put, in bytes 0..8",
         "farspan race: rank 1 changed the buffer of rank 1's non-blocking put, in bytes 16..24",
     ]);
+    let overflowed = format!("of allocation {} (2400000 bytes)", SCENARIOS.len() + 1);
+    let headings = Vec::from_iter(outcome.stderr.lines().filter(|it| it.contains(&overflowed)));
+    assert!(
+        matches!(headings[..], [it] if it.contains("in bytes 8000..8008")),
+        "{outcome}"
+    );
     let (heading, place) = ("rank 0's put: bytes 128..256", "tests/tools/races.rs:");
     let frame = outcome
         .stderr

@@ -27,7 +27,7 @@ struct Access {
     verb: Verb,
     origin: usize,
     target: usize,
-    /// Two rows of two elements, so that no put counts as a flag.
+    /// Two rows of two elements, or one short row twice. Nobody waits for these as flags.
     rows: [Range<usize>; 2],
 }
 
@@ -128,12 +128,13 @@ fn program(seed: u64) -> (Vec<Step>, bool) {
                 polls: rng.bool(),
             },
             _ => {
-                let (start, stride) = (rng.usize(..6), rng.usize(2..7));
+                let (start, stride) = (rng.usize(..6), [0, rng.usize(2..7)][rng.usize(..2)]);
+                let len = if stride == 0 { rng.usize(1..4) } else { 2 };
                 Step::Access(Access {
                     verb: [Verb::Put, Verb::Get, Verb::Accumulate][rng.usize(..3)],
                     origin,
                     target: target.max(1),
-                    rows: [start, start + stride].map(|first| first..first + 2),
+                    rows: [start, start + stride].map(|first| first..first + len),
                 })
             }
         };
@@ -156,12 +157,15 @@ fn perform(world: &Team, window: &Window<u64>, number: usize, step: &Step) -> Re
     match *step {
         Step::Access(ref access) if access.origin == me => {
             let [first, second] = access.rows.clone().map(|row| row.start);
-            let layout = Layout::new(first, [2, 2], [(second - first) as isize, 1])?;
-            let remote = window.at(access.target, &layout)?;
+            let layout = Layout::new(first, [2, 2], [(second - first).max(2) as isize, 1])?;
+            let (remote, len) = match access.rows[0].clone() {
+                row if first == second => (window.at(access.target, row.clone())?, row.len()),
+                _ => (window.at(access.target, &layout)?, 4),
+            };
             match access.verb {
-                Verb::Put => world.put(remote, &[1; 4]),
-                Verb::Get => world.get(remote, &mut [0; 4]),
-                Verb::Accumulate => world.accumulate(remote, 1, &[1; 4]),
+                Verb::Put => world.put(remote, &[1; 4][..len]),
+                Verb::Get => world.get(remote, &mut [0; 4][..len]),
+                Verb::Accumulate => world.accumulate(remote, 1, &[1; 4][..len]),
             }
         }
         Step::Fence { origin, target } if origin == me => world.fence(target),

@@ -20,6 +20,15 @@ pub(super) struct HistoryEntry {
     pub(super) arrival: u64,
 }
 
+impl HistoryEntry {
+    /// A hash of its series and region. It has 64 bits, so a bucket takes equal ones for a repeat.
+    #[inline(always)]
+    fn identity(&self) -> u64 {
+        let RemoteAccess { series, region, .. } = &self.access;
+        region.mixed_into(mix(0, bytemuck::cast(*series)))
+    }
+}
+
 /// An effect, and the logarithm of a cell's length.
 pub(super) type BucketKey = (Effect, u32);
 
@@ -28,7 +37,6 @@ pub(super) struct Bucket {
     entries: Vec<HistoryEntry>,
     /// The series of all entries, if they have the same.
     only_series: Option<Series>,
-    /// By a hash of series and region.
     by_identity: WordMap<u32>,
     /// Each cell's last entry.
     by_cell: WordMap<u32>,
@@ -67,32 +75,38 @@ impl Bucket {
         &self.entries
     }
 
-    /// A repeated access replaces the earlier one, and returns it: a clock that does not cover the
-    /// earlier one does not cover the repeat either.
+    /// Returns whether it is new. A repeated access replaces the earlier one: a clock that does not
+    /// cover the earlier one does not cover the repeat either.
     #[inline(always)]
-    pub(super) fn insert(&mut self, entry: HistoryEntry) -> Option<HistoryEntry> {
-        let series = entry.access.series;
-        let identity = (entry.access.region).mixed_into(mix(0, bytemuck::cast(series)));
-        match self.by_identity.entry(identity) {
-            Occupied(index) => Some(std::mem::replace(
-                &mut self.entries[*index.get() as usize],
-                entry,
-            )),
+    pub(super) fn insert(&mut self, entry: HistoryEntry) -> bool {
+        let RemoteAccess {
+            series,
+            number,
+            site,
+            ..
+        } = entry.access;
+        match self.by_identity.entry(entry.identity()) {
+            Occupied(index) => {
+                let old = &mut self.entries[*index.get() as usize];
+                (old.access.number, old.access.site, old.arrival) = (number, site, entry.arrival);
+                false
+            }
             Vacant(place) => {
                 place.insert(self.entries.len() as u32);
                 let is_only = self.entries.is_empty() || self.only_series == Some(series);
                 self.only_series = is_only.then_some(series);
                 self.entries.push(entry);
-                None
+                true
             }
         }
     }
 
-    /// Whether any entry may conflict with `access`, wherever that is.
+    /// Whether any entry may conflict with such an access, wherever that is.
     #[inline]
-    pub(super) fn may_conflict_with(&self, access: &RemoteAccess) -> bool {
-        !(self.only_series).is_some_and(|only| is_in_program_order(only, access.series))
-            && self.key.0.conflicts_with(access.effect)
+    pub(super) fn may_conflict_with(&self, effect: Effect, series: Series) -> bool {
+        !(self.only_series).is_some_and(|only| is_in_program_order(only, series))
+            && self.key.0.conflicts_with(effect)
+            && !self.entries.is_empty()
     }
 
     /// The first answer of `test`, which gets at least the accesses whose spans overlap `span`.
@@ -126,14 +140,21 @@ impl Bucket {
         self.sorted_cells.range(cells).copied().find_map(search)
     }
 
-    /// Calls `keep` once for each entry, and returns whether any is left.
+    /// Calls `keep` once for each entry, and returns whether there was any. It keeps room for as
+    /// many, since the next phase of a program is mostly like the last.
     pub(super) fn retain(&mut self, keep: impl FnMut(&HistoryEntry) -> bool) -> bool {
         let before = self.entries.len();
         self.entries.retain(keep);
         if self.entries.len() < before {
             let old = std::mem::replace(self, Self::new(self.key));
-            (old.entries.into_iter()).for_each(|entry| _ = self.insert(entry));
+            (self.entries, self.by_identity) = (old.entries, old.by_identity);
+            self.by_identity.clear();
+            self.by_identity.shrink_to(2 * before);
+            self.entries.shrink_to(2 * before);
+            for entry in Vec::from_iter(self.entries.drain(..)) {
+                self.insert(entry);
+            }
         }
-        !self.entries.is_empty()
+        before > 0
     }
 }

@@ -111,7 +111,7 @@ impl ByteSet {
     }
 
     /// Adds all that defines it to `hash`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn mixed_into(&self, hash: u64) -> u64 {
         let add = |hash, &word: &usize| mix(hash, word as u64);
         let hash = [self.start, self.row()].iter().fold(hash, add);
@@ -211,19 +211,20 @@ impl ByteSet {
     pub(super) fn read(from: &mut Reader) -> Option<Self> {
         let [start, end, row]: [usize; 3] = from.take()?;
         if row == 0 || end > isize::MAX as usize {
-            None
-        } else if end.checked_sub(start)? == row {
-            Some(Self::contiguous(start, row))
-        } else {
-            Self::read_rows(start..end, row, from)
+            return None;
         }
+        let rows = match end.checked_sub(start)? == row {
+            true => None,
+            false => Some(Self::read_rows(start..end, row, from)?),
+        };
+        Some(Self { start, end, rows })
     }
 
     fn read_rows(
         Range { start, end }: Range<usize>,
         row: usize,
         from: &mut Reader,
-    ) -> Option<Self> {
+    ) -> Option<Box<Rows>> {
         let (levels, listed) = (from.list::<[usize; 2]>()?, from.list::<usize>()?);
         let repeat = |last: usize, &[count, stride]: &[usize; 2]| {
             let reach = count.checked_sub(1)?.checked_mul(stride)?;
@@ -236,7 +237,7 @@ impl ByteSet {
             }
             _ => return None,
         };
-        (last.checked_add(row)? == end).then(|| Self::new(start..end, row, levels, listed))
+        (last.checked_add(row)? == end).then(|| Self::new(start..end, row, levels, listed).rows)?
     }
 }
 

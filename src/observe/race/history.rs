@@ -73,29 +73,20 @@ impl AccessHistory {
     }
 
     /// Compares `access` with the earlier ones that neither of its origin's clocks covers.
-    #[inline]
-    pub(super) fn record(&mut self, access: RemoteAccess, known: &[VectorClock; 2]) {
-        let knows = |series, number| known.iter().any(|known| known.covers(series, number));
-        let Some(AllocationHistory { buckets, .. }) = self.allocations.get_mut(&access.allocation)
-        else {
+    #[inline(always)]
+    pub(super) fn record(&mut self, mut access: RemoteAccess, known: &[VectorClock; 2]) {
+        let Some(mut allocation) = self.allocations.get_mut(&access.allocation) else {
             return;
         };
-        let test = |earlier: &RemoteAccess| {
-            let is_ordered = is_in_program_order(earlier.series, access.series)
-                || knows(earlier.series, earlier.number)
-                // A signal does not conflict with its own payload.
-                || (earlier.series, earlier.number) == (access.series, access.number);
-            if is_ordered {
-                return None;
-            }
-            let bytes = earlier.region.overlap(&access.region)?;
-            Some(Box::new((earlier.clone(), access.clone(), bytes)))
-        };
-        let conflict = (buckets.iter_mut())
-            .filter(|bucket| bucket.may_conflict_with(&access))
-            .find_map(|bucket| bucket.find_near(access.region.span(), test));
-
-        let key = Bucket::key_of(&access);
+        let (effect, series) = (access.effect, access.series);
+        if (allocation.buckets.iter()).any(|it| it.may_conflict_with(effect, series)) {
+            access = self.compare(access, known);
+            allocation = self
+                .allocations
+                .get_mut(&access.allocation)
+                .expect("just found");
+        }
+        let (buckets, key) = (&mut allocation.buckets, Bucket::key_of(&access));
         let at = buckets
             .iter()
             .position(|it| it.key == key)
@@ -106,18 +97,37 @@ impl AccessHistory {
         self.arrivals += 1;
         let arrival = self.arrivals;
         let entry = HistoryEntry { access, arrival };
-        self.bytes += weight(&entry);
-        self.bytes -= buckets[at].insert(entry).as_ref().map_or(0, weight);
-
-        if let Some((earlier, later, bytes)) = conflict.map(|boxed| *boxed) {
-            let started = knows(Series::started_by(earlier.series.origin()), earlier.number);
-            let cause = explain(&earlier, &later, started);
-            let what = format!("{} conflicts with {}", later.title(), earlier.title());
-            self.report(&[&earlier, &later], what, bytes, cause);
-        }
+        let weight = weight(&entry);
+        self.bytes += if buckets[at].insert(entry) { weight } else { 0 };
         while self.bytes > MOST_BYTES {
             self.forget_older_half();
         }
+    }
+
+    /// Reports the first conflict. It takes `access` and gives it back, since a borrow would keep
+    /// that out of registers in the caller.
+    #[inline(never)]
+    fn compare(&mut self, access: RemoteAccess, known: &[VectorClock; 2]) -> RemoteAccess {
+        let knows = |series, number| known.iter().any(|known| known.covers(series, number));
+        let test = |earlier: &RemoteAccess| {
+            let is_ordered = is_in_program_order(earlier.series, access.series)
+                || knows(earlier.series, earlier.number)
+                // A signal does not conflict with its own payload.
+                || (earlier.series, earlier.number) == (access.series, access.number);
+            let bytes = (!is_ordered).then(|| earlier.region.overlap(&access.region))??;
+            Some((earlier.clone(), bytes))
+        };
+        let conflict = (self.allocations.get_mut(&access.allocation).into_iter())
+            .flat_map(|allocation| &mut allocation.buckets)
+            .filter(|bucket| bucket.may_conflict_with(access.effect, access.series))
+            .find_map(|bucket| bucket.find_near(access.region.span(), test));
+        if let Some((earlier, bytes)) = conflict {
+            let started = knows(Series::started_by(earlier.series.origin()), earlier.number);
+            let cause = explain(&earlier, &access, started);
+            let what = format!("{} conflicts with {}", access.title(), earlier.title());
+            self.report(&[&earlier, &access], what, bytes, cause);
+        }
+        access
     }
 
     #[cold]
@@ -222,6 +232,81 @@ mod tests {
 
     use super::super::ByteSet;
     use super::*;
+
+    fn random_region(rng: &mut fastrand::Rng) -> ByteSet {
+        match rng.usize(..8) {
+            0..3 => ByteSet::contiguous(8 * rng.usize(..40), 8),
+            3..6 => ByteSet::contiguous(rng.usize(..600), rng.usize(1..20)),
+            6 => ByteSet::contiguous(rng.usize(..600), rng.usize(20..200)),
+            _ => ByteSet::strided(rng.usize(..600), 4, [(rng.usize(2..6), 32)]),
+        }
+    }
+
+    #[test]
+    fn a_history_finds_the_races_that_a_list_of_all_accesses_does() {
+        let mut outcomes = [0; 2];
+        for seed in 0..300 {
+            let (rng, mut history) = (
+                &mut fastrand::Rng::with_seed(seed),
+                AccessHistory::default(),
+            );
+            history.open(7, "the test's allocation".to_owned(), 0);
+            // Some runs have one origin that seldom changes its series, or few words that repeat.
+            let (origins, words) = (rng.u32(1..4), [0, 6][rng.usize(..2)]);
+            let new_series = |rng: &mut fastrand::Rng| {
+                Series::new(0, rng.u32(..origins), rng.u32(..2), rng.u32(..2))
+            };
+            let (mut series, mut all) = (new_series(rng), Vec::<RemoteAccess>::new());
+            for number in 1..=100_u64 {
+                series = if rng.u32(..12) < origins.pow(2) {
+                    new_series(rng)
+                } else {
+                    series
+                };
+                let mut known = <[VectorClock; 2]>::default();
+                for _ in 0..rng.u32(..8 * origins) {
+                    known[rng.usize(..2)]
+                        .raise(new_series(rng), number.saturating_sub(rng.u64(1..12)));
+                }
+                let covers =
+                    |clock: &VectorClock, it: &RemoteAccess| clock.covers(it.series, it.number);
+                if rng.usize(..30) == 0 {
+                    history.retire(&known[0]);
+                    all.retain(|it| !covers(&known[0], it));
+                }
+                let access = RemoteAccess {
+                    series,
+                    number,
+                    effect: [Effect::PUT, Effect::GET, Effect::ATOMIC][rng.usize(..3)],
+                    site: 0,
+                    allocation: 7,
+                    region: match words {
+                        0 => random_region(rng),
+                        _ => ByteSet::contiguous(8 * rng.usize(..words), 8),
+                    },
+                };
+                let races = all.iter().any(|it| {
+                    let fields = |of: Series| (of.origin(), of.context());
+                    it.effect.conflicts_with(access.effect)
+                        && it.region.overlap(&access.region).is_some()
+                        && (fields(it.series) != fields(series) || it.series.class() == 0)
+                        && !known.iter().any(|clock| covers(clock, it))
+                });
+                let before = history.races;
+                history.record(access.clone(), &known);
+                assert_eq!(
+                    history.races - before,
+                    u64::from(races),
+                    "seed {seed}: {access}"
+                );
+                outcomes[usize::from(races)] += 1;
+                all.push(access);
+            }
+            history.close(7);
+            assert_eq!(history.bytes, 0);
+        }
+        assert!(outcomes.iter().all(|&count| count > 3000), "{outcomes:?}");
+    }
 
     #[test]
     fn a_full_history_forgets_its_oldest_accesses() {

@@ -18,17 +18,22 @@ const WAKING_BYTES: usize = LOG_BYTES / 4;
 #[repr(C)]
 struct Shared {
     lock: SpinLock,
+    /// Held, before `lock`, while the logs change places and the full one is read.
+    reading: SpinLock,
     doorbell: Doorbell,
     /// Whether there is anything at [`SyncPoint::FLAGS`] that its owner has not acquired.
     has_flags: AtomicBool,
     guarded: Guarded,
+    /// Origins fill one while the target copies the other.
+    logs: [[u8; LOG_BYTES]; 2],
 }
 
 #[repr(C)]
 struct Guarded {
+    /// Its lowest bit says which log is being filled.
+    turn: usize,
     logged: usize,
     table: SyncTable,
-    log: [u8; LOG_BYTES],
 }
 
 #[derive(Clone)]
@@ -92,7 +97,7 @@ impl Mailbox {
     /// Sleeps for at most `limit`, until the log is long or [`wake`](Self::wake) is called, unless
     /// `is_over`.
     pub(in crate::observe) fn sleep(&self, limit: Duration, is_over: impl FnOnce() -> bool) {
-        let is_long = || self.locked(|guarded, _| guarded.logged >= WAKING_BYTES);
+        let is_long = || self.locked(|guarded, _, _| guarded.logged >= WAKING_BYTES);
         (self.doorbell()).sleep_unless(|| is_over() || is_long(), limit);
     }
 
@@ -100,16 +105,18 @@ impl Mailbox {
         self.doorbell().ring();
     }
 
-    /// `step` never waits.
+    /// `step` never waits. It gets the log that is being filled.
     #[inline(always)]
-    fn locked<R>(&self, step: impl FnOnce(&mut Guarded, &mut [Entry]) -> R) -> R {
-        // SAFETY: the memory is mapped and page-aligned, any bits are valid for the guarded parts,
-        // and every process borrows them only while it holds the lock.
+    fn locked<R>(&self, step: impl FnOnce(&mut Guarded, &mut [u8], &mut [Entry]) -> R) -> R {
+        // SAFETY: the memory is mapped and page-aligned, any bits are valid for the guarded parts
+        // and that log, and every process borrows them only while it holds the lock.
         unsafe {
             let lock = &(*self.shared).lock;
             lock.lock();
             let entries = std::slice::from_raw_parts_mut(self.shared.add(1).cast(), self.entries);
-            let result = step(&mut (*self.shared).guarded, entries);
+            let guarded = &mut (*self.shared).guarded;
+            let log = &mut (*self.shared).logs[guarded.turn % 2];
+            let result = step(guarded, log, entries);
             lock.unlock();
             result
         }
@@ -122,16 +129,16 @@ impl Mailbox {
         batch: &[u8],
         step: impl FnOnce(&mut SyncClocks) -> R,
     ) -> Option<R> {
-        let (logged, result) = self.locked(
+        let (before, result) = self.locked(
             #[inline(always)]
-            |Guarded { logged, log, table }, entries| {
-                log.get_mut(*logged..*logged + batch.len())?
-                    .copy_from_slice(batch);
+            |Guarded { logged, table, .. }, log, entries| {
+                let before = *logged;
+                log[before..].get_mut(..batch.len())?.copy_from_slice(batch);
                 *logged += batch.len();
-                Some((*logged, step(&mut SyncClocks { table, entries })))
+                Some((before, step(&mut SyncClocks { table, entries })))
             },
         )?;
-        if (logged - batch.len() + 1..=logged).contains(&WAKING_BYTES) {
+        if before < WAKING_BYTES && before + batch.len() >= WAKING_BYTES {
             self.wake();
         }
         Some(result)
@@ -139,18 +146,26 @@ impl Mailbox {
 
     /// Moves the log into `batches`.
     pub(super) fn take_log(&self, batches: &mut Vec<u8>) {
-        self.locked(|Guarded { logged, log, .. }, _| {
-            batches.extend_from_slice(&log[..std::mem::take(logged)]);
-        });
+        let turn = |Guarded { turn, logged, .. }: &mut Guarded, _: &mut _, _: &mut _| {
+            (std::mem::replace(turn, *turn ^ 1), std::mem::take(logged))
+        };
+        // SAFETY: the memory is mapped. Nobody else borrows the full log until the next turn, which
+        // needs `reading`.
+        unsafe {
+            (*self.shared).reading.lock();
+            let (full, bytes) = self.locked(turn);
+            batches.extend_from_slice(&(&(*self.shared).logs[full % 2])[..bytes]);
+            (*self.shared).reading.unlock();
+        }
     }
 
     #[inline]
     pub(super) fn sync<R>(&self, step: impl FnOnce(&mut SyncClocks) -> R) -> R {
-        self.locked(|Guarded { table, .. }, entries| step(&mut SyncClocks { table, entries }))
+        self.locked(|Guarded { table, .. }, _, entries| step(&mut SyncClocks { table, entries }))
     }
 
     pub(super) fn release(&self, point: SyncPoint, clock: &[Entry]) -> Result<(), Overflow> {
-        let outcome = self.append_and_release(&[], point, [clock, &[]]);
+        let outcome = self.append_and_release(&[], point, &[clock, &[]]);
         outcome.expect("an empty batch fits")
     }
 
@@ -160,7 +175,7 @@ impl Mailbox {
         &self,
         batch: &[u8],
         point: SyncPoint,
-        clocks: [&[Entry]; 2],
+        clocks: &[&[Entry]; 2],
     ) -> Option<Result<(), Overflow>> {
         let outcome = self.append(
             batch,
@@ -178,5 +193,41 @@ impl Mailbox {
     pub(super) fn has_new_flags(&self) -> bool {
         let has_flags = self.has_flags();
         has_flags.load(Ordering::Relaxed) && has_flags.swap(false, Ordering::Acquire)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use super::*;
+
+    #[test]
+    fn a_log_keeps_every_batch_in_order_while_it_is_read() {
+        const BATCHES: u32 = 3000;
+        const TIME_OUT: Duration = Duration::from_secs(120);
+        let (mailbox, done) = (Mailbox::private(), AtomicBool::new(false));
+        let batch = |number: u32| number.to_ne_bytes().repeat(number as usize % 1000);
+        let (mut taken, started) = (Vec::new(), Instant::now());
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                for number in 0..BATCHES {
+                    while mailbox.append(&batch(number), |_| ()).is_none() {
+                        std::thread::yield_now();
+                    }
+                }
+                done.store(true, Ordering::Release);
+                mailbox.wake();
+            });
+            // The batches fill the log several times, so they get through only if it wakes its reader.
+            let is_done = || done.load(Ordering::Acquire);
+            while !is_done() {
+                mailbox.sleep(TIME_OUT, is_done);
+                mailbox.take_log(&mut taken);
+            }
+        });
+        mailbox.take_log(&mut taken);
+        assert!(started.elapsed() < TIME_OUT, "the reader was not woken");
+        assert!(taken == (0..BATCHES).flat_map(batch).collect::<Vec<_>>());
     }
 }

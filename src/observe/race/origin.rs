@@ -226,7 +226,7 @@ impl OriginChecker {
             self.outbox.limit(target);
             return number;
         };
-        let clocks = [&self.clock, proven];
+        let clocks = &[&self.clock, proven];
         self.outbox
             .release(word.rank, SyncPoint::word(word.bytes), clocks);
         if operation.is_flag {
@@ -413,7 +413,7 @@ impl OriginChecker {
         self.acquire_flags();
         let mut started = VectorClock::default();
         started.raise(Series::started_by(self.rank), self.issued);
-        self.outbox.release(rank, point, [&self.clock, &started]);
+        self.outbox.release(rank, point, &[&self.clock, &started]);
     }
 
     /// It leaves the acquired clock in `found`.
@@ -427,7 +427,7 @@ impl OriginChecker {
     /// Acquires the clocks that were released at this rank's flags.
     #[inline(always)]
     fn acquire_flags(&mut self) {
-        if self.outbox.own_mailbox().has_new_flags() {
+        if self.outbox.own_mailbox.has_new_flags() {
             self.acquire_at(self.rank, SyncPoint::FLAGS);
         }
     }

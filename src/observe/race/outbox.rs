@@ -54,6 +54,7 @@ impl Recipient {
 pub(super) struct Outbox {
     observers: Arc<Observers>,
     timeout: Option<Duration>,
+    pub(super) own_mailbox: Mailbox,
     /// By rank.
     recipients: Vec<Recipient>,
     /// The ranks whose batches are not empty.
@@ -71,19 +72,15 @@ impl Outbox {
             mailbox,
             ..Recipient::default()
         };
+        let own = mailboxes[observers.rank as usize].clone();
         Self {
+            own_mailbox: own.expect("a rank is on its own node"),
             observers,
             timeout,
             recipients: mailboxes.into_iter().map(recipient).collect(),
             targets: Vec::new(),
             bytes: 0,
         }
-    }
-
-    #[inline]
-    pub(super) fn own_mailbox(&self) -> &Mailbox {
-        let own = &self.recipients[self.observers.rank as usize].mailbox;
-        own.as_ref().expect("a rank is on its own node")
     }
 
     /// Adds an item to the batch for `target`.
@@ -147,7 +144,7 @@ impl Outbox {
 
     /// Flushes, and releases the join of `clocks`, of which the first is the origin's.
     #[inline(always)]
-    pub(super) fn release(&mut self, rank: u32, point: SyncPoint, clocks: [&[Entry]; 2]) {
+    pub(super) fn release(&mut self, rank: u32, point: SyncPoint, clocks: &[&[Entry]; 2]) {
         // That rank's own batch goes with the clock, under one lock or in one query.
         if self.targets != [rank] {
             self.targets.retain(|&target| target != rank);

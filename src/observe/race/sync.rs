@@ -51,6 +51,13 @@ impl SyncPoint {
         Self::new(5, [members, number.map_or(u64::MAX, |number| number % 4)])
     }
 
+    /// Whether it is a word that can overlap another without being the same.
+    #[inline(always)]
+    fn is_odd_word(self) -> bool {
+        let ([start, end], longest) = (self.name, LONGEST_WORD as u64);
+        self.kind == Self::WORD && (start % longest != 0 || end.wrapping_sub(start) != longest)
+    }
+
     #[inline(always)]
     fn shares_slot_with(self, other: Self) -> bool {
         let compared = if other.kind == Self::COLLECTIVE {
@@ -94,6 +101,8 @@ pub(super) struct SyncTable {
     entries_used: usize,
     /// How often it has been full.
     pub(super) merges: u64,
+    /// Not 0 if it may have a word that is not aligned, or not of the longest kind.
+    has_odd_words: u64,
     /// By position, a slot's number plus 1.
     index: [u16; POSITIONS],
     slots: [Slot; SLOTS],
@@ -132,7 +141,7 @@ impl SyncClocks<'_> {
     pub(super) fn release(
         &mut self,
         point: SyncPoint,
-        clocks: [&[Entry]; 2],
+        clocks: &[&[Entry]; 2],
     ) -> Result<(), Overflow> {
         // A word that is used again mostly has all the series already.
         if let Some(slot) = self.find(point).map(|number| &self.table.slots[number])
@@ -150,7 +159,7 @@ impl SyncClocks<'_> {
     fn merge_and_release(
         &mut self,
         point: SyncPoint,
-        clocks: [&[Entry]; 2],
+        clocks: &[&[Entry]; 2],
     ) -> Result<(), Overflow> {
         self.table.merges += 1;
         // All members must acquire the same clock from a collective, so those stay as they are.
@@ -165,7 +174,7 @@ impl SyncClocks<'_> {
         self.try_release(point, clocks)
     }
 
-    fn try_release(&mut self, point: SyncPoint, clocks: [&[Entry]; 2]) -> Result<(), Overflow> {
+    fn try_release(&mut self, point: SyncPoint, clocks: &[&[Entry]; 2]) -> Result<(), Overflow> {
         let number = self.find(point).map_or_else(|| self.add_slot(point), Ok)?;
         let slot = &mut self.table.slots[number];
         if slot.point != point {
@@ -205,6 +214,7 @@ impl SyncClocks<'_> {
             ..Slot::zeroed()
         };
         self.table.slots_used += 1;
+        self.table.has_odd_words |= u64::from(point.is_odd_word());
         self.table.index[position] = self.table.slots_used as u16;
         Ok(number)
     }
@@ -227,7 +237,9 @@ impl SyncClocks<'_> {
         };
         if self.table.merges > 0 && point.kind != SyncPoint::COLLECTIVE && !at(SyncPoint::MERGED) {
             return false;
-        } else if point.kind != SyncPoint::WORD {
+        } else if point.kind != SyncPoint::WORD
+            || self.table.has_odd_words == 0 && !point.is_odd_word()
+        {
             return at(point);
         }
         let mut passes = |slot: &Slot| {
@@ -284,7 +296,7 @@ impl SyncClocks<'_> {
             }
         }
         kept.extend((!merged.is_empty()).then(|| (SyncPoint::MERGED, merged.to_vec())));
-        self.table.entries_used = 0;
+        (self.table.entries_used, self.table.has_odd_words) = (0, 0);
         for (point, clock) in kept {
             let (number, first) = (self.add_slot(point)?, self.table.entries_used);
             let slot = &mut self.table.slots[number];
@@ -321,18 +333,57 @@ mod tests {
     fn an_acquire_gets_exactly_the_words_that_it_overlaps() {
         let (mailbox, mut rng) = (Mailbox::private(), fastrand::Rng::with_seed(3));
         let mut words = Vec::new();
-        for origin in 0..300 {
+        for origin in 0..600 {
+            // While all words are whole and aligned, the table has a quicker way to find one.
+            let whole = |rng: &mut fastrand::Rng| {
+                let start = LONGEST_WORD * rng.usize(..250);
+                [start, start + LONGEST_WORD]
+            };
             let start = rng.usize(..2000);
-            words.push([start, start + rng.usize(1..=LONGEST_WORD)]);
+            let any = [start, start + rng.usize(1..=LONGEST_WORD)];
+            words.push(if origin < 150 { whole(&mut rng) } else { any });
             let point = SyncPoint::word(words[origin as usize]);
             mailbox.release(point, &clock(origin, 1)).unwrap();
             let start = rng.usize(..2000);
-            let end = start + [rng.usize(1..20), 900][rng.usize(..2)];
+            let ranges = [
+                [start, start + rng.usize(1..20)],
+                [start, start + 900],
+                whole(&mut rng),
+            ];
+            let [start, end] = ranges[rng.usize(..3)];
             let overlapping = (0..)
                 .zip(&words)
                 .filter(|(_, it)| it[0] < end && start < it[1]);
             let wanted: Vec<_> = overlapping.map(|(origin, _)| (origin, 1)).collect();
             assert_eq!(acquired(&mailbox, SyncPoint::word([start, end])), wanted);
+        }
+    }
+
+    #[test]
+    fn clocks_grow_without_harm_to_their_neighbours() {
+        let (mailbox, mut rng) = (Mailbox::private(), fastrand::Rng::with_seed(4));
+        let point = |word: usize| SyncPoint::word([8 * word, 8 * word + 8]);
+        let (mut wanted, mut word) = ([[0; 30]; 20], 0);
+        for _ in 0..2000 {
+            word = if rng.bool() {
+                word
+            } else {
+                rng.usize(..wanted.len())
+            };
+            let [one, other] = [(); 2].map(|()| {
+                let (origin, number) = (rng.usize(..30), rng.u64(1..1000));
+                wanted[word][origin] = number.max(wanted[word][origin]);
+                clock(origin as u32, number)
+            });
+            mailbox
+                .sync(|it| it.release(point(word), &[&one, &other]))
+                .unwrap();
+            let looked_at = rng.usize(..wanted.len());
+            let entries = (0..).zip(wanted[looked_at]).filter(|it| it.1 > 0);
+            assert_eq!(
+                acquired(&mailbox, point(looked_at)),
+                Vec::from_iter(entries)
+            );
         }
     }
 
