@@ -4,7 +4,7 @@ use farspan::raw::{self, Contents, Mode, Transfer};
 use farspan::{Atomic, Blocks, Compare, Layout, Result, Signal, Team, Window};
 
 use crate::cases;
-use crate::support::{Job, Running, Suite};
+use crate::support::{self, Job, Running, Suite};
 
 const LEN: usize = 1024;
 const DATA: [u64; 16] = [7; 16];
@@ -370,7 +370,13 @@ fn overflow_log(world: &Team, correct: bool) -> Result<()> {
         let (to, flag) = (window.at(2, Blocks::new(&starts, 1))?, window.at(2, 0)?);
         world.put_signal(to, &vec![1; starts.len()][..], flag, Signal::Set(1))?;
     } else if world.rank() == 1 {
-        for turn in 0..50_000 {
+        // Between nodes there is no log, and each get takes a round trip.
+        let spread = if support::route_name() == "shm" {
+            25_000
+        } else {
+            10
+        };
+        for turn in 30_000 - spread..30_000 + spread {
             // All others lie between the blocks.
             let word = if turn == 30_000 && !correct {
                 1000
