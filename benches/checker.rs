@@ -4,7 +4,8 @@
 //!
 //! Rank 0 works on rank 1's window, a word after the other, and in the last case on random words of
 //! all of it. The time includes the barrier that ends each batch, by which rank 1 has checked every
-//! access.
+//! access. Jobs with and without the checker take turns, and each case keeps its best round, since a
+//! shared machine's speed changes from one second to the next.
 
 use std::cell::RefCell;
 use std::time::Instant;
@@ -14,6 +15,7 @@ use fastrand::Rng;
 
 const WORDS: usize = 64;
 const CALLS: usize = 100_000;
+const ROUNDS: usize = 15;
 
 type Call = fn(&Team, &Window<u64>, usize) -> Result<()>;
 
@@ -79,7 +81,18 @@ fn main() -> Result<()> {
             .check_races(checks)
             .run(measure)
     };
-    if let (Some(unchecked), Some(checked)) = (job(false)?, job(true)?) {
+    let mut best = [(); 2].map(|()| vec![f64::INFINITY; CASES.len()]);
+    for _ in 0..ROUNDS {
+        for (checks, best) in [false, true].into_iter().zip(&mut best) {
+            for (best, time) in best.iter_mut().zip(job(checks)?.unwrap_or_default()) {
+                *best = time.min(*best);
+            }
+        }
+    }
+    // Only rank 0 has times.
+    if let [unchecked, checked] = best
+        && checked[0].is_finite()
+    {
         println!(
             "{:<22} {:>12} {:>12} {:>6}",
             "", "unchecked", "checked", "ratio"

@@ -167,12 +167,8 @@ impl OriginChecker {
             ..
         } = operation;
         // Where every blocking call proves all earlier ones, they need only one series.
-        let class = if blocking && !self.weak_order {
-            Role::Write
-        } else {
-            role
-        }
-        .class(blocking);
+        let is_in_order = blocking && !self.weak_order;
+        let class = if is_in_order { Role::Write } else { role }.class(blocking);
         let series = Series::new(target, self.rank, context, class);
         let present = SentClocks {
             acquires: self.acquires,
@@ -200,6 +196,7 @@ impl OriginChecker {
         if let Some(access) = operation.signal.map(access) {
             self.outbox.add_access(&access);
         }
+        // A plain look-up is quicker than an entry.
         let unfenced = match self.unfenced.get_mut(&key(context, target)) {
             Some(unfenced) => unfenced,
             None => self.unfenced.entry(key(context, target)).or_default(),
@@ -328,12 +325,8 @@ impl OriginChecker {
         };
         match target {
             // Its entry stays, since a program that fences one target often uses that again.
-            Some(target) => {
-                _ = self
-                    .unfenced
-                    .get_mut(&key(context, target))
-                    .map(|it| fence(target, it))
-            }
+            Some(target) => (self.unfenced.get_mut(&key(context, target)).into_iter())
+                .for_each(|unfenced| fence(target, unfenced)),
             None => (self.unfenced.extract_if(keys(context, None), |_, _| true))
                 .for_each(|(key, mut unfenced)| fence(key as u32, &mut unfenced)),
         }
