@@ -2,7 +2,7 @@
 //!
 //!     cargo bench --bench checker
 //!
-//! Rank 0 works on rank 1's window, a word after the other, and in the last case on random words of
+//! Rank 0 works on rank 1's window, a word after the other, and in the last cases on random words of
 //! all of it. The time includes the barrier that ends each batch, by which rank 1 has checked every
 //! access. Jobs with and without the checker take turns, and each case keeps its best round, since a
 //! shared machine's speed changes from one second to the next.
@@ -10,12 +10,12 @@
 use std::cell::RefCell;
 use std::time::Instant;
 
-use farspan::{Options, Result, Team, Window};
+use farspan::{Options, Remote, Result, Team, Window};
 use fastrand::Rng;
 
 const WORDS: usize = 64;
 const CALLS: usize = 100_000;
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 11;
 
 type Call = fn(&Team, &Window<u64>, usize) -> Result<()>;
 
@@ -42,31 +42,46 @@ const CASES: &[(&str, Call)] = &[
         static ROW: [u64; 512] = [1; 512];
         world.put(window.at(1, 512 * word..512 * (word + 1))?, &ROW)
     }),
-    ("scattered and mixed", |world, window, turn| {
-        thread_local!(static RNG: RefCell<Rng> = const { RefCell::new(Rng::with_seed(25)) });
-        let word = window.at(1, RNG.with_borrow_mut(|rng| rng.usize(..512 * WORDS)))?;
-        match turn % 4 {
-            0 => world.put_value(word, 1),
-            1 => (world.get_value(word)).map(|value| _ = std::hint::black_box(value)),
-            2 => world.accumulate(word, 1, &[1]),
-            _ => world.fetch_add(word, 1).map(drop),
-        }
-    }),
+    ("scattered and mixed", scattered),
+    (SHARED, scattered),
 ];
+
+/// In this case rank 1 has used the window too, so the checker has to search for its accesses.
+const SHARED: &str = "the same, two origins";
+
+fn scattered(world: &Team, window: &Window<u64>, turn: usize) -> Result<()> {
+    thread_local!(static RNG: RefCell<Rng> = const { RefCell::new(Rng::with_seed(25)) });
+    let word = RNG.with_borrow_mut(|rng| rng.usize(1..512 * WORDS));
+    mixed(world, window.at(1, word)?, turn)
+}
+
+#[inline(always)]
+fn mixed(world: &Team, word: Remote<u64>, turn: usize) -> Result<()> {
+    match turn % 4 {
+        0 => world.put_value(word, 1),
+        1 => (world.get_value(word)).map(|value| _ = std::hint::black_box(value)),
+        2 => world.accumulate(word, 1, &[1]),
+        _ => world.fetch_add(word, 1).map(drop),
+    }
+}
 
 /// Each case's median nanoseconds for a call, on rank 0.
 fn measure(world: &Team) -> Result<Option<Vec<f64>>> {
     let window = world.allocate(512 * WORDS)?;
-    let batch = |call: Call| {
+    let batch = |name: &str, call: Call| {
         let start = Instant::now();
         if world.rank() == 0 {
             (0..CALLS).try_for_each(|turn| call(world, &window, turn % WORDS))?;
+        } else if name == SHARED {
+            (0..4).try_for_each(|turn| mixed(world, window.at(1, 0)?, turn))?;
         }
         (world.barrier()).and_then(|()| world.barrier())?;
         Ok(start.elapsed().as_secs_f64() * 1e9 / CALLS as f64)
     };
-    let median = |&(_, call): &(&str, Call)| {
-        let mut times = (0..7).map(|_| batch(call)).collect::<Result<Vec<_>>>()?;
+    let median = |&(name, call): &(&str, Call)| {
+        let mut times = (0..7)
+            .map(|_| batch(name, call))
+            .collect::<Result<Vec<_>>>()?;
         times.sort_by(f64::total_cmp);
         Ok(times[3])
     };

@@ -126,7 +126,12 @@ impl Observed<'_> {
         (route, mode): (Route, Mode),
         start: &dyn Fn() -> Result<Ticket>,
     ) -> Result<Ticket> {
-        if self.is_in_place(transfer.remote.target, mode) && self.contiguous_in_place(transfer) {
+        // A put is the quickest call, so it gets a copy of that path to itself.
+        let in_place = || match transfer.action {
+            Action::Put => self.contiguous_in_place(transfer, || Action::Put),
+            _ => self.contiguous_in_place(transfer, || transfer.action),
+        };
+        if self.is_in_place(transfer.remote.target, mode) && in_place() {
             return Ok(Ticket::DONE);
         }
         self.any_transfer(transfer, (route, mode), start)
@@ -134,18 +139,25 @@ impl Observed<'_> {
 
     /// Checks and carries out `transfer` if it is one row with no signal, and says whether it is.
     #[inline(never)]
-    fn contiguous_in_place(&self, transfer: &Transfer) -> bool {
-        let Transfer {
-            shape: Shape::Contiguous(1..),
-            signal: None,
-            ..
-        } = transfer
-        else {
+    fn contiguous_in_place<'a>(
+        &self,
+        transfer: &Transfer<'a, '_>,
+        action: impl Fn() -> Action<'a>,
+    ) -> bool {
+        let Shape::Contiguous(bytes @ 1..) = transfer.shape else {
             return false;
         };
-        if transfer.is_from_device() {
+        if transfer.signal.is_some() || transfer.is_from_device() {
             return false;
         }
+        // Read again after the lock, these would no longer be known to the compiler.
+        let (action, shape, signal) = (action(), Shape::Contiguous(bytes), None);
+        let transfer = &Transfer {
+            action,
+            shape,
+            signal,
+            ..*transfer
+        };
         self.observer.check(
             #[inline(always)]
             |origin| origin.start(self.describe(transfer, Mode::Blocking)),

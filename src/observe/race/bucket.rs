@@ -29,6 +29,15 @@ impl HistoryEntry {
     }
 }
 
+struct Cell {
+    /// The index of its last entry.
+    last: u32,
+    /// Whether all its entries are of `series`. In a program without races that is usual, and a
+    /// search by the same context then need not fetch them.
+    is_uniform: bool,
+    series: Series,
+}
+
 /// An effect, and the logarithm of a cell's length.
 pub(super) type BucketKey = (Effect, u32);
 
@@ -38,8 +47,7 @@ pub(super) struct Bucket {
     /// The series of all entries, if they have the same.
     only_series: Option<Series>,
     by_identity: WordMap<u32>,
-    /// Each cell's last entry.
-    by_cell: WordMap<u32>,
+    by_cell: WordMap<Cell>,
     /// For each entry that `by_cell` knows of, the previous one in its cell.
     previous: Vec<Option<u32>>,
     /// The most bytes by which one of those reaches beyond its cell. Aligned words have none.
@@ -109,25 +117,38 @@ impl Bucket {
             && !self.entries.is_empty()
     }
 
-    /// The first answer of `test`, which gets at least the accesses whose spans overlap `span`.
+    /// The first answer of `test`, which gets at least the accesses whose spans overlap `span`,
+    /// unless they are in program order with `series`.
     pub(super) fn find_near<T>(
         &mut self,
-        span: Range<usize>,
+        (span, series): (Range<usize>, Series),
         test: impl Fn(&RemoteAccess) -> Option<T>,
     ) -> Option<T> {
         let shift = self.key.1;
         let cell_of = |byte: usize| (byte >> shift) as u64;
         for index in self.previous.len()..self.entries.len() {
-            let Range { start, end } = self.entries[index].access.region.span();
+            let RemoteAccess {
+                series, ref region, ..
+            } = self.entries[index].access;
+            let (Range { start, end }, last) = (region.span(), index as u32);
             let cell_end = ((start >> shift) + 1) << shift;
             self.overhang = self.overhang.max(end.saturating_sub(cell_end));
+            let new = Cell {
+                last,
+                is_uniform: true,
+                series,
+            };
+            let cell = self.by_cell.entry(cell_of(start)).or_insert(new);
+            cell.is_uniform &= cell.series == series;
             self.previous
-                .push(self.by_cell.insert(cell_of(start), index as u32));
+                .push(Some(std::mem::replace(&mut cell.last, last)).filter(|&it| it != last));
         }
         let mut cells =
             cell_of(span.start.saturating_sub(self.overhang))..cell_of(span.end - 1) + 1;
         let search = |cell| {
-            let last = self.by_cell.get(&cell).copied();
+            let cell = self.by_cell.get(&cell)?;
+            let is_ordered = cell.is_uniform && is_in_program_order(cell.series, series);
+            let last = (!is_ordered).then_some(cell.last);
             std::iter::successors(last, |&index| self.previous[index as usize])
                 .find_map(|index| test(&self.entries[index as usize].access))
         };
@@ -147,7 +168,10 @@ impl Bucket {
         self.entries.retain(keep);
         if self.entries.len() < before {
             let old = std::mem::replace(self, Self::new(self.key));
-            (self.entries, self.by_identity) = (old.entries, old.by_identity);
+            (self.entries, self.by_identity, self.by_cell) =
+                (old.entries, old.by_identity, old.by_cell);
+            self.by_cell.clear();
+            self.by_cell.shrink_to(2 * before);
             self.by_identity.clear();
             self.by_identity.shrink_to(2 * before);
             self.entries.shrink_to(2 * before);

@@ -115,13 +115,15 @@ impl AccessHistory {
                 // A signal does not conflict with its own payload.
                 || (earlier.series, earlier.number) == (access.series, access.number);
             let bytes = (!is_ordered).then(|| earlier.region.overlap(&access.region))??;
-            Some((earlier.clone(), bytes))
+            Some(Box::new((earlier.clone(), bytes)))
         };
-        let conflict = (self.allocations.get_mut(&access.allocation).into_iter())
-            .flat_map(|allocation| &mut allocation.buckets)
-            .filter(|bucket| bucket.may_conflict_with(access.effect, access.series))
-            .find_map(|bucket| bucket.find_near(access.region.span(), test));
-        if let Some((earlier, bytes)) = conflict {
+        let allocation = self.allocations.get_mut(&access.allocation);
+        let conflict = (allocation
+            .map_or(&mut [][..], |it| &mut it.buckets)
+            .iter_mut())
+        .filter(|bucket| bucket.may_conflict_with(access.effect, access.series))
+        .find_map(|bucket| bucket.find_near((access.region.span(), access.series), test));
+        if let Some((earlier, bytes)) = conflict.map(|it| *it) {
             let started = knows(Series::started_by(earlier.series.origin()), earlier.number);
             let cause = explain(&earlier, &access, started);
             let what = format!("{} conflicts with {}", access.title(), earlier.title());

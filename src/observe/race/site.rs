@@ -8,7 +8,6 @@ use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex};
 use std::thread::ThreadId;
 
-use super::hash::WordMap;
 use crate::memory::lock;
 
 /// The frames of all call stacks that a rank keeps. Further stacks have no location.
@@ -45,11 +44,26 @@ pub(in crate::observe) struct Backtraces(Mutex<Vec<Arc<Backtrace>>>);
 /// Each frame's stack pointer, and the address at which it goes on. The innermost comes first.
 type Frames = Vec<[usize; 2]>;
 
-#[derive(Default)]
+/// A thread, its stack pointer and the frames above that.
+type Stack = (ThreadId, usize, Frames);
+
 pub(super) struct Sites {
-    /// By the stack pointer. The one that was seen last comes first.
-    known: WordMap<Vec<(ThreadId, Frames, Site)>>,
+    /// By [`list_of`] the stack pointer. The one that was seen last comes first.
+    known: Box<[Vec<(Stack, Site)>; LISTS]>,
     frames: usize,
+}
+
+const LISTS: usize = 1024;
+
+fn list_of(pointer: usize) -> usize {
+    pointer / 16 % LISTS
+}
+
+impl Default for Sites {
+    fn default() -> Self {
+        let known = Box::new([const { Vec::new() }; LISTS]);
+        Self { known, frames: 0 }
+    }
 }
 
 unsafe extern "C" {
@@ -109,15 +123,18 @@ impl Sites {
             return UNKNOWN;
         };
         let (floor, mut unwound) = (std::hint::black_box(&raw const thread).addr(), None);
-        if let Some(known) = self.known.get_mut(&(floor as u64))
-            && let Some(at) = (known.iter()).position(|(its, frames, _)| {
-                *its == thread && is_current(frames, &mut unwound, floor)
+        let known = &mut self.known[list_of(floor)];
+        if let Some(at) = known
+            .iter()
+            .position(|((its_thread, its_floor, frames), _)| {
+                (*its_thread, *its_floor) == (thread, floor)
+                    && is_current(frames, &mut unwound, floor)
             })
         {
             if at > 0 {
                 known[..=at].rotate_right(1);
             }
-            return known[0].2;
+            return known[0].1;
         }
         self.add(thread, floor, unwound, backtraces)
     }
@@ -142,10 +159,7 @@ impl Sites {
             backtraces.len() as Site,
             frames.iter().copied().take(DEPTH).collect(),
         );
-        self.known
-            .entry(floor as u64)
-            .or_default()
-            .push((thread, innermost, site));
+        self.known[list_of(floor)].push(((thread, floor, innermost), site));
         backtraces.push(Arc::new(Backtrace::force_capture()));
         site
     }
