@@ -289,6 +289,10 @@ impl Observer {
     /// Collective, after the job's last operation. Ends the process if races were found.
     pub(crate) fn finish(&self, boot: &(dyn Boot + 'static)) -> Result<()> {
         let is_first = self.observers.rank == 0;
+        if self.timeline().is_some() {
+            // A rank records the last barrier only once it has left it, which may be after rank 0.
+            boot.gather(0_u8)?;
+        }
         if is_first {
             self.save_timeline(TIMELINE_TIME);
         }

@@ -90,7 +90,8 @@ fn judge(job: Job) {
     assert_eq!(totals[1]["operations"]["get"][0], FLOOD);
     let dropped = totals[1]["dropped"].as_u64().expect("a count") as usize;
     // The barrier, the end of the job and perhaps their fences were dropped too.
-    assert!((2..=6).contains(&(dropped + named(1, "get").count() - FLOOD)));
+    let others = dropped + named(1, "get").count() - FLOOD;
+    assert!((2..=6).contains(&others), "{others}");
     assert_eq!(totals[0]["dropped"], 0);
     assert!(
         events
