@@ -359,6 +359,34 @@ const SCENARIOS: &[Scenario] = &[
             s.get()
         })
     }),
+    (
+        "a non-blocking signal behind a put",
+        &["rank 0's put", "rank 2's get"],
+        |s| {
+            s.on(0, || {
+                s.mend(|| s.put())?;
+                let (to, flag) = (s.window.at(2, 48..64)?, s.flag(2)?);
+                s.world
+                    .scope(|scope| scope.put_signal(to, &DATA, flag, Signal::Set(1)).map(drop))?;
+                if s.correct { Ok(()) } else { s.put() }
+            })?;
+            s.on(2, || s.await_flag().and_then(|()| s.get()))
+        },
+    ),
+    (
+        "a flag behind an unwaited put",
+        &["rank 0's non-blocking put", "rank 2's get"],
+        |s| {
+            s.on(0, || {
+                s.world.scope(|scope| {
+                    let pending = scope.put(s.window.at(2, 16..32)?, &DATA)?;
+                    s.mend(|| pending.wait().map(drop))?;
+                    s.world.put_value(s.flag(2)?, 1)
+                })
+            })?;
+            s.on(2, || s.await_flag().and_then(|()| s.get()))
+        },
+    ),
 ];
 
 /// Rank 1's gets, and rank 0's one list, are each more than the target's log holds at a time.

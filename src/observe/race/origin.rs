@@ -203,7 +203,8 @@ impl OriginChecker {
         };
         unfenced.last[class as usize] = number;
 
-        // What is known once this operation is known to have taken effect.
+        // What is known once this operation is known to have taken effect. After only blocking
+        // calls, its own series says all of that.
         let started = Series::started_by(self.rank);
         let mut proven = &[series, started].map(|series| Entry { series, number })[..];
         let is_answered = role == Role::Read && blocking;
