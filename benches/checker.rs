@@ -4,8 +4,8 @@
 //!
 //! Rank 0 works on rank 1's window, a word after the other, and in the last cases on random words of
 //! all of it. The time includes the barrier that ends each batch, by which rank 1 has checked every
-//! access. Jobs with and without the checker take turns, and each case keeps its best round, since a
-//! shared machine's speed changes from one second to the next.
+//! access. Jobs with and without the checker take turns, since a shared machine's speed changes from
+//! one second to the next. Each case shows the round with the median ratio.
 
 use std::cell::RefCell;
 use std::time::Instant;
@@ -96,23 +96,23 @@ fn main() -> Result<()> {
             .check_races(checks)
             .run(measure)
     };
-    let mut best = [(); 2].map(|()| vec![f64::INFINITY; CASES.len()]);
+    let mut rounds = Vec::new();
     for _ in 0..ROUNDS {
-        for (checks, best) in [false, true].into_iter().zip(&mut best) {
-            for (best, time) in best.iter_mut().zip(job(checks)?.unwrap_or_default()) {
-                *best = time.min(*best);
-            }
-        }
+        rounds.extend(job(false)?.zip(job(true)?));
     }
     // Only rank 0 has times.
-    if let [unchecked, checked] = best
-        && checked[0].is_finite()
-    {
+    if !rounds.is_empty() {
         println!(
             "{:<22} {:>12} {:>12} {:>6}",
             "", "unchecked", "checked", "ratio"
         );
-        for (((name, _), off), on) in CASES.iter().zip(unchecked).zip(checked) {
+        for (case, (name, _)) in CASES.iter().enumerate() {
+            let mut pairs: Vec<_> = rounds
+                .iter()
+                .map(|(off, on)| (off[case], on[case]))
+                .collect();
+            pairs.sort_by(|a, b| (a.1 / a.0).total_cmp(&(b.1 / b.0)));
+            let (off, on) = pairs[ROUNDS / 2];
             println!("{name:<22} {off:>9.1} ns {on:>9.1} ns {:>6.1}", on / off);
         }
     }
