@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
-use super::access::{Effect, RemoteAccess, is_blocking};
-use super::byte_set::mix;
+use super::access::{Effect, RemoteAccess, is_blocking, is_in_program_order};
+use super::bucket::{Bucket, HistoryEntry};
 use super::clock::{Series, VectorClock};
 use super::site::Site;
 
 /// The memory for accesses. Past it, the older half is forgotten.
 const MOST_BYTES: usize = 32 << 20;
-/// What an entry takes in its tree, with the allocator's share.
+/// What an entry takes in its bucket, with the indexes and their room to grow.
 const ENTRY_BYTES: usize = 320;
 /// The reports that one rank prints.
 const MOST_REPORTS: usize = 50;
@@ -22,28 +22,16 @@ pub(in crate::observe) struct Report {
     pub(in crate::observe) cause: String,
 }
 
-struct HistoryEntry {
-    access: RemoteAccess,
-    arrival: u64,
+fn weight(entry: &HistoryEntry) -> usize {
+    ENTRY_BYTES + entry.access.region.weight()
 }
-
-impl HistoryEntry {
-    fn weight(&self) -> usize {
-        ENTRY_BYTES + self.access.region.weight()
-    }
-}
-
-/// Accesses of one effect and about one span, by first byte and then a hash of series and region.
-/// A repeated access replaces the earlier one: a clock that covers the repeat covers both.
-type Bucket = BTreeMap<(usize, u64), HistoryEntry>;
 
 #[derive(Default)]
 struct AllocationHistory {
     name: String,
     /// Where its owner sees it.
     address: usize,
-    /// By effect, and by a power of two that no span in the bucket exceeds.
-    buckets: BTreeMap<(Effect, usize), Bucket>,
+    buckets: Vec<Bucket>,
 }
 
 #[derive(Default)]
@@ -60,7 +48,7 @@ pub(super) struct AccessHistory {
 
 impl AccessHistory {
     pub(super) fn open(&mut self, allocation: u64, name: String, address: usize) {
-        let buckets = BTreeMap::new();
+        let buckets = Vec::new();
         self.allocations.insert(
             allocation,
             AllocationHistory {
@@ -77,70 +65,84 @@ impl AccessHistory {
             .remove(&allocation)
             .unwrap_or_default()
             .buckets;
-        let entries = buckets.values().flat_map(Bucket::values);
-        self.bytes -= entries.map(HistoryEntry::weight).sum::<usize>();
+        self.bytes -= buckets
+            .iter()
+            .flat_map(Bucket::entries)
+            .map(weight)
+            .sum::<usize>();
     }
 
     /// Compares `access` with the earlier ones that neither of its origin's clocks covers.
-    pub(super) fn record(&mut self, access: RemoteAccess, known: [&VectorClock; 2]) {
-        let knows = |series, number| known.iter().any(|known| known.covers(series, number));
-        let Some(allocation) = self.allocations.get(&access.allocation) else {
+    #[inline(always)]
+    pub(super) fn record(&mut self, mut access: RemoteAccess, known: &[VectorClock; 2]) {
+        let Some(mut allocation) = self.allocations.get_mut(&access.allocation) else {
             return;
         };
-        let span = access.region.span();
-        let conflict = (allocation.buckets.iter())
-            .filter(|((effect, _), _)| effect.conflicts_with(access.effect))
-            .flat_map(|(&(_, longest), bucket)| {
-                bucket.range(((span.start + 1).saturating_sub(longest), 0)..(span.end, 0))
-            })
-            .map(|(_, entry)| &entry.access)
-            .filter(|earlier| !knows(earlier.series, earlier.number))
-            // A signal does not conflict with its own payload.
-            .filter(|earlier| (earlier.series, earlier.number) != (access.series, access.number))
-            .find_map(|earlier| Some((earlier, earlier.region.overlap(&access.region)?)));
-        if let Some((earlier, bytes)) = conflict {
-            let started = knows(Series::started_by(earlier.series.origin), earlier.number);
-            let cause = explain(earlier, &access, started);
-            let what = format!("{} conflicts with {}", access.title(), earlier.title());
-            self.report(&[&earlier.clone(), &access], what, bytes, cause);
+        let (effect, series) = (access.effect, access.series);
+        if (allocation.buckets.iter()).any(|it| it.may_conflict_with(effect, series)) {
+            access = self.compare(access, known);
+            allocation = self
+                .allocations
+                .get_mut(&access.allocation)
+                .expect("just found");
         }
-        self.keep(access);
+        let (buckets, key) = (&mut allocation.buckets, Bucket::key_of(&access));
+        let at = buckets
+            .iter()
+            .position(|it| it.key == key)
+            .unwrap_or_else(|| {
+                buckets.push(Bucket::new(key));
+                buckets.len() - 1
+            });
+        self.arrivals += 1;
+        let arrival = self.arrivals;
+        let entry = HistoryEntry { access, arrival };
+        let weight = weight(&entry);
+        self.bytes += if buckets[at].insert(entry) { weight } else { 0 };
+        while self.bytes > MOST_BYTES {
+            self.forget_older_half();
+        }
     }
 
-    fn keep(&mut self, access: RemoteAccess) {
-        let Some(allocation) = self.allocations.get_mut(&access.allocation) else {
-            return;
+    /// Reports the first conflict. It takes `access` and gives it back, since a borrow would keep
+    /// that out of registers in the caller.
+    #[inline(never)]
+    fn compare(&mut self, access: RemoteAccess, known: &[VectorClock; 2]) -> RemoteAccess {
+        let knows = |series, number| known.iter().any(|known| known.covers(series, number));
+        let test = |earlier: &RemoteAccess| {
+            let is_ordered = is_in_program_order(earlier.series, access.series)
+                || knows(earlier.series, earlier.number)
+                // A signal does not conflict with its own payload.
+                || (earlier.series, earlier.number) == (access.series, access.number);
+            let bytes = (!is_ordered).then(|| earlier.region.overlap(&access.region))??;
+            Some(Box::new((earlier.clone(), bytes)))
         };
-        let span = access.region.span();
-        let bucket = (access.effect, span.len().next_power_of_two());
-        let words = bytemuck::cast::<_, [u64; 2]>(access.series).into_iter();
-        let hash = access.region.mixed_into(words.fold(0, mix));
-        self.arrivals += 1;
-        let entry = HistoryEntry {
-            access,
-            arrival: self.arrivals,
-        };
-        self.bytes += entry.weight();
-        let replaced = allocation
-            .buckets
-            .entry(bucket)
-            .or_default()
-            .insert((span.start, hash), entry);
-        self.bytes -= replaced.as_ref().map_or(0, HistoryEntry::weight);
-        while self.bytes > MOST_BYTES {
-            let buckets = self
-                .allocations
-                .values()
-                .flat_map(|one| one.buckets.values());
-            let mut arrivals: Vec<u64> = buckets
-                .flat_map(Bucket::values)
-                .map(|entry| entry.arrival)
-                .collect();
-            let half = arrivals.len() / 2;
-            let median = *arrivals.select_nth_unstable(half).1;
-            self.forgotten += half as u64 + 1;
-            self.discard(|entry| entry.arrival <= median);
+        let allocation = self.allocations.get_mut(&access.allocation);
+        let conflict = (allocation
+            .map_or(&mut [][..], |it| &mut it.buckets)
+            .iter_mut())
+        .filter(|bucket| bucket.may_conflict_with(access.effect, access.series))
+        .find_map(|bucket| bucket.find_near((access.region.span(), access.series), test));
+        if let Some((earlier, bytes)) = conflict.map(|it| *it) {
+            let started = knows(Series::started_by(earlier.series.origin()), earlier.number);
+            let cause = explain(&earlier, &access, started);
+            let what = format!("{} conflicts with {}", access.title(), earlier.title());
+            self.report(&[&earlier, &access], what, bytes, cause);
         }
+        access
+    }
+
+    #[cold]
+    fn forget_older_half(&mut self) {
+        let buckets = self.allocations.values().flat_map(|one| &one.buckets);
+        let mut arrivals: Vec<u64> = buckets
+            .flat_map(Bucket::entries)
+            .map(|entry| entry.arrival)
+            .collect();
+        let half = arrivals.len() / 2;
+        let median = *arrivals.select_nth_unstable(half).1;
+        self.forgotten += half as u64 + 1;
+        self.discard(|entry| entry.arrival <= median);
     }
 
     /// Drops the accesses that every rank knows to have taken effect.
@@ -152,12 +154,13 @@ impl AccessHistory {
         if self.bytes == 0 {
             return;
         }
+        let mut keep = |entry: &HistoryEntry| {
+            let goes = unwanted(entry);
+            self.bytes -= if goes { weight(entry) } else { 0 };
+            !goes
+        };
         for allocation in self.allocations.values_mut() {
-            allocation.buckets.retain(|_, bucket| {
-                let gone = bucket.extract_if(.., |_, entry| unwanted(entry));
-                self.bytes -= gone.map(|(_, entry)| entry.weight()).sum::<usize>();
-                !bucket.is_empty()
-            });
+            allocation.buckets.retain_mut(|it| it.retain(&mut keep));
         }
     }
 
@@ -165,7 +168,7 @@ impl AccessHistory {
     pub(super) fn report_change(&mut self, access: &RemoteAccess, buffer: Range<usize>) {
         let what = format!(
             "rank {} changed the buffer of {}",
-            access.series.origin,
+            access.series.origin(),
             access.title()
         );
         let cause = format!(
@@ -195,13 +198,13 @@ impl AccessHistory {
             Some(AllocationHistory { name, address, .. }) => {
                 format!(
                     "{name} on rank {}, at {:#x}",
-                    access.series.target,
+                    access.series.target(),
                     address + bytes.start
                 )
             }
-            None => format!("a freed allocation on rank {}", access.series.target),
+            None => format!("a freed allocation on rank {}", access.series.target()),
         };
-        let described = |it: &&RemoteAccess| (it.to_string(), it.series.origin, it.site);
+        let described = |it: &&RemoteAccess| (it.to_string(), it.series.origin(), it.site);
         self.reports.push(Report {
             heading: format!("farspan race: {what}, in bytes {bytes:?} of {place}"),
             accesses: accesses.iter().map(described).collect(),
@@ -213,11 +216,12 @@ impl AccessHistory {
 /// What would have ordered the two. `started`: the later one's rank knew of the earlier's start.
 fn explain(earlier: &RemoteAccess, later: &RemoteAccess, started: bool) -> String {
     let (first, title) = (earlier.series, earlier.title());
-    if (first.origin, first.context) == (later.series.origin, later.series.context) {
+    if first.shares_context_with(later.series) {
         format!("missing wait: {title} was still under way")
-    } else if !started && first.origin != later.series.origin {
+    } else if !started && first.origin() != later.series.origin() {
         "no barrier, collective, message, mutex, signal or atomic orders them".to_owned()
-    } else if [Effect::GET, Effect::FETCH].contains(&earlier.effect) && !is_blocking(first.class) {
+    } else if [Effect::GET, Effect::FETCH].contains(&earlier.effect) && !is_blocking(first.class())
+    {
         format!("missing wait: {title} started first, but was not waited for in time")
     } else {
         format!("missing fence: {title} started first, but no fence or barrier had completed it")
@@ -231,9 +235,84 @@ mod tests {
     use super::super::ByteSet;
     use super::*;
 
+    fn random_region(rng: &mut fastrand::Rng) -> ByteSet {
+        match rng.usize(..8) {
+            0..3 => ByteSet::contiguous(8 * rng.usize(..40), 8),
+            3..6 => ByteSet::contiguous(rng.usize(..600), rng.usize(1..20)),
+            6 => ByteSet::contiguous(rng.usize(..600), rng.usize(20..200)),
+            _ => ByteSet::strided(rng.usize(..600), 4, [(rng.usize(2..6), 32)]),
+        }
+    }
+
+    #[test]
+    fn a_history_finds_the_races_that_a_list_of_all_accesses_does() {
+        let mut outcomes = [0; 2];
+        for seed in 0..300 {
+            let (rng, mut history) = (
+                &mut fastrand::Rng::with_seed(seed),
+                AccessHistory::default(),
+            );
+            history.open(7, "the test's allocation".to_owned(), 0);
+            // Some runs have one origin that seldom changes its series, or few words that repeat.
+            let (origins, words) = (rng.u32(1..4), [0, 6][rng.usize(..2)]);
+            let new_series = |rng: &mut fastrand::Rng| {
+                Series::new(0, rng.u32(..origins), rng.u32(..2), rng.u32(..2))
+            };
+            let (mut series, mut all) = (new_series(rng), Vec::<RemoteAccess>::new());
+            for number in 1..=100_u64 {
+                series = if rng.u32(..12) < origins.pow(2) {
+                    new_series(rng)
+                } else {
+                    series
+                };
+                let mut known = <[VectorClock; 2]>::default();
+                for _ in 0..rng.u32(..8 * origins) {
+                    known[rng.usize(..2)]
+                        .raise(new_series(rng), number.saturating_sub(rng.u64(1..12)));
+                }
+                let covers =
+                    |clock: &VectorClock, it: &RemoteAccess| clock.covers(it.series, it.number);
+                if rng.usize(..30) == 0 {
+                    history.retire(&known[0]);
+                    all.retain(|it| !covers(&known[0], it));
+                }
+                let access = RemoteAccess {
+                    series,
+                    number,
+                    effect: [Effect::PUT, Effect::GET, Effect::ATOMIC][rng.usize(..3)],
+                    site: 0,
+                    allocation: 7,
+                    region: match words {
+                        0 => random_region(rng),
+                        _ => ByteSet::contiguous(8 * rng.usize(..words), 8),
+                    },
+                };
+                let races = all.iter().any(|it| {
+                    let fields = |of: Series| (of.origin(), of.context());
+                    it.effect.conflicts_with(access.effect)
+                        && it.region.overlap(&access.region).is_some()
+                        && (fields(it.series) != fields(series) || it.series.class() == 0)
+                        && !known.iter().any(|clock| covers(clock, it))
+                });
+                let before = history.races;
+                history.record(access.clone(), &known);
+                assert_eq!(
+                    history.races - before,
+                    u64::from(races),
+                    "seed {seed}: {access}"
+                );
+                outcomes[usize::from(races)] += 1;
+                all.push(access);
+            }
+            history.close(7);
+            assert_eq!(history.bytes, 0);
+        }
+        assert!(outcomes.iter().all(|&count| count > 3000), "{outcomes:?}");
+    }
+
     #[test]
     fn a_full_history_forgets_its_oldest_accesses() {
-        let (mut history, nothing) = (AccessHistory::default(), VectorClock::default());
+        let (mut history, nothing) = (AccessHistory::default(), Default::default());
         history.open(7, "the test's allocation".to_owned(), 0);
         let mut enter = |number: u64, region| {
             let (series, effect) = (Series::zeroed(), Effect::PUT);
@@ -245,11 +324,11 @@ mod tests {
                 allocation: 7,
                 region,
             };
-            history.record(access, [&nothing; 2]);
+            history.record(access, &nothing);
             assert!(history.bytes <= MOST_BYTES);
             (history.races, history.forgotten)
         };
-        let byte = |number: u64| ByteSet::strided(number as usize, 1, []);
+        let byte = |number: u64| ByteSet::contiguous(number as usize, 1);
         let room = (MOST_BYTES / ENTRY_BYTES) as u64;
         (1..=room).for_each(|number| assert_eq!(enter(number, byte(number)), (0, 0)));
         let (_, forgotten) = enter(room + 1, byte(room + 1));

@@ -4,7 +4,6 @@
 //! stack pointer and its return addresses. It gets its names only when a report needs them.
 
 use std::backtrace::Backtrace;
-use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex};
 use std::thread::ThreadId;
@@ -45,11 +44,26 @@ pub(in crate::observe) struct Backtraces(Mutex<Vec<Arc<Backtrace>>>);
 /// Each frame's stack pointer, and the address at which it goes on. The innermost comes first.
 type Frames = Vec<[usize; 2]>;
 
-#[derive(Default)]
+/// A thread, its stack pointer and the frames above that.
+type Stack = (ThreadId, usize, Frames);
+
 pub(super) struct Sites {
-    /// By the stack pointer. The one that was seen last comes first.
-    known: BTreeMap<usize, Vec<(ThreadId, Frames, Site)>>,
+    /// By [`list_of`] the stack pointer. The one that was seen last comes first.
+    known: Box<[Vec<(Stack, Site)>; LISTS]>,
     frames: usize,
+}
+
+const LISTS: usize = 1024;
+
+fn list_of(pointer: usize) -> usize {
+    pointer / 16 % LISTS
+}
+
+impl Default for Sites {
+    fn default() -> Self {
+        let known = Box::new([const { Vec::new() }; LISTS]);
+        Self { known, frames: 0 }
+    }
 }
 
 unsafe extern "C" {
@@ -89,12 +103,15 @@ fn is_current(frames: &Frames, unwound: &mut Option<Frames>, floor: usize) -> bo
             .take(DEPTH))
         .eq(frames);
     }
-    frames.iter().all(|&[pointer, address]| {
+    let is_intact = |&[pointer, address]: &[usize; 2]| {
         let slot = std::ptr::with_exposed_provenance::<usize>(pointer - size_of::<usize>());
         // SAFETY: a call leaves its return address just below the caller's stack pointer. The slot
         // is in this thread's stack, above the present frame.
         unsafe { slot.read_volatile() == address }
-    })
+    };
+    // The compiler unrolls a loop of known length, which halves the cost of a frame.
+    let (groups, rest) = frames.as_chunks::<4>();
+    groups.iter().all(|group| group.iter().all(is_intact)) && rest.iter().all(is_intact)
 }
 
 impl Sites {
@@ -106,14 +123,31 @@ impl Sites {
             return UNKNOWN;
         };
         let (floor, mut unwound) = (std::hint::black_box(&raw const thread).addr(), None);
-        if let Some(known) = self.known.get_mut(&floor)
-            && let Some(at) = (known.iter()).position(|(its, frames, _)| {
-                *its == thread && is_current(frames, &mut unwound, floor)
+        let known = &mut self.known[list_of(floor)];
+        if let Some(at) = known
+            .iter()
+            .position(|((its_thread, its_floor, frames), _)| {
+                (*its_thread, *its_floor) == (thread, floor)
+                    && is_current(frames, &mut unwound, floor)
             })
         {
-            known[..=at].rotate_right(1);
-            return known[0].2;
-        } else if self.frames >= MOST_FRAMES {
+            if at > 0 {
+                known[..=at].rotate_right(1);
+            }
+            return known[0].1;
+        }
+        self.add(thread, floor, unwound, backtraces)
+    }
+
+    #[cold]
+    fn add(
+        &mut self,
+        thread: ThreadId,
+        floor: usize,
+        unwound: Option<Frames>,
+        backtraces: &Backtraces,
+    ) -> Site {
+        if self.frames >= MOST_FRAMES {
             return UNKNOWN;
         }
         let (frames, mut backtraces) = (
@@ -125,10 +159,7 @@ impl Sites {
             backtraces.len() as Site,
             frames.iter().copied().take(DEPTH).collect(),
         );
-        self.known
-            .entry(floor)
-            .or_default()
-            .push((thread, innermost, site));
+        self.known[list_of(floor)].push(((thread, floor, innermost), site));
         backtraces.push(Arc::new(Backtrace::force_capture()));
         site
     }
