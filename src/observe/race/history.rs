@@ -7,6 +7,7 @@ use super::access::{Effect, RemoteAccess, is_blocking, is_in_program_order};
 use super::bucket::{Bucket, HistoryEntry};
 use super::clock::{Series, VectorClock};
 use super::site::Site;
+use super::word_users::{SHORT_BYTES, WordUsers};
 
 /// The memory for accesses. Past it, the older half is forgotten.
 const MOST_BYTES: usize = 32 << 20;
@@ -32,11 +33,32 @@ struct AllocationHistory {
     /// Where its owner sees it.
     address: usize,
     buckets: Vec<Bucket>,
+    /// Whether its short accesses are in `word_users`. That starts with its first search.
+    has_word_users: bool,
+}
+
+impl AllocationHistory {
+    /// Whether any entry may conflict with `access`, which is about to be added.
+    #[inline(always)]
+    fn needs_search(&mut self, access: &RemoteAccess, users: &mut WordUsers) -> bool {
+        let may_conflict = |it: &Bucket| it.may_conflict_with(access.effect, access.series);
+        let is_short = |it: &Bucket| 1 << it.key.1 <= SHORT_BYTES;
+        if !self.has_word_users && !self.buckets.iter().any(may_conflict) {
+            return false;
+        }
+        if !std::mem::replace(&mut self.has_word_users, true) {
+            let short = self.buckets.iter().filter(|it| is_short(it));
+            (short.flat_map(Bucket::entries)).for_each(|entry| _ = users.note(&entry.access));
+        }
+        let is_alone = access.region.span().len() <= SHORT_BYTES && users.note(access);
+        (self.buckets.iter()).any(|it| !(is_alone && is_short(it)) && may_conflict(it))
+    }
 }
 
 #[derive(Default)]
 pub(super) struct AccessHistory {
     allocations: BTreeMap<u64, AllocationHistory>,
+    word_users: WordUsers,
     bytes: usize,
     arrivals: u64,
     reported: HashSet<(u64, String)>,
@@ -48,15 +70,12 @@ pub(super) struct AccessHistory {
 
 impl AccessHistory {
     pub(super) fn open(&mut self, allocation: u64, name: String, address: usize) {
-        let buckets = Vec::new();
-        self.allocations.insert(
-            allocation,
-            AllocationHistory {
-                name,
-                address,
-                buckets,
-            },
-        );
+        let history = AllocationHistory {
+            name,
+            address,
+            ..Default::default()
+        };
+        self.allocations.insert(allocation, history);
     }
 
     pub(super) fn close(&mut self, allocation: u64) {
@@ -78,8 +97,7 @@ impl AccessHistory {
         let Some(mut allocation) = self.allocations.get_mut(&access.allocation) else {
             return;
         };
-        let (effect, series) = (access.effect, access.series);
-        if (allocation.buckets.iter()).any(|it| it.may_conflict_with(effect, series)) {
+        if allocation.needs_search(&access, &mut self.word_users) {
             access = self.compare(access, known);
             allocation = self
                 .allocations
@@ -161,7 +179,9 @@ impl AccessHistory {
         };
         for allocation in self.allocations.values_mut() {
             allocation.buckets.retain_mut(|it| it.retain(&mut keep));
+            allocation.has_word_users = false;
         }
+        self.word_users.clear();
     }
 
     /// The origin of `access` changed its `buffer`, a range of addresses there, too early.

@@ -32,6 +32,7 @@ mod origin;
 mod outbox;
 mod site;
 mod sync;
+mod word_users;
 
 pub(crate) use access::{Effect, Role};
 pub(crate) use byte_set::ByteSet;
