@@ -143,8 +143,12 @@ impl Peer {
 
     /// Closes the channels, and with them drops every pointer to the program's buffers.
     pub(super) fn close(&mut self, cause: String) {
-        if !self.has_reached(&self.quiescence()) {
-            // Otherwise the kernel could still send from a buffer that the program has changed.
+        let answered = Goal {
+            applied: false,
+            ..self.quiescence()
+        };
+        if !self.has_reached(&answered) {
+            // A source is lent until its reply, and the program may change it after this failure.
             let channels = self.queues.iter_mut().filter_map(|it| it.link.channel());
             channels.for_each(Channel::abandon);
         }

@@ -68,7 +68,7 @@ pub(crate) trait MessageEndpoint: Endpoint {
     }
 
     /// Discards what it has yet to send, because lent memory is about to be given back. It is
-    /// dropped next.
+    /// dropped next. A receiver on the same kernel may still read the pages that have reached it.
     fn abandon(&mut self) {}
 
     /// Whether a part that is lent costs it less.

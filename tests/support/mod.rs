@@ -15,6 +15,7 @@
 
 mod job;
 pub mod layouts;
+pub mod seccomp;
 
 use std::process::ExitCode;
 

@@ -248,3 +248,16 @@ pub fn packed_replies_keep_their_bytes(world: &Team) -> Result<()> {
     }
     world.barrier()
 }
+
+/// Where the system refuses to pass pages by reference, they are copied.
+pub fn long_transfers_need_no_splicing() {
+    for call in [libc::SYS_splice, libc::SYS_vmsplice] {
+        crate::support::seccomp::forbid(call);
+        let job = farspan::run(|world| {
+            crate::support::assert_world(world);
+            a_finished_write_is_done_with_its_buffer(world)?;
+            packed_replies_keep_their_bytes(world)
+        });
+        job.unwrap();
+    }
+}

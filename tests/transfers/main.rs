@@ -88,6 +88,12 @@ fn main() -> std::process::ExitCode {
             ],
         )
         .with("FARSPAN_SERVER_DELAY", "0.003"),
+        Suite::program(
+            "without_splicing",
+            &[3],
+            completion::long_transfers_need_no_splicing,
+        )
+        .only_on(&["tcp", "mixed"]),
         connections::suite(),
     ])
 }

@@ -25,7 +25,8 @@ impl HistoryEntry {
     #[inline(always)]
     fn identity(&self) -> u64 {
         let RemoteAccess { series, region, .. } = &self.access;
-        region.mixed_into(mix(0, bytemuck::cast(*series)))
+        // After one round, the high bits of two series could cancel out against those of two starts.
+        region.mixed_into(mix(mix(0, bytemuck::cast(*series)), 0))
     }
 }
 
@@ -171,14 +172,39 @@ impl Bucket {
             (self.entries, self.by_identity, self.by_cell) =
                 (old.entries, old.by_identity, old.by_cell);
             self.by_cell.clear();
-            self.by_cell.shrink_to(2 * before);
             self.by_identity.clear();
-            self.by_identity.shrink_to(2 * before);
-            self.entries.shrink_to(2 * before);
             for entry in Vec::from_iter(self.entries.drain(..)) {
                 self.insert(entry);
             }
         }
+        self.by_cell.shrink_to(2 * before);
+        self.by_identity.shrink_to(2 * before);
+        self.entries.shrink_to(2 * before);
         before > 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::ByteSet;
+    use super::*;
+
+    #[test]
+    fn accesses_of_distant_ranks_are_not_taken_for_repeats() {
+        let entry = |origin, start| HistoryEntry {
+            access: RemoteAccess {
+                series: Series::new(0, origin, 0, 1),
+                number: 1,
+                effect: Effect::PUT,
+                site: 0,
+                allocation: 7,
+                region: ByteSet::contiguous(start, 1),
+            },
+            arrival: 0,
+        };
+        let hash = |origin| mix(0, bytemuck::cast(entry(origin, 0).access.series));
+        let start = (hash(0) ^ hash(2048)) as usize;
+        assert!(start < 1 << 29);
+        assert_ne!(entry(0, 0).identity(), entry(2048, start).identity());
     }
 }

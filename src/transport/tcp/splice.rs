@@ -102,8 +102,22 @@ mod tests {
     use super::super::tests::connection;
     use super::*;
 
+    /// Whether the system allows it at all, which some containers do not. If not, nothing is sent.
+    fn is_allowed() -> bool {
+        // SAFETY: with no parts and no descriptor it touches nothing.
+        unsafe { libc::vmsplice(-1, std::ptr::null(), 0, 0) };
+        let is_allowed = io::Error::last_os_error().raw_os_error() == Some(libc::EBADF);
+        let (sender, _receiver) = connection();
+        let sent = Splicer::default().send(sender.as_fd(), [0; 8][..].into(), false);
+        assert!(sent.is_some() || !is_allowed);
+        sent.is_some()
+    }
+
     #[test]
     fn what_a_full_socket_leaves_reaches_no_other() {
+        if !is_allowed() {
+            return;
+        }
         let mut rng = fastrand::Rng::with_seed(1);
         let bytes: Vec<u8> = (0..1 << 20).map(|_| rng.u8(..)).collect();
         let (splicer, bytes) = (Splicer::default(), &bytes[3..]);
@@ -135,7 +149,7 @@ mod tests {
         let bytes = Span::from(&[7; 8][..]);
         assert!(splicer.send(refusing.as_fd(), bytes, false).is_none());
         let sent = splicer.send(sender.as_fd(), bytes.slice(..5), false);
-        assert_eq!(sent.unwrap().unwrap(), 5);
+        assert_eq!(sent.map(io::Result::unwrap), is_allowed().then_some(5));
     }
 
     #[test]
@@ -143,6 +157,9 @@ mod tests {
         thread_local!(static SIGNALS: Cell<u32> = const { Cell::new(0) });
         extern "C" fn count(_: libc::c_int) {
             SIGNALS.set(SIGNALS.get() + 1);
+        }
+        if !is_allowed() {
+            return;
         }
         // SAFETY: the handler only changes a thread's own counter.
         unsafe { libc::signal(libc::SIGPIPE, count as extern "C" fn(_) as usize) };
