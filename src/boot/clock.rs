@@ -1,24 +1,27 @@
-//! The clock of polling loops. It gives a `Duration`, whose arithmetic is inlined where that of an
-//! `Instant` costs as much as reading it.
+//! The clock of polling loops. It counts nanoseconds in one word, since arithmetic on an `Instant`
+//! costs as much as reading it.
 
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 
+pub(crate) const MICROSECOND: u64 = 1000;
+pub(crate) const MILLISECOND: u64 = 1000 * MICROSECOND;
+
 #[inline]
-fn read(clock: ClockId) -> Duration {
+fn read(clock: ClockId) -> u64 {
     let time = clock_gettime(clock);
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    time.tv_sec as u64 * 1000 * MILLISECOND + time.tv_nsec as u64
 }
 
-/// The time since the system started.
+/// The nanoseconds since the system started.
 #[inline]
-pub(crate) fn now() -> Duration {
+pub(crate) fn now() -> u64 {
     read(ClockId::Monotonic)
 }
 
-/// The same within a few milliseconds, and several times as quick to read.
+/// That time within a few milliseconds, which is several times as quick to read.
 #[inline]
 pub(super) fn coarse_now() -> Duration {
-    read(ClockId::MonotonicCoarse)
+    Duration::from_nanos(read(ClockId::MonotonicCoarse))
 }

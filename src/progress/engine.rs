@@ -13,7 +13,8 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use super::events::{EventSets, TIMER};
 use super::handover::{Alarm, Handover};
 use super::predictor::ReturnPredictor;
-use crate::boot::{Boot, clock};
+use crate::boot::Boot;
+use crate::boot::clock::{self, MICROSECOND};
 use crate::memory::lock;
 
 /// The longest gap between two polls of a transport that cannot sleep.
@@ -23,7 +24,7 @@ const LONGEST_POLL_GAP: Duration = Duration::from_millis(4);
 const POLLS_PER_ROUND: u32 = 4;
 /// A driver that leaves runs a round first if there has been none for this long. Otherwise a series
 /// of short waits could keep the engine to itself without ever running one.
-const ROUND_INTERVAL: Duration = Duration::from_micros(40);
+const ROUND_INTERVAL: u64 = 40 * MICROSECOND;
 
 /// On a core of its own, the engine's thread polls until it has had no work for this long. That
 /// covers many round trips, so a rank that sends one request after another never has to wake it.
@@ -56,8 +57,9 @@ pub(crate) struct Engine {
     pub(super) handlers: Mutex<BTreeMap<u64, Arc<dyn Handler>>>,
     pub(super) next_token: AtomicU64,
     deferred: Mutex<Deferred>,
-    /// With the time at which a leaving driver last found `has_run_round` set.
-    predictor: Mutex<(ReturnPredictor, Duration)>,
+    predictor: ReturnPredictor,
+    /// When a leaving driver last found `has_run_round` set, or ran a round.
+    last_round: AtomicU64,
     /// Hints that spare each poll a reading of the clock.
     has_worked: AtomicBool,
     has_run_round: AtomicBool,
@@ -92,7 +94,8 @@ impl Engine {
                 expiry: None,
                 last_work: Instant::now(),
             }),
-            predictor: Mutex::new((ReturnPredictor::new(), clock::now())),
+            predictor: ReturnPredictor::default(),
+            last_round: AtomicU64::new(0),
             has_worked: AtomicBool::new(false),
             has_run_round: AtomicBool::new(false),
             busiest: AtomicU64::new(TIMER),
@@ -119,7 +122,7 @@ impl Engine {
             if alarm != Some(Alarm::Driven) && self.run_round(&mut lock(&self.round)) {
                 after_work();
                 if alarm == Some(Alarm::Left) {
-                    lock(&self.predictor).0.note_delayed_work();
+                    self.predictor.note_delayed_work();
                 }
                 if has_core {
                     self.poll_while_busy(&after_work);
@@ -226,11 +229,12 @@ impl Engine {
     }
 
     /// Takes the engine over from its thread, which saves that thread's wake-ups.
+    #[inline]
     pub(crate) fn drive(&self) -> Driver<'_> {
         let has_taken_over = !IS_DRIVING.replace(true);
         if has_taken_over {
             self.handover.take_over();
-            lock(&self.predictor).0.note_take_over();
+            self.predictor.note_take_over();
         }
         Driver {
             engine: self,
@@ -242,7 +246,7 @@ impl Engine {
     /// Ends all drivers of this thread, which is about to sleep.
     pub(super) fn hand_back(&self) {
         if IS_DRIVING.get() {
-            lock(&self.predictor).0.note_hand_back(clock::now());
+            self.predictor.note_hand_back(clock::now());
             self.leave(false);
         }
     }
@@ -291,28 +295,26 @@ impl Driver<'_> {
         };
         engine.run_round(&mut tokens)
     }
-}
 
-impl Drop for Driver<'_> {
-    fn drop(&mut self) {
-        if !self.has_taken_over || !IS_DRIVING.get() {
-            return;
-        }
+    fn hand_back(&mut self) {
         let (engine, now) = (self.engine, clock::now());
-        let (will_return, is_round_due) = {
-            let (predictor, last_round) = &mut *lock(&engine.predictor);
-            let has_run_round = engine.has_run_round.load(Ordering::Relaxed);
-            let is_round_due = !has_run_round && now > *last_round + ROUND_INTERVAL;
-            if has_run_round || is_round_due {
-                *last_round = now;
-            }
-            (predictor.note_hand_back(now), is_round_due)
-        };
-        if is_round_due {
+        if engine.has_run_round.load(Ordering::Relaxed) {
+            engine.last_round.store(now, Ordering::Relaxed);
+        } else if now > engine.last_round.load(Ordering::Relaxed) + ROUND_INTERVAL {
+            engine.last_round.store(now, Ordering::Relaxed);
             self.polls = POLLS_PER_ROUND;
             self.poll(true);
         }
         engine.has_run_round.store(false, Ordering::Relaxed);
-        engine.leave(will_return);
+        engine.leave(engine.predictor.note_hand_back(now));
+    }
+}
+
+impl Drop for Driver<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.has_taken_over && IS_DRIVING.get() {
+            self.hand_back();
+        }
     }
 }

@@ -7,6 +7,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -18,7 +19,7 @@ use crate::boot::{clock, prepare_descriptors, say};
 use crate::memory::lock;
 
 /// The longest time for which events wait for a driver that does not return.
-const ALARM_TIME: Duration = Duration::from_micros(300);
+const ALARM_TIME: u64 = 300 * clock::MICROSECOND;
 /// Taking a descriptor out of the set and putting it back costs what this many messages save.
 const STREAK: u32 = 16;
 /// The token of the notifier and of the inner set, which no handler has.
@@ -34,7 +35,8 @@ pub(super) struct EventSets {
     notifier: OwnedFd,
     timer: OwnedFd,
     alarm: OwnedFd,
-    alarm_expiry: Mutex<Duration>,
+    /// Only used under the hand-over's lock.
+    alarm_expiry: AtomicU64,
     busiest: Mutex<Busiest>,
 }
 
@@ -74,7 +76,7 @@ impl EventSets {
             notifier: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
             timer: timer()?,
             alarm: timer()?,
-            alarm_expiry: Mutex::default(),
+            alarm_expiry: AtomicU64::new(0),
             busiest: Mutex::default(),
         };
         // An edge-triggered descriptor need not be read to be cleared.
@@ -191,10 +193,10 @@ impl Sleeper for EventSets {
 
     /// While drivers keep returning, the alarm is put off before it expires, so it wakes nobody.
     fn set_alarm(&self) {
-        let (mut expiry, now) = (lock(&self.alarm_expiry), clock::now());
-        if *expiry < now + ALARM_TIME / 4 {
-            *expiry = now + ALARM_TIME;
-            start_timer(&self.alarm, ALARM_TIME);
+        let now = clock::now();
+        if self.alarm_expiry.load(Relaxed) < now + ALARM_TIME / 4 {
+            self.alarm_expiry.store(now + ALARM_TIME, Relaxed);
+            start_timer(&self.alarm, Duration::from_nanos(ALARM_TIME));
         }
     }
 }

@@ -5,7 +5,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::{Driver, Engine};
-use crate::boot::{Boot, clock};
+use crate::boot::Boot;
+use crate::boot::clock::{self, MICROSECOND, MILLISECOND};
 use crate::memory::{Arena, Doorbell};
 use crate::observe::Observer;
 use crate::{Error, Result};
@@ -13,23 +14,23 @@ use crate::{Error, Result};
 /// Polls before the clock is first read.
 const QUICK_POLLS: u32 = 64;
 /// Idle time until a waiter offers its core to others, unless ranks outnumber cores.
-const SPIN: Duration = Duration::from_micros(30);
+const SPIN: u64 = 30 * MICROSECOND;
 /// How long it spins between two offers, each of which delays whatever comes meanwhile.
-const YIELD_INTERVAL: Duration = Duration::from_micros(15);
+const YIELD_INTERVAL: u64 = 30 * MICROSECOND;
 /// Idle time until it sleeps.
-const YIELD: Duration = Duration::from_micros(400);
+const YIELD: u64 = 400 * MICROSECOND;
 /// A poll counts as idle time for this long at most. A provider that serves another rank's read or
 /// write in it has no other way to show that.
-const LONG_POLL: Duration = Duration::from_micros(10);
+const LONG_POLL: u64 = 10 * MICROSECOND;
 /// How long a wait lasts before the observer is told of it, and told again.
-const NOTE_INTERVAL: Duration = Duration::from_millis(20);
+const NOTE_INTERVAL: u64 = 20 * MILLISECOND;
 /// How often a waiter moves the program's MPI messages, which costs about as much as a request.
-const MPI_INTERVAL: Duration = Duration::from_micros(50);
+const MPI_INTERVAL: u64 = 50 * MICROSECOND;
 /// The same while it is serving other ranks.
-const BUSY_MPI_INTERVAL: Duration = Duration::from_micros(500);
-const SHORTEST_NAP: Duration = Duration::from_micros(50);
+const BUSY_MPI_INTERVAL: u64 = 500 * MICROSECOND;
+const SHORTEST_NAP: u64 = 50 * MICROSECOND;
 /// How long a wait lasts before it asks whether it is interrupted, and asks again.
-const INTERRUPT_INTERVAL: Duration = Duration::from_millis(10);
+const INTERRUPT_INTERVAL: u64 = 10 * MILLISECOND;
 
 static INTERRUPT_CHECK: OnceLock<fn() -> bool> = OnceLock::new();
 
@@ -61,11 +62,11 @@ pub(crate) enum Wakeup {
 }
 
 impl Wakeup {
-    fn longest_nap(self) -> Duration {
+    fn longest_nap(self) -> u64 {
         match self {
             // Short enough to keep the application's MPI messages moving.
-            Self::Doorbell | Self::Connection | Self::Members => Duration::from_millis(10),
-            Self::Silent | Self::Interruptible | Self::Untimed => Duration::from_millis(1),
+            Self::Doorbell | Self::Connection | Self::Members => 10 * MILLISECOND,
+            Self::Silent | Self::Interruptible | Self::Untimed => MILLISECOND,
         }
     }
 }
@@ -192,7 +193,8 @@ impl Waiter {
                     return Err(self.interrupt(wakeup, what()));
                 }
             }
-            if let Some(limit) = self.timeout.filter(|&limit| now - last_progress > limit)
+            if let Some(limit) = self.timeout
+                && u128::from(now - last_progress) > limit.as_nanos()
                 && wakeup != Wakeup::Untimed
             {
                 self.time_out(limit, what());
@@ -220,7 +222,7 @@ impl Waiter {
                 driver = None;
                 let nap = (idle / 8).clamp(SHORTEST_NAP, wakeup.longest_nap());
                 let rings = rings.get_or_insert_with(|| self.doorbell().rings());
-                match self.sleep(nap, awaited)? {
+                match self.sleep(Duration::from_nanos(nap), awaited)? {
                     Poll::Ready => return Ok(()),
                     Poll::Progress => (last_progress, last_work) = (now, now),
                     Poll::Idle => {}

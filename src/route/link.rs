@@ -20,7 +20,9 @@ const TIME_SLICE: Duration = Duration::from_millis(10);
 /// How long one with a short lease waits for another request. It is a guess at a handshake's time.
 const LINGER: Duration = Duration::from_micros(500);
 
+// With a tag of its own, the variant need not be worked out from the niches of its fields.
 #[derive(Default)]
+#[repr(u8)]
 pub(super) enum LaneConnection {
     #[default]
     Closed,

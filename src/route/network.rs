@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use super::direct::{DirectChannel, Registry};
@@ -23,7 +23,27 @@ use crate::{Error, Result};
 /// A mutex that the engine cannot hog while it streams: whoever is next holds `turn`.
 struct PeerLock {
     turn: Mutex<()>,
+    /// Whether somebody holds `turn`. Only fairness depends on it.
+    is_contended: AtomicBool,
     peer: Mutex<Peer>,
+}
+
+impl PeerLock {
+    #[inline(always)]
+    fn lock(&self) -> MutexGuard<'_, Peer> {
+        let is_free = !self.is_contended.load(Ordering::Relaxed);
+        let at_once = is_free.then(|| self.peer.try_lock().ok()).flatten();
+        at_once.unwrap_or_else(|| self.lock_in_turn())
+    }
+
+    #[cold]
+    fn lock_in_turn(&self) -> MutexGuard<'_, Peer> {
+        let _turn = lock(&self.turn);
+        self.is_contended.store(true, Ordering::Relaxed);
+        let peer = lock(&self.peer);
+        self.is_contended.store(false, Ordering::Relaxed);
+        peer
+    }
 }
 
 pub(super) struct Network {
@@ -221,13 +241,11 @@ impl Network {
         let new = || {
             Box::new(PeerLock {
                 turn: Mutex::new(()),
+                is_contended: AtomicBool::new(false),
                 peer: Mutex::new(Peer::new(node)),
             })
         };
-        let PeerLock { turn, peer } = &**self.peers[node].get_or_init(new);
-        let turn = lock(turn);
-        let mut peer = lock(peer);
-        drop(turn);
+        let mut peer = self.peers[node].get_or_init(new).lock();
         if let Some(cause) = &peer.failure {
             return Err(self.link_error(node, cause.clone()));
         }
@@ -245,14 +263,10 @@ impl Network {
             error
         });
         if peer.moves != moves || outcome.is_err() {
-            if !peer.wakers.is_empty() {
-                let due = peer.take_due_wakers();
-                drop(peer);
-                // This wakes them, now that the peer is unlocked.
-                drop(due);
-            } else {
-                drop(peer);
-            }
+            let due = (!peer.wakers.is_empty()).then(|| peer.take_due_wakers());
+            drop(peer);
+            // This wakes them, now that the peer is unlocked.
+            drop(due);
             self.arena.block(self.local_index).doorbell.ring();
         }
         outcome

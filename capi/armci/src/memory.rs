@@ -49,6 +49,11 @@ impl Block {
             value: self,
         })
     }
+
+    /// That range, if it has `address`.
+    fn find(&self, address: usize, rank: usize) -> Option<Mapping<&Self>> {
+        self.mapping(rank).filter(|found| found.contains(address))
+    }
 }
 
 /// A group's serial number, and a block's number in the group.
@@ -68,15 +73,11 @@ struct Blocks {
 }
 
 impl Blocks {
-    /// The block that has `address` on `rank`, a rank of another node.
-    fn search(&mut self, address: usize, rank: usize) -> Option<&Arc<Block>> {
-        let start_in = |block: &Block| {
-            let mapping = block.mapping(rank)?;
-            mapping.contains(address).then_some(mapping.start)
-        };
+    /// The range that has `address` on `rank`, a rank of another node.
+    fn search(&mut self, address: usize, rank: usize) -> Option<Mapping<&Block>> {
         if let Some((&key, name)) = self.hints.range(..=(rank, address)).next_back() {
             match self.live.get(name) {
-                Some(block) if start_in(block).is_some() => return Some(block),
+                Some(block) if let Some(found) = block.find(address, rank) => return Some(found),
                 Some(_) => {}
                 None => _ = self.hints.remove(&key),
             }
@@ -87,16 +88,16 @@ impl Blocks {
             .filter_map(|name| self.live.get_key_value(name));
         // Programs use their newest arrays most.
         let mut blocks = recent.chain(self.live.iter().rev());
-        let (start, &name, block) =
-            blocks.find_map(|(name, block)| Some((start_in(block)?, name, block)))?;
+        let (found, &name) =
+            blocks.find_map(|(name, block)| Some((block.find(address, rank)?, name)))?;
         if self.hints.len() >= HINTS_FOR_EACH_BLOCK * self.live.len() {
             self.hints.clear();
         }
-        self.hints.insert((rank, start), name);
+        self.hints.insert((rank, found.start), name);
         self.recent.retain(|&other| other != name);
         self.recent.truncate(RECENT_BLOCKS - 1);
         self.recent.push_front(name);
-        Some(block)
+        Some(found)
     }
 }
 
@@ -181,7 +182,7 @@ impl Memory {
     #[cold]
     fn find(&self, address: usize, rank: usize) -> Result<Mapping<&Block>> {
         let mut blocks = lock(&self.blocks);
-        let block = if is_neighbour(&self.world, rank) {
+        let found = if is_neighbour(&self.world, rank) {
             if blocks.mapped.insert(rank) {
                 let live = blocks.live.values();
                 let mut all: Vec<_> = live.filter_map(|block| owned(block, rank)).collect();
@@ -189,13 +190,12 @@ impl Memory {
                 all.into_iter()
                     .for_each(|mapping| self.map(rank).insert(mapping));
             }
-            self.map(rank).find(address).map(|found| found.value)
+            (self.map(rank).find(address)).and_then(|found| found.value.find(address, rank))
         } else {
             // SAFETY: the reference lasts for one call, and no thread frees what another addresses.
-            (blocks.search(address, rank)).map(|block| unsafe { &*Arc::as_ptr(block) })
+            let unbound = |block: &Block| unsafe { &*std::ptr::from_ref(block) };
+            (blocks.search(address, rank)).map(|found| found.with(unbound(found.value)))
         };
-        let found = block.and_then(|block| block.mapping(rank));
-        let found = found.filter(|found| found.contains(address));
         found.ok_or_else(|| {
             invalid!("out of bounds: {address:#x} is in no live allocation of rank {rank}")
         })

@@ -28,6 +28,29 @@ struct IncomingWrite {
     reply: Option<PendingReply>,
 }
 
+impl IncomingWrite {
+    /// Stores as much of the payload as has come, and returns whether that was all.
+    #[inline(always)]
+    fn apply(
+        &mut self,
+        framing: &mut Framing,
+        arena: &Arena,
+        owner: &RankBlock,
+    ) -> io::Result<bool> {
+        let update = self.update.as_ref();
+        let updater = || Some(Updater::new(&owner.stripes, arena.base(), update?));
+        if !framing.absorb(&self.into, &mut self.position, updater)? {
+            return Ok(false);
+        }
+        ordering::after_operation();
+        // Programs also wait on words that plain puts change.
+        if self.signal.is_none() && self.position <= size_of::<u64>() {
+            owner.doorbell.ring();
+        }
+        Ok(true)
+    }
+}
+
 struct PendingReply {
     /// The length of the request's header.
     header_bytes: usize,
@@ -120,12 +143,12 @@ impl Responder {
             if received.flags.has_all_replies {
                 framing.outbox.take_back();
             }
-            self.start(received)?;
+            self.start(received, framing)?;
             if !self.is_receiving() {
                 return Ok(true);
             }
         }
-        if self.write.is_some() && !self.apply_write(framing)? {
+        if self.write.is_some() && !self.resume_write(framing)? {
             return Ok(false);
         }
         #[cfg(feature = "cuda")]
@@ -151,9 +174,9 @@ impl Responder {
         self.paused_until.is_some()
     }
 
-    /// Refuses a request before any of it is carried out, or else does all but a write's payload.
+    /// Refuses a request before any of it is carried out, or else does as much of it as it can.
     #[inline(always)]
-    fn start(&mut self, received: Received) -> io::Result<()> {
+    fn start(&mut self, received: Received, framing: &mut Framing) -> io::Result<()> {
         let Received {
             task,
             flags:
@@ -206,7 +229,7 @@ impl Responder {
             Task::Read(remote) => {
                 ordering::before_read();
                 let key = remote.key;
-                reply(self.payload(remote, Action::Get)?, Some(key))
+                reply(self.payload(remote, Action::Get)?.0, Some(key))
             }
             Task::Write {
                 remote,
@@ -214,17 +237,20 @@ impl Responder {
                 signal,
             } => {
                 signal.iter().try_for_each(|word| self.check_word(word))?;
-                self.write = Some(IncomingWrite {
-                    key: remote.key,
-                    into: self.payload(
-                        remote,
-                        update.as_ref().map_or(Action::Put, Action::Accumulate),
-                    )?,
+                let action = update.as_ref().map_or(Action::Put, Action::Accumulate);
+                let (key, (into, owner)) = (remote.key, self.payload(remote, action)?);
+                let mut write = IncomingWrite {
+                    key,
+                    into,
                     position: 0,
                     update,
                     signal,
                     reply: reply(Payload::NONE, None),
-                });
+                };
+                if write.apply(framing, &self.arena, owner)? {
+                    return self.finish_write(signal, write.reply);
+                }
+                self.write = Some(write);
                 None
             }
         };
@@ -232,37 +258,29 @@ impl Responder {
         Ok(())
     }
 
-    fn apply_write(&mut self, framing: &mut Framing) -> io::Result<bool> {
-        let IncomingWrite {
-            key,
-            into,
-            position,
-            update,
-            ..
-        } = self.write.as_mut().expect("a write has started");
-        let owner = find(&self.arena, *key)?.1;
-        let updater = || {
-            Some(Updater::new(
-                &owner.stripes,
-                self.arena.base(),
-                update.as_ref()?,
-            ))
-        };
-        if !framing.absorb(into, position, updater)? {
+    /// Goes on with the write that has started, and returns whether it is done.
+    fn resume_write(&mut self, framing: &mut Framing) -> io::Result<bool> {
+        let write = self.write.as_mut().expect("a write has started");
+        let owner = find(&self.arena, write.key)?.1;
+        if !write.apply(framing, &self.arena, owner)? {
             return Ok(false);
         }
-        ordering::after_operation();
-        let write = self.write.take().expect("a write has started");
-        // Programs also wait on words that plain puts change.
-        if write.signal.is_none() && write.position <= size_of::<u64>() {
-            owner.doorbell.ring();
-        }
-        let reply = match write.signal {
-            Some(word) => self.atomic(&word, write.reply)?,
-            None => write.reply,
+        let IncomingWrite { signal, reply, .. } = self.write.take().expect("a write has started");
+        self.finish_write(signal, reply).map(|()| true)
+    }
+
+    #[inline(always)]
+    fn finish_write(
+        &mut self,
+        signal: Option<WordOp>,
+        reply: Option<PendingReply>,
+    ) -> io::Result<()> {
+        let reply = match signal {
+            Some(word) => self.atomic(&word, reply)?,
+            None => reply,
         };
         self.queue(reply);
-        Ok(true)
+        Ok(())
     }
 
     #[inline(always)]
@@ -273,22 +291,23 @@ impl Responder {
         }
     }
 
+    /// The place of `remote`, and its owner.
     #[inline(always)]
-    fn payload(&self, remote: RemoteSide, action: Action) -> io::Result<Payload> {
+    fn payload(&self, remote: RemoteSide, action: Action) -> io::Result<(Payload, &RankBlock)> {
         let (arena, RemoteSide { key, offset, side }) = (&self.arena, remote);
-        let segment = find(arena, key)?.0;
+        let (segment, owner) = find(arena, key)?;
         #[cfg(feature = "cuda")]
         if segment.is_on_device() {
             // An empty part has no memory to map, and a signal may still follow.
             if side.bytes() == 0 {
-                return Ok(Payload::NONE);
+                return Ok((Payload::NONE, owner));
             }
             let stage = Stage::requested(arena, &segment, (offset, side), action);
             let stage = stage.map_err(io::Error::other)?;
-            return Ok(Payload::Staged(stage.ok_or(Refusal::OutOfBounds)?));
+            return Ok((Payload::Staged(stage.ok_or(Refusal::OutOfBounds)?), owner));
         }
         let region = Region::requested(arena, &segment, offset, side, action);
-        Ok(Payload::InPlace(region.ok_or(Refusal::OutOfBounds)?))
+        Ok((Payload::InPlace(region.ok_or(Refusal::OutOfBounds)?), owner))
     }
 
     fn check_word(&self, word: &WordOp) -> Result<(), Refusal> {

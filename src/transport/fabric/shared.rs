@@ -81,7 +81,7 @@ impl SharedEndpoint for FabricShared {
         worker.poll(None)?;
         if has_event {
             worker.last_traffic = now;
-            if !was_armed {
+            if !was_armed && self.descriptor().is_some_and(is_readable) {
                 // Otherwise the same event would show for as long as the caller spins.
                 worker.queue.domain.try_wait()?;
             }
