@@ -105,37 +105,11 @@ fn refusing(culprit: usize, call: libc::c_long, nodes: [usize; 4]) {
 
 /// Makes `socket` fail for the Unix family, or `connect` for addresses longer than the Internet's.
 fn forbid(call: libc::c_long) {
-    use libc::{BPF_ABS, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
-    let (argument, comparison, value) = match call {
-        libc::SYS_socket => (0, BPF_JEQ, libc::AF_UNIX as u32),
-        _ => (2, BPF_JGT, size_of::<libc::sockaddr_in6>() as u32),
+    let test = match call {
+        libc::SYS_socket => (0, libc::BPF_JEQ, libc::AF_UNIX as u32),
+        _ => (2, libc::BPF_JGT, size_of::<libc::sockaddr_in6>() as u32),
     };
-    let step = |code: u32, k, jf| libc::sock_filter {
-        code: code as u16,
-        jt: 0,
-        jf,
-        k,
-    };
-    let mut steps = [
-        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-        step(BPF_JMP | BPF_JEQ, call as u32, 3),
-        step(BPF_LD | BPF_W | BPF_ABS, 16 + 8 * argument, 0),
-        step(BPF_JMP | comparison, value, 1),
-        step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
-        step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
-    ];
-    let filter = libc::sock_fprog {
-        len: steps.len() as u16,
-        filter: steps.as_mut_ptr(),
-    };
-    // SAFETY: the filter points to `steps`, which outlive the call that copies them.
-    unsafe {
-        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
-        assert_eq!(
-            libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &filter),
-            0
-        );
-    }
+    crate::support::seccomp::forbid_if(call, Some(test)).unwrap();
 }
 
 fn warns_once(job: Job) {
