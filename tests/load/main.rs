@@ -10,6 +10,7 @@ mod mirror;
 mod support;
 mod wire;
 
+use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, ExitCode, Stdio};
 use std::sync::Arc;
@@ -35,18 +36,18 @@ fn sockets() -> usize {
     (targets.filter(|target| target.to_string_lossy().starts_with("socket:"))).count()
 }
 
-/// The pages of the large job's arena, which is the newer of the two, in KiB.
-fn arena_kib() -> usize {
+/// The pages of each arena that this process has open, in KiB, by inode. Each CPU hands out its
+/// own range of inodes, so they do not tell which arena is the newer.
+fn arenas_kib() -> HashMap<u64, usize> {
     use std::os::unix::fs::MetadataExt;
     let paths = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
     let is_arena = |path: &std::path::PathBuf| {
         std::fs::read_link(path).is_ok_and(|it| it.to_string_lossy().starts_with("/memfd:farspan"))
     };
     let arenas = paths.map(|it| it.path()).filter(is_arena);
-    let newer = arenas
-        .flat_map(|it| it.metadata())
-        .max_by_key(|it| it.ino());
-    newer.expect("an arena").blocks() as usize / 2
+    (arenas.flat_map(|it| it.metadata()))
+        .map(|it| (it.ino(), it.blocks() as usize / 2))
+        .collect()
 }
 
 fn check_part(world: &Team, node: &Team, window: &mut Window<u64>) -> Result<()> {
@@ -86,6 +87,7 @@ fn serve(node: &Team) -> Result<()> {
         port: 0.into(),
         has_nodes: false.into(),
     });
+    let earlier_arenas = arenas_kib();
     let options = Options::from_env()?.ranks_per_node(node.size());
     // SAFETY: the real ranks get each other's records unchanged, and map no other rank's memory.
     let job = unsafe { Job::start_with(options, mirror.clone()) }?;
@@ -131,7 +133,10 @@ fn serve(node: &Team) -> Result<()> {
     let mut sums = [at_start, most_private];
     node.all_reduce_in_place(Op::Sum, &mut sums)?;
     if let Some(report) = report {
-        let ([at_start, private], shared) = (sums, arena_kib() - window_kib);
+        let mut arenas = arenas_kib();
+        arenas.retain(|inode, _| !earlier_arenas.contains_key(inode));
+        assert_eq!(arenas.len(), 1);
+        let ([at_start, private], shared) = (sums, arenas.values().sum::<usize>() - window_kib);
         println!(
             "load: {} ranks, {report}, at most {most_sockets} sockets",
             world.size()
