@@ -4,7 +4,7 @@ use super::buffer::{Lend, with_transfer};
 use super::transfer::signal_op;
 use super::{Bytes, Context, Remote};
 use crate::progress::Wakeup;
-use crate::route::{Action, Mode};
+use crate::route::{Action, Mode, Transfer};
 use crate::{Result, Signal};
 
 /// A put with a signal. Those to one rank arrive in order.
@@ -15,16 +15,22 @@ pub(crate) struct InternalPut<'a> {
     pub signal: Signal,
 }
 
+impl InternalPut<'_> {
+    #[inline(always)]
+    fn with_transfer(mut self, run: impl FnOnce(Transfer) -> Result<()>) -> Result<()> {
+        let signal = signal_op(self.word, self.signal)?;
+        with_transfer(Action::Put, self.to, self.from.lend(), signal, run)
+    }
+}
+
 impl Context {
-    pub(crate) fn put_internal(&self, mut put: InternalPut) -> Result<()> {
-        let signal = signal_op(put.word, put.signal)?;
-        with_transfer(Action::Put, put.to, put.from.lend(), signal, |transfer| {
-            self.router.run(transfer, Mode::Internal)
-        })
+    pub(crate) fn put_internal(&self, put: InternalPut) -> Result<()> {
+        put.with_transfer(|transfer| self.router.run(transfer, Mode::Internal))
     }
 
     /// [`put_internal`](Self::put_internal), then [`wait_internal`](Self::wait_internal) for the
     /// target's answer, which this thread receives itself rather than have another woken for it.
+    #[inline(always)]
     pub(crate) fn exchange_internal(
         &self,
         put: InternalPut,
@@ -32,7 +38,10 @@ impl Context {
         ready: impl FnMut() -> bool,
     ) -> Result<()> {
         let _driver = self.runtime().waiter.drive();
-        self.put_internal(put)?;
+        put.with_transfer(
+            #[inline(always)]
+            |transfer| self.router.exchange(transfer),
+        )?;
         self.wait_internal(what, ready)
     }
 

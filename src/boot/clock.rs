@@ -1,8 +1,6 @@
 //! The clock of polling loops. It counts nanoseconds in one word, since arithmetic on an `Instant`
 //! costs as much as reading it.
 
-use std::time::Duration;
-
 use rustix::time::{ClockId, clock_gettime};
 
 pub(crate) const MICROSECOND: u64 = 1000;
@@ -22,6 +20,6 @@ pub(crate) fn now() -> u64 {
 
 /// That time within a few milliseconds, which is several times as quick to read.
 #[inline]
-pub(super) fn coarse_now() -> Duration {
-    Duration::from_nanos(read(ClockId::MonotonicCoarse))
+pub(super) fn coarse_now() -> u64 {
+    read(ClockId::MonotonicCoarse)
 }

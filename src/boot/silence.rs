@@ -15,7 +15,8 @@ use super::clock::coarse_now;
 /// `TCP_USER_TIMEOUT` would take a full receive window for a dead host.
 pub(crate) struct SilenceTimer {
     limit: Duration,
-    checked: Duration,
+    /// By [`coarse_now`].
+    checked: u64,
     segments: u32,
     silence: Duration,
 }
@@ -40,12 +41,18 @@ impl SilenceTimer {
     }
 
     /// Call while the connection makes no progress. Fails once it has been silent for too long.
+    #[inline]
     pub(crate) fn check(&mut self, socket: &impl AsFd) -> io::Result<()> {
         let passed = coarse_now() - self.checked;
-        if passed < Self::INTERVAL {
+        if u128::from(passed) < Self::INTERVAL.as_nanos() {
             return Ok(());
         }
         self.checked += passed;
+        self.count_silence(socket, Duration::from_nanos(passed))
+    }
+
+    #[cold]
+    fn count_silence(&mut self, socket: &impl AsFd, passed: Duration) -> io::Result<()> {
         let Some(segments) = segments_received(socket) else {
             return Ok(());
         };

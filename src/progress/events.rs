@@ -38,6 +38,8 @@ pub(super) struct EventSets {
     /// Only used under the hand-over's lock.
     alarm_expiry: AtomicU64,
     busiest: Mutex<Busiest>,
+    /// The token of `busiest` while that is detached. It spares each message the lock.
+    detached_token: AtomicU64,
 }
 
 /// The descriptor that last had traffic. Being in the set adds a tenth to its round trips, so it is
@@ -78,6 +80,7 @@ impl EventSets {
             alarm: timer()?,
             alarm_expiry: AtomicU64::new(0),
             busiest: Mutex::default(),
+            detached_token: AtomicU64::new(NO_HANDLER),
         };
         // An edge-triggered descriptor need not be read to be cleared.
         let (token, edge) = (EventData::new_u64, EventFlags::IN | EventFlags::ET);
@@ -109,8 +112,15 @@ impl EventSets {
         let mut busiest = lock(&self.busiest);
         if busiest.token == token {
             (busiest.streak, busiest.detached) = (0, None);
+            self.detached_token.store(NO_HANDLER, Relaxed);
         }
         let _ = epoll::delete(&self.inner, descriptor);
+    }
+
+    /// Whether the descriptor of `token` is out of the set, so that its traffic changes nothing.
+    #[inline]
+    pub(super) fn is_detached(&self, token: u64) -> bool {
+        self.detached_token.load(Relaxed) == token
     }
 
     /// Says that `descriptor`, which is watched for `events`, has just had traffic.
@@ -124,6 +134,7 @@ impl EventSets {
             busiest.streak += 1;
             if busiest.streak == STREAK && epoll::delete(&self.inner, descriptor).is_ok() {
                 busiest.detached = Some((descriptor.as_raw_fd(), events));
+                self.detached_token.store(token, Relaxed);
             }
         }
     }
@@ -132,6 +143,7 @@ impl EventSets {
     fn reattach(&self, busiest: &mut Busiest) {
         busiest.streak = 0;
         if let Some((descriptor, events)) = busiest.detached.take() {
+            self.detached_token.store(NO_HANDLER, Relaxed);
             // SAFETY: its owner calls `unwatch` before it closes it, and that waits for our lock.
             let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
             let data = EventData::new_u64(busiest.token);

@@ -71,6 +71,13 @@ impl Drop for Source {
     }
 }
 
+fn events_of(interest: Interest) -> EventFlags {
+    match interest {
+        Interest::Read => EventFlags::IN,
+        Interest::ReadWrite => EventFlags::IN | EventFlags::OUT,
+    }
+}
+
 /// An endpoint whose events make the engine poll a handler.
 pub(crate) struct Watched<E: Endpoint + ?Sized> {
     pub(crate) endpoint: Box<E>,
@@ -89,25 +96,24 @@ impl<E: Endpoint + ?Sized> Watched<E> {
     }
 
     /// Has the handler polled once the endpoint can do what `interest` says.
+    #[inline]
     pub(crate) fn arm(&mut self, interest: Interest) -> io::Result<()> {
         match self.endpoint.arm(interest)? {
-            Readiness::Now => self.source.waker().wake(),
-            Readiness::Poll => self.source.keep_polling(),
-            Readiness::Event(interest) => return self.watch(interest),
+            Readiness::Event(interest) if self.events == Some(events_of(interest)) => Ok(()),
+            readiness => self.follow(readiness),
         }
-        Ok(())
     }
 
-    fn watch(&mut self, interest: Interest) -> io::Result<()> {
-        let events = match interest {
-            Interest::Read => EventFlags::IN,
-            Interest::ReadWrite => EventFlags::IN | EventFlags::OUT,
-        };
-        if self.events != Some(events)
-            && let Some(named) = self.named_descriptor()
-        {
-            (self.source.events()).watch(named, events, self.events.is_some())?;
-            self.events = Some(events);
+    fn follow(&mut self, readiness: Readiness) -> io::Result<()> {
+        match readiness {
+            Readiness::Now => self.source.waker().wake(),
+            Readiness::Poll => self.source.keep_polling(),
+            Readiness::Event(interest) if let Some(named) = self.named_descriptor() => {
+                let events = events_of(interest);
+                (self.source.events()).watch(named, events, self.events.is_some())?;
+                self.events = Some(events);
+            }
+            Readiness::Event(_) => {}
         }
         Ok(())
     }
@@ -118,7 +124,9 @@ impl<E: Endpoint + ?Sized> Watched<E> {
 
     /// Says that the endpoint has just moved something, so that the engine may poll it directly.
     pub(crate) fn note_traffic(&self) {
-        if let Some((events, named)) = self.events.zip(self.named_descriptor()) {
+        if !self.source.events().is_detached(self.source.token())
+            && let Some((events, named)) = self.events.zip(self.named_descriptor())
+        {
             self.source.events().note_traffic(named, events);
         }
     }

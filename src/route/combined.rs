@@ -89,8 +89,6 @@ impl CombiningRank for FetchAdd<'_> {
     fn failure(&self) -> Error {
         let (runtime, node) = (&self.router.runtime, self.rmw.word.target.member.node);
         let cause = "a neighbour's request failed, which carried this rank's fetch-add";
-        runtime
-            .network()
-            .link_error(node as usize, cause.to_owned())
+        runtime.network().link_error(node as usize, cause)
     }
 }

@@ -29,6 +29,14 @@ struct PeerLock {
 }
 
 impl PeerLock {
+    fn new(node: usize) -> Box<Self> {
+        Box::new(Self {
+            turn: Mutex::new(()),
+            is_contended: AtomicBool::new(false),
+            peer: Mutex::new(Peer::new(node)),
+        })
+    }
+
     #[inline(always)]
     fn lock(&self) -> MutexGuard<'_, Peer> {
         let is_free = !self.is_contended.load(Ordering::Relaxed);
@@ -233,50 +241,55 @@ impl Network {
     }
 
     /// Runs `step` on a peer unless that has failed, and wakes whoever may be waiting for it.
+    #[inline]
     pub(super) fn with_peer<R>(
         &self,
         node: usize,
         step: impl FnOnce(&mut Peer) -> io::Result<R>,
     ) -> Result<R> {
-        let new = || {
-            Box::new(PeerLock {
-                turn: Mutex::new(()),
-                is_contended: AtomicBool::new(false),
-                peer: Mutex::new(Peer::new(node)),
-            })
-        };
-        let mut peer = self.peers[node].get_or_init(new).lock();
+        let mut peer = self.peers[node].get_or_init(|| PeerLock::new(node)).lock();
         if let Some(cause) = &peer.failure {
-            return Err(self.link_error(node, cause.clone()));
+            return Err(self.link_error(node, cause));
         }
         let moves = peer.moves;
-        let outcome = (self.boot).without_unwinding("a connection", || step(&mut peer));
-        let outcome = outcome.map_err(|cause| {
-            let error = self.link_error(node, cause.to_string());
-            // A process that has merely exited is for the launcher to report.
-            let all_arrived = peer.has_reached(&peer.quiescence());
-            (self.has_lost_requests).fetch_or(!all_arrived, Ordering::AcqRel);
-            if cause.kind() != io::ErrorKind::UnexpectedEof || !all_arrived {
-                self.fail_soon(error.to_string());
+        match (self.boot).without_unwinding("a connection", || step(&mut peer)) {
+            Ok(outcome) if peer.moves == moves => Ok(outcome),
+            Ok(outcome) => {
+                self.unlock_and_wake(peer);
+                Ok(outcome)
             }
-            peer.close(cause.to_string());
-            error
-        });
-        if peer.moves != moves || outcome.is_err() {
-            let due = (!peer.wakers.is_empty()).then(|| peer.take_due_wakers());
-            drop(peer);
-            // This wakes them, now that the peer is unlocked.
-            drop(due);
-            self.arena.block(self.local_index).doorbell.ring();
+            Err(cause) => Err(self.fail_peer(node, peer, cause)),
         }
-        outcome
     }
 
-    pub(super) fn link_error(&self, node: usize, cause: String) -> Error {
+    fn unlock_and_wake(&self, mut peer: MutexGuard<Peer>) {
+        let due = (!peer.wakers.is_empty()).then(|| peer.take_due_wakers());
+        drop(peer);
+        // This wakes them, now that the peer is unlocked.
+        drop(due);
+        self.arena.block(self.local_index).doorbell.ring();
+    }
+
+    #[cold]
+    fn fail_peer(&self, node: usize, mut peer: MutexGuard<Peer>, cause: io::Error) -> Error {
+        let error = self.link_error(node, &cause.to_string());
+        // A process that has merely exited is for the launcher to report.
+        let all_arrived = peer.has_reached(&peer.quiescence());
+        (self.has_lost_requests).fetch_or(!all_arrived, Ordering::AcqRel);
+        if cause.kind() != io::ErrorKind::UnexpectedEof || !all_arrived {
+            self.fail_soon(error.to_string());
+        }
+        peer.close(cause.to_string());
+        self.unlock_and_wake(peer);
+        error
+    }
+
+    #[cold]
+    pub(super) fn link_error(&self, node: usize, cause: &str) -> Error {
         if self.is_ending.load(Ordering::Acquire) {
             return Error::Ended;
         }
-        let peer = self.topology.name_node(node);
+        let (peer, cause) = (self.topology.name_node(node), cause.to_owned());
         Error::Link { peer, cause }
     }
 

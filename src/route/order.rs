@@ -3,9 +3,10 @@
 //! Each lane keeps its own writes in order. An operation that takes another lane than an earlier
 //! write to the same rank starts only once that write has taken effect.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering::{self, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
@@ -15,10 +16,10 @@ use super::direct::IN_PLACE_BYTES;
 use super::group::Member;
 use super::network::Network;
 use super::peer::{Goal, Peer};
-use super::request::{Request, Urgency};
+use super::request::{Request, Terms, Urgency};
 use super::select::{LANES, Lane};
-use super::server::protocol::Task;
-use super::{Mode, Runtime, Ticket};
+use super::server::protocol::{ShortWrite, Task};
+use super::{Mode, Runtime, Ticket, Transfer};
 use crate::memory::lock;
 use crate::progress::{Poll, Wakeup};
 use crate::{Error, Result};
@@ -53,21 +54,27 @@ struct NodeState {
     ordered: [OrderedWrites; LANES],
 }
 
-#[derive(Default)]
-struct FenceState {
-    /// Only the nodes with operations since their last fence, so a fence costs nothing for others.
-    nodes: BTreeMap<usize, NodeState>,
-    writes_since_fence: u64,
-    /// Whether the program fenced its last write before the next. If so, a blocking write asks
-    /// for its acknowledgement itself, and the fence only waits.
-    fences_each_write: bool,
+/// What the order rules need to know of an operation, which may be several requests.
+struct Outline {
+    first_bytes: usize,
+    last_bytes: usize,
+    /// What it must follow, whatever else the context has issued.
+    after: [u64; LANES],
+    is_read: bool,
+    fetches: bool,
+    has_signal: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Outstanding {
-    state: Mutex<FenceState>,
+    /// Only the nodes with operations since their last fence, so a fence costs nothing for others.
+    state: Mutex<BTreeMap<usize, NodeState>>,
     /// Whether `state` has any nodes.
     is_busy: AtomicBool,
+    /// Whether the program fenced its last write before the next. If so, a blocking write asks for its
+    /// acknowledgement itself, and the fence only waits. Both are hints, so updates may race.
+    fences_each_write: AtomicBool,
+    writes_since_fence: AtomicU64,
 }
 
 impl Outstanding {
@@ -85,88 +92,153 @@ impl Outstanding {
         (lane, mode): (Lane, Mode),
         requests: &mut [Request],
     ) -> Result<(Ticket, u64)> {
-        let (network, node) = (runtime.network(), target.node as usize);
-        let rank_bit = rank_bit(target);
-        let last = requests.last().expect("an operation has a request");
-        let (bytes, is_read) = (last.local.bytes(), matches!(last.task, Task::Read(_)));
-        let fetches = last.local.is_in_place() && !matches!(last.task, Task::Write { .. });
-        let is_signalled = last.after != [0; LANES]
-            || matches!(
-                last.task,
-                Task::Write {
-                    signal: Some(_),
-                    ..
+        let (first, last) = (&requests[0], &requests[requests.len() - 1]);
+        let is_write = matches!(last.task, Task::Write { .. });
+        let outline = Outline {
+            first_bytes: first.local.bytes(),
+            last_bytes: last.local.bytes(),
+            after: first.terms.after,
+            is_read: matches!(last.task, Task::Read(_)),
+            fetches: last.local.is_in_place() && !is_write,
+            has_signal: matches!(&last.task, Task::Write { signal, .. } if signal.is_some()),
+        };
+        self.issue_with(runtime, target, (lane, mode), outline, |peer, terms| {
+            let (count, mut number) = (requests.len(), 0);
+            for (index, request) in requests.iter_mut().enumerate() {
+                request.terms = Terms {
+                    after: terms.after.map(|after| after * u64::from(index == 0)),
+                    acknowledged: terms.acknowledged && index + 1 == count,
+                    urgency: terms.urgency,
+                };
+                number = peer.submit(runtime.network(), lane, request)?;
+            }
+            Ok(number)
+        })
+    }
+
+    /// As `issue` in the small lane, for a `transfer` that is `write`. It becomes a request only if
+    /// it has to wait.
+    #[inline(always)]
+    pub(super) fn issue_short(
+        &self,
+        runtime: &Runtime,
+        transfer: &Transfer<'_, 'static>,
+        write: &ShortWrite,
+        mode: Mode,
+    ) -> Result<Ticket> {
+        let outline = Outline {
+            first_bytes: write.payload.len(),
+            last_bytes: write.payload.len(),
+            after: [0; LANES],
+            is_read: false,
+            fetches: false,
+            has_signal: write.signal.is_some(),
+        };
+        let submit = |peer: &mut Peer, terms: &Terms| {
+            peer.submit_short(write, terms)?.map_or_else(
+                #[cold]
+                || {
+                    let mut request = Request::transfer(transfer, 0..1, write.signal);
+                    request.terms = *terms;
+                    peer.submit(runtime.network(), Lane::Small, &mut request)
+                },
+                Ok,
+            )
+        };
+        let target = transfer.remote.target.member;
+        (self.issue_with(runtime, target, (Lane::Small, mode), outline, submit)).map(|it| it.0)
+    }
+
+    /// Whether the program has fenced each of its writes so far, the one that it is issuing aside.
+    #[inline(always)]
+    fn note_write(&self) -> bool {
+        let writes = self.writes_since_fence.load(Relaxed) + 1;
+        self.writes_since_fence.store(writes, Relaxed);
+        writes == 1 && self.fences_each_write.load(Relaxed)
+    }
+
+    /// Raises `after` to the writes that an operation on `target` in `lane` must follow.
+    fn add_prerequisites(
+        &self,
+        (target, lane): (&Member, Lane),
+        follows_own_lane: bool,
+        after: &mut [u64; LANES],
+    ) {
+        if let Some(node) = lock(&self.state).get(&(target.node as usize)) {
+            for (other, writes) in std::iter::zip(Lane::ALL, node.ordered) {
+                if writes.ranks & rank_bit(target) != 0 && !(other == lane && follows_own_lane) {
+                    after[other as usize] = writes.last.max(after[other as usize]);
                 }
-            );
+            }
+        }
+    }
+
+    /// `issue` for any form of an operation. `submit` hands it to the peer once the lane has room,
+    /// and returns its last number. Of several requests, the first takes the prerequisites of the
+    /// terms, and the last their acknowledgement.
+    #[inline(always)]
+    fn issue_with(
+        &self,
+        runtime: &Runtime,
+        target: &Member,
+        (lane, mode): (Lane, Mode),
+        outline: Outline,
+        mut submit: impl FnMut(&mut Peer, &Terms) -> io::Result<u64>,
+    ) -> Result<(Ticket, u64)> {
+        let (network, node) = (runtime.network(), target.node as usize);
+        let Outline { fetches, after, .. } = outline;
         // A bulk write is complete only once it has taken effect. Otherwise a small operation would
         // have to follow it, and hold up its lane for as long as the bulk lane is busy.
         let is_confirmed = fetches || lane.is_bulk();
+        let is_signalled = outline.has_signal || after != [0; LANES];
         let urgency = match mode {
-            Mode::Aggregate if !lane.is_bulk() => Urgency::Gathered,
-            Mode::NonBlocking if bytes <= BATCHED_BYTES && !is_signalled && !lane.is_bulk() => {
+            _ if lane.is_bulk() => Urgency::Now,
+            Mode::Aggregate => Urgency::Gathered,
+            Mode::NonBlocking if outline.last_bytes <= BATCHED_BYTES && !is_signalled => {
                 Urgency::Soon
             }
             _ => Urgency::Now,
         };
-        let mut acknowledged = is_confirmed && !fetches;
-        if mode != Mode::Internal && (!is_confirmed || self.is_busy()) {
-            let mut state = lock(&self.state);
+        let mut terms = Terms {
+            after,
+            acknowledged: is_confirmed && !fetches,
+            urgency,
+        };
+        if mode != Mode::Internal {
             if !is_confirmed {
-                state.writes_since_fence += 1;
-                state.fences_each_write &= state.writes_since_fence == 1;
-                acknowledged = mode.blocks() && state.fences_each_write && !lane.is_direct();
+                terms.acknowledged = self.note_write() && mode.blocks() && !lane.is_direct();
             }
-            let ordered = state
-                .nodes
-                .get(&node)
-                .map(|node| node.ordered)
-                .unwrap_or_default();
-            for (other, writes) in std::iter::zip(Lane::ALL, ordered) {
-                let is_in_order = other == lane && network.selector.follows_writes(lane, is_read);
-                if writes.ranks & rank_bit != 0 && !is_in_order {
-                    let after = &mut requests[0].after[other as usize];
-                    *after = writes.last.max(*after);
-                }
+            // Without the direct route, all unconfirmed writes are in the small lane.
+            if (lane != Lane::Small || network.selector.direct.is_some()) && self.is_busy() {
+                let follows_own_lane = network.selector.follows_writes(lane, outline.is_read);
+                self.add_prerequisites((target, lane), follows_own_lane, &mut terms.after);
             }
         }
-        requests
-            .iter_mut()
-            .for_each(|request| request.urgency = urgency);
-        let last = requests.last_mut().expect("it has one");
-        last.acknowledged = acknowledged;
-        let is_lent = last.lends_source();
 
         // Of a long address list, the first request is the longest and the likeliest to be in place.
-        let may_be_in_place = lane.is_direct() && requests[0].local.bytes() >= IN_PLACE_BYTES;
-        let needs_reply = is_confirmed || may_be_in_place || is_lent;
+        let may_be_in_place = lane.is_direct() && outline.first_bytes >= IN_PLACE_BYTES;
+        let needs_reply = is_confirmed || may_be_in_place || terms.lends_source(outline.last_bytes);
         // A reply, or a request from elsewhere, that comes during the send would wake the engine's thread.
         let may_wake = match network.selector.direct.filter(|_| lane.is_direct()) {
             Some(direct) => direct.completes_on_shared_endpoint,
             None => urgency == Urgency::Now || fetches && urgency == Urgency::Soon,
         };
         let _driver = may_wake.then(|| runtime.waiter.drive());
-        let (mut goal, mut applied) = (
-            Goal {
-                answered: needs_reply,
-                ..Goal::default()
-            },
-            [0; LANES],
-        );
-        let mut is_complete = false;
+        let mut goal = Goal {
+            answered: needs_reply,
+            ..Goal::default()
+        };
+        let (mut applied, mut is_complete) = ([0; LANES], false);
         let submit = |peer: &mut Peer, _| {
             if !peer.has_room(lane) {
-                return peer
-                    .poll(network, lane)
-                    .and_then(|()| peer.arm(lane, false))
-                    .map(|()| false);
+                peer.poll(network, lane)?;
+                return peer.arm(lane, false).map(|()| false);
             }
-            for request in requests.iter_mut() {
-                goal.posted[lane as usize] = peer.submit(network, lane, request)?;
-            }
+            goal.posted[lane as usize] = submit(peer, &terms)?;
             if mode.blocks() {
                 is_complete = peer.pursue(network, &goal, true)?;
             } else {
-                peer.leave(network, lane, needs_reply)?;
+                peer.leave_to_engine(network, lane, needs_reply)?;
             }
             applied = peer.applied();
             Ok(true)
@@ -183,7 +255,7 @@ impl Outstanding {
             let NodeState {
                 last_request,
                 ordered,
-            } = state.nodes.entry(node).or_default();
+            } = state.entry(node).or_default();
             last_request[lane as usize] = number.max(last_request[lane as usize]);
             for (writes, applied) in std::iter::zip(&mut *ordered, applied) {
                 writes.ranks = if writes.last <= applied {
@@ -194,7 +266,8 @@ impl Outstanding {
             }
             if !is_confirmed {
                 let writes = &mut ordered[lane as usize];
-                (writes.last, writes.ranks) = (writes.last.max(number), writes.ranks | rank_bit);
+                (writes.last, writes.ranks) =
+                    (writes.last.max(number), writes.ranks | rank_bit(target));
             }
             self.is_busy.store(true, Ordering::Release);
         }
@@ -205,7 +278,7 @@ impl Outstanding {
     /// Whether an operation on `target` would have to follow a write that may not have taken effect.
     pub(super) fn has_unconfirmed_writes(&self, runtime: &Runtime, target: &Member) -> bool {
         let node = target.node as usize;
-        let ordered = lock(&self.state).nodes.get(&node).map(|node| node.ordered);
+        let ordered = lock(&self.state).get(&node).map(|node| node.ordered);
         ordered.is_some_and(|ordered| {
             let applied = runtime.network().with_peer(node, |peer| Ok(peer.applied()));
             let is_due = |(writes, applied): (OrderedWrites, u64)| {
@@ -233,7 +306,6 @@ impl Outstanding {
         };
         let state = lock(&self.state);
         Ok(state
-            .nodes
             .range(nodes)
             .map(|(&node, state)| (node, goal(state)))
             .collect())
@@ -258,7 +330,7 @@ impl Outstanding {
 
     /// A number that changes whenever something moves to or from a node with unfenced operations.
     pub(super) fn moves(&self, runtime: &Runtime) -> u64 {
-        let nodes: Vec<_> = lock(&self.state).nodes.keys().copied().collect();
+        let nodes: Vec<_> = lock(&self.state).keys().copied().collect();
         let moves = |node| runtime.network().with_peer(node, |peer| Ok(peer.moves));
         nodes.into_iter().flat_map(moves).sum()
     }
@@ -280,22 +352,20 @@ impl Outstanding {
         }
         let goals = self.goals(runtime.network(), coverage, true)?;
         pursue_all(runtime, &goals)?;
-        let mut state = lock(&self.state);
-        if state.writes_since_fence > 0 {
-            state.fences_each_write = std::mem::take(&mut state.writes_since_fence) == 1;
+        if let writes @ 1.. = self.writes_since_fence.load(Relaxed) {
+            self.fences_each_write.store(writes == 1, Relaxed);
+            self.writes_since_fence.store(0, Relaxed);
         }
+        let mut state = lock(&self.state);
         for (node, goal) in goals {
             // Another thread may have issued more meanwhile.
-            if state
-                .nodes
-                .get(&node)
-                .is_some_and(|now| now.last_request == goal.posted)
+            if let Entry::Occupied(now) = state.entry(node)
+                && now.get().last_request == goal.posted
             {
-                state.nodes.remove(&node);
+                now.remove();
             }
         }
-        self.is_busy
-            .store(!state.nodes.is_empty(), Ordering::Release);
+        self.is_busy.store(!state.is_empty(), Ordering::Release);
         Ok(())
     }
 }

@@ -8,8 +8,9 @@ use std::task::Waker;
 
 use super::link::LaneConnection;
 use super::network::Network;
-use super::request::{Channel, Completion, Request};
+use super::request::{Channel, Completion, Request, Terms};
 use super::select::{LANES, Lane};
+use super::server::protocol::ShortWrite;
 use super::ticket::Ticket;
 
 /// A call waits while its lane has this many requests that it has had no room to post.
@@ -44,6 +45,12 @@ struct Queue {
 }
 
 impl Queue {
+    /// Whether no request is queued, and no fence is wanted.
+    #[inline(always)]
+    fn has_nothing_to_post(&self) -> bool {
+        self.requests.is_empty() && self.wanted <= self.completion.promised
+    }
+
     /// Takes over how far the channel has come.
     #[inline]
     fn update_completion(&mut self) {
@@ -228,11 +235,11 @@ impl Peer {
         lane: Lane,
         request: &mut Request,
     ) -> io::Result<u64> {
-        for (other, number) in Lane::ALL.into_iter().zip(request.after) {
+        for (other, number) in Lane::ALL.into_iter().zip(request.terms.after) {
             let queue = &mut self.queues[other as usize];
             if number > queue.completion.applied {
                 queue.wanted = queue.wanted.max(number);
-                self.advance(network, other, true)?;
+                self.advance_queue(network, other, true)?;
                 self.arm(other, false)?;
             }
         }
@@ -241,8 +248,7 @@ impl Peer {
         let is_blocked = must_wait(request, &self.applied());
         let queue = &mut self.queues[lane as usize];
         queue.submitted = self.issued;
-        let is_next = queue.requests.is_empty() && queue.wanted <= queue.completion.promised;
-        if is_next
+        if queue.has_nothing_to_post()
             && !is_blocked
             && let Some(channel) = queue.link.accepting()
             && channel.post(request)?
@@ -256,8 +262,28 @@ impl Peer {
         Ok(self.issued)
     }
 
+    /// As `submit` in the small lane, if `write` can be posted at once.
+    #[inline(always)]
+    pub(super) fn submit_short(
+        &mut self,
+        write: &ShortWrite,
+        terms: &Terms,
+    ) -> io::Result<Option<u64>> {
+        let (queue, number) = (&mut self.queues[Lane::Small as usize], self.issued + 1);
+        if terms.after == [0; LANES]
+            && queue.has_nothing_to_post()
+            && let Some(channel) = queue.link.accepting()
+            && channel.post_short(write, number, terms)?
+        {
+            (self.issued, queue.submitted, queue.posted) = (number, number, number);
+            return Ok(Some(number));
+        }
+        Ok(None)
+    }
+
     /// Leaves a lane to the engine after `submit`. A write that has only joined a burst changes nothing.
-    pub(super) fn leave(
+    #[inline]
+    pub(super) fn leave_to_engine(
         &mut self,
         network: &Arc<Network>,
         lane: Lane,
@@ -287,7 +313,28 @@ impl Peer {
     }
 
     /// Posts what can be posted in `lane`. If `is_awaited`, nothing is held back for a burst.
+    #[inline(always)]
     pub(super) fn advance(
+        &mut self,
+        network: &Arc<Network>,
+        lane: Lane,
+        is_awaited: bool,
+    ) -> io::Result<()> {
+        let queue = &mut self.queues[lane as usize];
+        if queue.has_nothing_to_post()
+            && let LaneConnection::Open(channel, None) = &mut queue.link
+        {
+            let is_awaited = is_awaited || queue.posted < queue.awaited;
+            self.moves += u64::from(channel.flush(is_awaited)?);
+            queue.update_completion();
+            return Ok(());
+        }
+        self.advance_queue(network, lane, is_awaited)
+    }
+
+    /// `advance` in general, where there may be something to post, or a connection to open or retire.
+    #[inline(never)]
+    fn advance_queue(
         &mut self,
         network: &Arc<Network>,
         lane: Lane,
@@ -334,16 +381,36 @@ impl Peer {
         queue.update_completion();
         let has_applied_more = queue.completion.applied > before;
         self.advance(network, lane, false)?;
-        for other in Lane::ALL
-            .into_iter()
-            .filter(|&other| has_applied_more && other != lane)
-        {
+        if !has_applied_more {
+            return Ok(());
+        }
+        for other in Lane::ALL.into_iter().filter(|&other| other != lane) {
             if !self.queues[other as usize].requests.is_empty() {
-                self.advance(network, other, false)?;
+                self.advance_queue(network, other, false)?;
                 self.arm(other, false)?;
             }
         }
         Ok(())
+    }
+
+    /// Sends `write` if that can be done at once, and returns whether it can. If the node's own
+    /// requests come on the same connection, it also looks for the answer, which the engine would
+    /// find only after looking elsewhere.
+    #[inline(always)]
+    pub(super) fn exchange(
+        &mut self,
+        network: &Arc<Network>,
+        write: &ShortWrite,
+    ) -> io::Result<bool> {
+        if self.submit_short(write, &Terms::NONE)?.is_none() {
+            return Ok(false);
+        }
+        self.advance(network, Lane::Small, true)?;
+        let channel = self.queues[Lane::Small as usize].link.channel();
+        if channel.is_some_and(|channel| channel.is_serving()) {
+            self.poll(network, Lane::Small)?;
+        }
+        self.arm(Lane::Small, false).map(|()| true)
     }
 
     /// Leaves `lane` to the engine. After an event, the channel has to be armed even if it is idle.
@@ -400,5 +467,5 @@ impl Peer {
 
 /// Whether an earlier write that `request` must follow has yet to take effect.
 fn must_wait(request: &Request, applied: &[u64; LANES]) -> bool {
-    std::iter::zip(&request.after, applied).any(|(needed, applied)| needed > applied)
+    std::iter::zip(&request.terms.after, applied).any(|(needed, applied)| needed > applied)
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::region::{Payload, Region, Side};
 use super::select::LANES;
 use super::server::UNBUFFERED_BYTES;
-use super::server::protocol::{MAX_PIECES, RemoteSide, Task, WordOp};
+use super::server::protocol::{MAX_PIECES, PADDED_FROM, RemoteSide, ShortWrite, Task, WordOp};
 use super::{Action, Rmw, Shape, Transfer};
 use crate::boot::Lease;
 use crate::progress::Source;
@@ -21,6 +21,48 @@ pub(super) enum Urgency {
     Now,
 }
 
+/// What the order rules ask of a request.
+#[derive(Clone, Copy)]
+pub(super) struct Terms {
+    /// For each lane, the request that must have taken effect before this one starts.
+    pub(super) after: [u64; LANES],
+    /// Whether the target is to confirm this request and the lane's earlier ones.
+    pub(super) acknowledged: bool,
+    pub(super) urgency: Urgency,
+}
+
+impl Terms {
+    pub(super) const NONE: Self = Self {
+        after: [0; LANES],
+        acknowledged: false,
+        urgency: Urgency::Now,
+    };
+
+    /// Whether a source of `bytes` stays in use until the target's reply, so that it need not be copied.
+    #[inline(always)]
+    pub(super) fn lends_source(&self, bytes: usize) -> bool {
+        self.acknowledged && bytes >= UNBUFFERED_BYTES
+    }
+}
+
+impl<'a> ShortWrite<'a> {
+    /// `transfer`, if it is one from host memory.
+    #[inline(always)]
+    pub(super) fn of(transfer: &Transfer<'_, 'a>) -> Option<Self> {
+        let payload = (transfer.contiguous_source()).filter(|it| it.len() < PADDED_FROM)?;
+        Some(Self {
+            key: transfer.remote.target.key(),
+            offset: transfer.remote.offset,
+            update: match transfer.action {
+                Action::Accumulate(update) => Some(*update),
+                _ => None,
+            },
+            signal: (transfer.signal).map(|signal| WordOp::new(&signal.word, signal.op)),
+            payload,
+        })
+    }
+}
+
 pub(super) struct Request {
     /// What the target is to do.
     pub(super) task: Task,
@@ -30,11 +72,7 @@ pub(super) struct Request {
     pub(super) posted: Option<usize>,
     /// The ticket's number. Those of one node count from 1, whichever lanes they take.
     pub(super) number: u64,
-    /// For each lane, the request that must have taken effect before this one starts.
-    pub(super) after: [u64; LANES],
-    /// Whether the target is to confirm this request and the lane's earlier ones.
-    pub(super) acknowledged: bool,
-    pub(super) urgency: Urgency,
+    pub(super) terms: Terms,
 }
 
 impl Request {
@@ -45,20 +83,15 @@ impl Request {
             local,
             posted: None,
             number: 0,
-            after: [0; LANES],
-            acknowledged: false,
-            urgency: Urgency::Now,
+            terms: Terms::NONE,
         }
     }
 
     /// Has the target confirm the lane's requests up to `number`.
     pub(super) fn fence(number: u64) -> Self {
-        let (acknowledged, nothing) = (true, Self::new(Task::Nothing, Payload::NONE));
-        Self {
-            number,
-            acknowledged,
-            ..nothing
-        }
+        let mut fence = Self::new(Task::Nothing, Payload::NONE);
+        (fence.number, fence.terms.acknowledged) = (number, true);
+        fence
     }
 
     /// A fence after which the connection is closed.
@@ -68,12 +101,6 @@ impl Request {
             task,
             ..Self::fence(number)
         }
-    }
-
-    /// Whether its source stays in use until the target's reply, so that it need not be copied.
-    #[inline(always)]
-    pub(super) fn lends_source(&self) -> bool {
-        self.acknowledged && self.local.bytes() >= UNBUFFERED_BYTES
     }
 
     pub(super) fn atomic(rmw: &Rmw<'_, 'static>) -> Self {
@@ -104,7 +131,7 @@ impl Request {
 
     /// The request for `transfer`. Of an address list it takes only `pieces`.
     #[inline(always)]
-    fn transfer(
+    pub(super) fn transfer(
         transfer: &Transfer<'_, 'static>,
         pieces: Range<usize>,
         signal: Option<WordOp>,
@@ -167,12 +194,22 @@ pub(super) trait Channel: Send {
     /// If not, a request that has started is offered again before any other.
     fn post(&mut self, request: &mut Request) -> io::Result<bool>;
 
+    /// As `post`, between two requests, for a write that it takes whole or not at all.
+    fn post_short(&mut self, _: &ShortWrite, _number: u64, _: &Terms) -> io::Result<bool> {
+        Ok(false)
+    }
+
     /// Sends what is due, or all that is posted if `is_awaited`. Returns whether anything has moved
     /// since the last call.
     fn flush(&mut self, is_awaited: bool) -> io::Result<bool>;
 
     /// It knows nothing of the requests that the lane's earlier channels have carried.
     fn completion(&self) -> Completion;
+
+    /// Whether the other end sends its own requests on it too.
+    fn is_serving(&self) -> bool {
+        false
+    }
 
     /// Whether it holds all that is posted back for a burst, and the engine knows until when.
     fn is_gathering(&self) -> bool {

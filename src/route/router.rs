@@ -11,7 +11,7 @@ use super::region::{Payload, Region};
 use super::release::freed;
 use super::request::Request;
 use super::select::Lane;
-use super::server::protocol::{Task, WordOp};
+use super::server::protocol::{ShortWrite, Task, WordOp};
 use super::{Mode, Rmw, Route, Runtime, Target, Ticket, Tickets, Transfer, shm};
 use crate::memory::Key;
 use crate::progress::{Poll, Wakeup};
@@ -77,6 +77,24 @@ impl Router {
         self.submit(unsafe { transfer.lend() }, mode).map(drop)
     }
 
+    /// As `run` for one of the library's own messages, which its target is about to answer. The
+    /// caller drives the engine. A short message has no order to keep but that of its lane.
+    #[inline(always)]
+    pub(crate) fn exchange(&self, transfer: Transfer) -> Result<()> {
+        let target = transfer.remote.target;
+        if let Some(network) = self.runtime.network.as_ref()
+            && !target.member.is_local()
+            && let Some(write) = ShortWrite::of(&transfer)
+        {
+            self.check_target(target)?;
+            let node = target.member.node as usize;
+            if network.with_peer(node, |peer| peer.exchange(network, &write))? {
+                return Ok(());
+            }
+        }
+        self.run(transfer, Mode::Internal)
+    }
+
     /// The lane that `transfer` takes, unless its target is on this node.
     fn select(&self, transfer: &Transfer, mode: Mode) -> Option<Lane> {
         let network = self.runtime.network.as_ref()?;
@@ -110,7 +128,23 @@ impl Router {
     }
 
     /// Makes requests of a transfer to another node.
+    #[inline(always)]
     fn queue(&self, transfer: &Transfer<'_, 'static>, lane: Lane, mode: Mode) -> Result<Ticket> {
+        if lane == Lane::Small
+            && let Some(write) = ShortWrite::of(transfer)
+        {
+            return (self.outstanding).issue_short(&self.runtime, transfer, &write, mode);
+        }
+        self.queue_requests(transfer, lane, mode)
+    }
+
+    #[inline(never)]
+    fn queue_requests(
+        &self,
+        transfer: &Transfer<'_, 'static>,
+        lane: Lane,
+        mode: Mode,
+    ) -> Result<Ticket> {
         let issue = |lane, requests: &mut [Request]| {
             (self.outstanding).issue(
                 &self.runtime,
@@ -127,7 +161,7 @@ impl Router {
             return Ok(ticket);
         };
         let mut request = Request::new(Task::Atomic(word), Payload::NONE);
-        request.after[lane as usize] = number;
+        request.terms.after[lane as usize] = number;
         // While the request waits for the put, it must not hold up small operations.
         let lane = if mode.blocks() {
             Lane::Small
@@ -215,6 +249,7 @@ impl Router {
     }
 
     /// Fails unless `target` is of this job, and that is running.
+    #[inline]
     pub(super) fn check_target(&self, target: Target) -> Result<()> {
         self.runtime.check_running()?;
         if target.arena() != self.runtime.arena.base() {

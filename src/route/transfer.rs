@@ -11,7 +11,7 @@ use super::group::Member;
 use super::{Route, Shape};
 #[cfg(feature = "cuda")]
 use crate::memory::device::{Device, driver_may_be_loaded};
-use crate::memory::{AtomicKind, AtomicOp, Key, RankBlock};
+use crate::memory::{AtomicKind, AtomicOp, Key, RankBlock, Span};
 use crate::{Error, Result};
 
 /// What all parts of a window have in common.
@@ -337,6 +337,17 @@ impl<'a, 'local> Transfer<'a, 'local> {
             Action::Get => plan.sorted_by(|level| level.src_stride),
             _ => plan.sorted_by(|level| level.dst_stride),
         }
+    }
+
+    /// Its local side, if it is a write of consecutive bytes from host memory.
+    #[inline(always)]
+    pub(super) fn contiguous_source(&self) -> Option<Span<'local>> {
+        let Shape::Contiguous(bytes) = self.shape else {
+            return None;
+        };
+        let is_source = !matches!(self.action, Action::Get) && !self.is_from_device();
+        // SAFETY: the local side of a transfer is readable for `'local`, and is in host memory.
+        is_source.then(|| unsafe { Span::new(self.local, bytes, false) })
     }
 
     /// Which bytes move.

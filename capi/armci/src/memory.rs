@@ -1,7 +1,10 @@
 //! Allocation, and finding the allocation behind an address.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ffi::c_int;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
 
 use farspan::raw::{
@@ -19,6 +22,14 @@ pub static PAGES: PageCache = unsafe { PageCache::new() };
 /// It bounds what a rank keeps for each allocation, however many ranks it addresses.
 const HINTS_FOR_EACH_BLOCK: usize = 4;
 const RECENT_BLOCKS: usize = 16;
+
+/// Counts the times that blocks have been freed, or have gone with their job.
+static RETIRED_BLOCKS: AtomicU64 = AtomicU64::new(0);
+
+/// A count of `RETIRED_BLOCKS` and a world rank, and a part of that rank's that was found after it.
+type Found = ((u64, c_int), Mapping<*const Block>);
+
+thread_local!(static LAST_FOUND: Cell<Option<Found>> = const { Cell::new(None) });
 
 /// What one collective call allocated.
 pub struct Block {
@@ -160,7 +171,7 @@ impl Memory {
             let target = found.value.allocation.target(member)?;
             return Ok(Part { target, start });
         }
-        let found = self.find(address, argument::rank(target, self.world.size())?)?;
+        let found = self.find_again(address, target)?;
         Ok(Part {
             target: found.value.allocation.target(found.member)?,
             start: found.start,
@@ -176,6 +187,23 @@ impl Memory {
             PAGES.remember(&self.world, part.target, address.addr());
         }
         Ok(part.target.at(address.addr() - part.start))
+    }
+
+    /// As `find`. A burst of operations on one part of another node takes no lock.
+    #[inline(never)]
+    fn find_again(&self, address: usize, target: c_int) -> Result<Mapping<&Block>> {
+        let key = (RETIRED_BLOCKS.load(Acquire), target);
+        if let Some((last_key, last)) = LAST_FOUND.get()
+            && last_key == key
+            && last.contains(address)
+        {
+            // SAFETY: no block has gone since it was found, and no thread frees what another addresses.
+            return Ok(last.with(unsafe { &*last.value }));
+        }
+        let rank = argument::rank(target, self.world.size())?;
+        let found = self.find(address, rank)?;
+        LAST_FOUND.set(Some((key, found.with(found.value))));
+        Ok(found)
     }
 
     /// It fills in the map of a neighbour that is addressed for the first time.
@@ -267,6 +295,7 @@ impl Memory {
             return Err(invalid!("other members free another allocation"));
         }
         let block = blocks.live.remove(&name).expect("it was found above");
+        RETIRED_BLOCKS.fetch_add(1, Release);
         blocks.with_empty_parts.remove(&name);
         for &rank in &blocks.mapped {
             if let Some(mapping) = block.mapping(rank) {
@@ -277,5 +306,11 @@ impl Memory {
         drop(blocks);
         let block = Arc::into_inner(block).expect("no map holds it any more");
         raw::free(team, block.allocation)
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        RETIRED_BLOCKS.fetch_add(1, Release);
     }
 }

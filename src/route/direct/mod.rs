@@ -348,7 +348,7 @@ impl Channel for DirectChannel {
         };
         self.is_connected = true;
         Ok(self.post_transfer(request, limits)?
-            && (!request.acknowledged || self.post_proof(request.number)?))
+            && (!request.terms.acknowledged || self.post_proof(request.number)?))
     }
 
     fn flush(&mut self, _: bool) -> io::Result<bool> {

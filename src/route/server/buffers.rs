@@ -24,6 +24,13 @@ pub(in crate::route) struct BufferPool {
 }
 
 impl BufferPool {
+    fn take(&self) -> io::Result<MmapMut> {
+        let spare = lock(&self.spare).pop();
+        let memory = spare.map_or_else(|| MmapMut::map_anon(BUFFER_BYTES), Ok)?;
+        self.taken.fetch_add(1, Relaxed);
+        Ok(memory)
+    }
+
     fn give_back(&self, memory: MmapMut) {
         self.taken.fetch_sub(1, Relaxed);
         let mut spare = lock(&self.spare);
@@ -53,12 +60,10 @@ impl ByteQueue {
     }
 
     /// Comes before anything is added in a step.
-    #[inline]
+    #[inline(always)]
     pub(super) fn reserve(&mut self) -> io::Result<()> {
         if self.memory.is_none() {
-            let spare = lock(&self.pool.spare).pop();
-            self.memory = Some(spare.map_or_else(|| MmapMut::map_anon(BUFFER_BYTES), Ok)?);
-            self.pool.taken.fetch_add(1, Relaxed);
+            self.memory = Some(self.pool.take()?);
         }
         Ok(())
     }

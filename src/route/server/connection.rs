@@ -6,13 +6,13 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::framing::Framing;
-use super::protocol::{Flags, Purpose, REPLY, REPLY_BYTES, Refusal, Task};
+use super::protocol::{Flags, Purpose, REPLY, REPLY_BYTES, Refusal, ShortWrite, Task};
 use super::requester::Requester;
 use super::responder::Responder;
 use crate::boot::Lease;
 use crate::progress::{Source, Watched};
 use crate::route::network::Network;
-use crate::route::request::{Channel, Completion, Request, Urgency};
+use crate::route::request::{Channel, Completion, Request, Terms, Urgency};
 use crate::route::stats::Counters;
 use crate::transport::{Interest, MessageEndpoint};
 
@@ -142,6 +142,23 @@ impl Connection {
         Ok(())
     }
 
+    /// Notes the `urgency` of a request that has just been added to the outbox.
+    #[inline(always)]
+    fn raise_urgency(&mut self, mut urgency: Urgency) {
+        if urgency == Urgency::Soon && self.framing.outbox.bytes().len() >= BURST_BYTES {
+            urgency = Urgency::Now;
+        }
+        if Some(urgency) > self.urgency {
+            self.urgency = Some(urgency);
+            self.is_timed = false;
+            self.deadline = match urgency {
+                Urgency::Gathered => Some(Instant::now() + GATHERING_TIME),
+                Urgency::Soon => Some(Instant::now() + BURST_TIME),
+                Urgency::Now => None,
+            };
+        }
+    }
+
     /// Tells the origin why its request was refused, if that can be done between two messages.
     fn report(&mut self, error: io::Error) -> io::Error {
         let Some(&refusal) = error
@@ -187,22 +204,24 @@ impl Channel for Connection {
         self.needs_room = !self.requester.post(&mut self.framing, request)?;
         // The first get of a burst goes at once, so that it overlaps with the program's work.
         let is_first_get = was_answered && self.requester.completion().unanswered.is_some();
-        let urgency = match request.urgency {
+        self.raise_urgency(match request.terms.urgency {
             _ if self.needs_room => Urgency::Now,
             Urgency::Soon if is_first_get => Urgency::Now,
-            Urgency::Soon if self.framing.outbox.bytes().len() >= BURST_BYTES => Urgency::Now,
             urgency => urgency,
-        };
-        if Some(urgency) > self.urgency {
-            self.urgency = Some(urgency);
-            self.is_timed = false;
-            self.deadline = match urgency {
-                Urgency::Gathered => Some(Instant::now() + GATHERING_TIME),
-                Urgency::Soon => Some(Instant::now() + BURST_TIME),
-                Urgency::Now => None,
-            };
-        }
+        });
         Ok(!self.needs_room)
+    }
+
+    fn post_short(&mut self, write: &ShortWrite, number: u64, terms: &Terms) -> io::Result<bool> {
+        let (outbox, reply) = (&mut self.framing.outbox, (number, terms.acknowledged));
+        let is_posted = !self.responder.has_replies()
+            && !self.requester.is_far_ahead()
+            && self.requester.post_short(outbox, write, reply)?;
+        if is_posted {
+            (self.has_request, self.needs_room) = (true, false);
+            self.raise_urgency(terms.urgency);
+        }
+        Ok(is_posted)
     }
 
     fn flush(&mut self, is_awaited: bool) -> io::Result<bool> {
@@ -242,6 +261,10 @@ impl Channel for Connection {
 
     fn completion(&self) -> Completion {
         self.requester.completion()
+    }
+
+    fn is_serving(&self) -> bool {
+        self.is_serving
     }
 
     fn is_gathering(&self) -> bool {

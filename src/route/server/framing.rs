@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::buffers::{BufferPool, ByteQueue};
+use super::protocol::Flags;
 use crate::memory::{Span, Updater};
 use crate::progress::Watched;
 use crate::route::region::{GRANULE, Payload, Region};
@@ -34,14 +35,24 @@ fn long_run(region: &Region, position: usize) -> Option<Span<'static>> {
 pub(super) enum Lending {
     Nothing,
     Source,
-    SourceAndOutbox,
+    /// The source, and the outbox too, since the origin says when it has a reply.
+    Reply,
+}
+
+/// What is left of a step's `budget` once `moved` of `offered` bytes have moved. A short send or
+/// receive ends the step, since the next would move nothing.
+fn spend(budget: usize, moved: usize, offered: usize) -> usize {
+    match moved < offered {
+        true => 0,
+        false => budget.saturating_sub(moved),
+    }
 }
 
 pub(super) struct Framing {
     pub(super) link: Watched<dyn MessageEndpoint>,
     pub(super) inbox: ByteQueue,
     pub(super) outbox: ByteQueue,
-    /// What is left of this step. A short send or receive ends it, since the next would move nothing.
+    /// What is left of this step.
     may_send: usize,
     may_receive: usize,
     /// The last bytes that came went straight to their place.
@@ -97,11 +108,7 @@ impl Framing {
     }
 
     fn count_sent(&mut self, sent: usize, offered: usize) {
-        self.may_send = if sent < offered {
-            0
-        } else {
-            self.may_send.saturating_sub(sent)
-        };
+        self.may_send = spend(self.may_send, sent, offered);
         self.messages += u64::from(sent > 0);
         self.moved |= sent > 0;
     }
@@ -184,7 +191,7 @@ impl Framing {
                     self.make_room(rest.min(UNBUFFERED_BYTES))?;
                     let bytes = portion(rest, self.outbox.room());
                     (self.outbox).fill(bytes, |room| region.pack(*position, room));
-                    if lending == Lending::SourceAndOutbox && total >= UNBUFFERED_BYTES {
+                    if lending == Lending::Reply && total >= UNBUFFERED_BYTES {
                         self.lend_outbox(bytes < rest)?;
                     }
                     bytes
@@ -199,20 +206,29 @@ impl Framing {
     }
 
     fn count_received(&mut self, received: usize, offered: usize) {
-        let is_short = received < offered;
-        self.may_receive = if is_short {
-            0
-        } else {
-            self.may_receive.saturating_sub(received)
-        };
+        self.may_receive = spend(self.may_receive, received, offered);
         self.moved |= received > 0;
     }
 
-    /// Reads into the inbox, and returns whether anything came.
-    pub(super) fn receive(&mut self) -> io::Result<bool> {
-        if self.may_receive == 0 {
-            return Ok(false);
+    /// Takes the first `bytes` of a request off the inbox.
+    #[inline(always)]
+    pub(super) fn take_request(&mut self, bytes: usize, flags: Flags) {
+        self.inbox.consume(bytes);
+        if flags.has_all_replies {
+            self.outbox.take_back();
         }
+    }
+
+    /// Reads into the inbox, and returns whether anything came.
+    #[inline(always)]
+    pub(super) fn receive(&mut self) -> io::Result<bool> {
+        match self.may_receive {
+            0 => Ok(false),
+            _ => self.fill_inbox(),
+        }
+    }
+
+    fn fill_inbox(&mut self) -> io::Result<bool> {
         let room = match self.was_unbuffered {
             true => self.inbox.room().min(HEAD_BYTES),
             false => self.inbox.room(),

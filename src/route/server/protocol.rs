@@ -10,7 +10,7 @@ use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 use farspan_accumulate::Update;
 use farspan_strided::{Level, MAX_DIMS, Plan};
 
-use crate::memory::{AtomicKind, AtomicOp, Key};
+use crate::memory::{AtomicKind, AtomicOp, Key, Span};
 use crate::route::Place;
 use crate::route::region::{Rows, Side};
 
@@ -26,7 +26,7 @@ pub(super) const REPLY_BYTES: usize = 8;
 /// kernel copies the payload to just behind it, at the start of a page. On AMD processors that is
 /// ten times slower if the destination is 1 to 31 bytes further into its page than the source.
 pub(super) const PADDING: usize = 64;
-const PADDED_FROM: usize = 16 << 10;
+pub(in crate::route) const PADDED_FROM: usize = 16 << 10;
 
 /// Why a server closes a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -135,6 +135,53 @@ pub(in crate::route) enum Task {
     },
 }
 
+/// A [`Task::Write`] of consecutive bytes with all its payload, which is too short to be padded.
+/// Both ends handle it in one piece, with none of the cursors that a longer one needs.
+#[derive(Clone, Copy)]
+pub(in crate::route) struct ShortWrite<'a> {
+    pub(in crate::route) key: Key,
+    pub(in crate::route) offset: usize,
+    pub(in crate::route) update: Option<Update>,
+    pub(in crate::route) signal: Option<WordOp>,
+    pub(in crate::route) payload: Span<'a>,
+}
+
+impl<'a> ShortWrite<'a> {
+    #[inline(always)]
+    pub(super) fn side(&self) -> Side {
+        let (rows, is_source) = (Rows::Contiguous(self.payload.len()), false);
+        Side { rows, is_source }
+    }
+
+    #[inline(always)]
+    pub(super) fn task(&self) -> Task {
+        let (key, offset, side) = (self.key, self.offset, self.side());
+        Task::Write {
+            remote: RemoteSide { key, offset, side },
+            update: self.update,
+            signal: self.signal,
+        }
+    }
+
+    /// The request at the start of `bytes` and the length of its header, if that is one and all there.
+    #[inline(always)]
+    pub(super) fn decode(bytes: &'a [u8]) -> Option<(Self, Flags, usize)> {
+        let mut rest = bytes;
+        let header: Header = pod_read_unaligned(rest.split_off(..size_of::<Header>())?);
+        let form = (header.task, header.form, header.count);
+        (form == (WRITE, STRIDED, 0) && header.flags & PADDED == 0).then_some(())?;
+        let (update, signal) = decode_options(&header, &mut rest)?;
+        let write = Self {
+            key: header.key,
+            offset: header.offset as usize,
+            update,
+            signal,
+            payload: rest.get(..header.row_bytes as usize)?.into(),
+        };
+        Some((write, header.flags(), bytes.len() - rest.len()))
+    }
+}
+
 /// What a request says about replies.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Flags {
@@ -211,6 +258,15 @@ struct WireWord {
 }
 
 impl Header {
+    #[inline(always)]
+    fn flags(&self) -> Flags {
+        Flags {
+            wants_reply: self.flags & WANTS_REPLY != 0,
+            fetches: self.flags & FETCHES != 0,
+            has_all_replies: self.flags & HAS_ALL_REPLIES != 0,
+        }
+    }
+
     /// The length of the header and the parts that follow it, without and with the padding.
     #[inline(always)]
     fn encoded_bytes(&self) -> Result<(usize, usize), Refusal> {
@@ -339,18 +395,15 @@ impl Task {
         };
         Ok(Some(Received {
             task: decode_task(&header, rest).ok_or(Refusal::Malformed)?,
-            flags: Flags {
-                wants_reply: header.flags & WANTS_REPLY != 0,
-                fetches: header.flags & FETCHES != 0,
-                has_all_replies: header.flags & HAS_ALL_REPLIES != 0,
-            },
+            flags: header.flags(),
             header_bytes,
         }))
     }
 }
 
+/// Takes the update and the word off `rest`, where `header` has them.
 #[inline(always)]
-fn decode_task(header: &Header, mut rest: &[u8]) -> Option<Task> {
+fn decode_options(header: &Header, rest: &mut &[u8]) -> Option<(Option<Update>, Option<WordOp>)> {
     let (mut update, mut word) = (None, None);
     if header.flags & HAS_UPDATE != 0 {
         update = Some(Update::decode(
@@ -363,6 +416,12 @@ fn decode_task(header: &Header, mut rest: &[u8]) -> Option<Task> {
             rest.split_off(..size_of::<WireWord>())?,
         ))?);
     }
+    Some((update, word))
+}
+
+#[inline(always)]
+fn decode_task(header: &Header, mut rest: &[u8]) -> Option<Task> {
+    let (update, word) = decode_options(header, &mut rest)?;
     let remote = |is_source| {
         let (key, offset) = (header.key, header.offset as usize);
         decode_side(header, rest, is_source).map(|side| RemoteSide { key, offset, side })

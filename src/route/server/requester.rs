@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 use std::io;
 
+use super::buffers::ByteQueue;
 use super::framing::{Framing, Lending};
-use super::protocol::{Flags, MAX_UNANSWERED_BYTES, Refusal, Task, reply};
+use super::protocol::{Flags, MAX_UNANSWERED_BYTES, Refusal, ShortWrite, Task, reply};
 use crate::route::region::Payload;
 use crate::route::request::{Completion, Request};
 
@@ -54,7 +55,7 @@ impl Requester {
         framing: &mut Framing,
         request: &mut Request,
     ) -> io::Result<bool> {
-        let lending = match request.lends_source() {
+        let lending = match request.terms.lends_source(request.local.bytes()) {
             true => Lending::Source,
             false => Lending::Nothing,
         };
@@ -66,7 +67,7 @@ impl Requester {
         } = request;
         let is_write = matches!(task, Task::Write { .. });
         let into = Some(&*local).filter(|local| !is_write && local.is_in_place());
-        let wants_reply = request.acknowledged || into.is_some();
+        let wants_reply = request.terms.acknowledged || into.is_some();
         let header_bytes = task.encoded_bytes();
         if posted.is_none() {
             if !framing.make_room(header_bytes)? {
@@ -82,15 +83,52 @@ impl Requester {
         let position = posted.get_or_insert(0);
         self.is_sending = is_write && !framing.emit(local, position, lending)?;
         if wants_reply && !self.is_sending {
-            let (number, into) = (request.number, into.cloned().unwrap_or(Payload::NONE));
-            self.expected.push_back(ExpectedReply {
-                number,
-                header_bytes,
-                into,
-            });
-            self.unanswered_bytes += header_bytes;
+            let into = into.cloned().unwrap_or(Payload::NONE);
+            self.expect(request.number, header_bytes, into);
         }
         Ok(!self.is_sending)
+    }
+
+    /// Encodes all of `write` if the outbox has room for that, and returns whether it has.
+    #[inline(always)]
+    pub(super) fn post_short(
+        &mut self,
+        outbox: &mut ByteQueue,
+        write: &ShortWrite,
+        (number, wants_reply): (u64, bool),
+    ) -> io::Result<bool> {
+        let task = write.task();
+        let header_bytes = task.encoded_bytes();
+        let bytes = header_bytes + write.payload.len();
+        outbox.reserve()?;
+        if outbox.room() < bytes {
+            return Ok(false);
+        }
+        let flags = Flags {
+            wants_reply,
+            fetches: false,
+            has_all_replies: self.expected.is_empty(),
+        };
+        task.encode(
+            flags,
+            #[inline(always)]
+            |part| outbox.append(part),
+        );
+        outbox.fill(write.payload.len(), |it| _ = it.copy_from(write.payload));
+        if wants_reply {
+            self.expect(number, header_bytes, Payload::NONE);
+        }
+        Ok(true)
+    }
+
+    #[inline(always)]
+    fn expect(&mut self, number: u64, header_bytes: usize, into: Payload) {
+        self.expected.push_back(ExpectedReply {
+            number,
+            header_bytes,
+            into,
+        });
+        self.unanswered_bytes += header_bytes;
     }
 
     /// Takes as much of the next reply as has come, and returns whether that was all.

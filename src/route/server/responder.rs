@@ -9,13 +9,15 @@ use farspan_accumulate::Update;
 
 use super::framing::{Framing, Lending};
 use super::protocol::{
-    Flags, MAX_UNANSWERED_BYTES, Purpose, Received, Refusal, RemoteSide, Task, WordOp, reply,
+    Flags, MAX_UNANSWERED_BYTES, Purpose, Received, Refusal, RemoteSide, ShortWrite, Task, WordOp,
+    reply,
 };
 use crate::memory::{Arena, Key, RankBlock, Segment, Updater, ordering};
 #[cfg(feature = "cuda")]
 use crate::route::device::{DeviceAtomic, Stage};
 use crate::route::region::{Payload, Region};
 use crate::route::release::Relay;
+use crate::route::transfer::check_word;
 use crate::route::{Action, shm};
 
 /// A checked write whose payload is arriving.
@@ -42,12 +44,18 @@ impl IncomingWrite {
         if !framing.absorb(&self.into, &mut self.position, updater)? {
             return Ok(false);
         }
-        ordering::after_operation();
-        // Programs also wait on words that plain puts change.
-        if self.signal.is_none() && self.position <= size_of::<u64>() {
-            owner.doorbell.ring();
-        }
+        end_payload(self.position, &self.signal, owner);
         Ok(true)
+    }
+}
+
+/// Follows the last of a write's `bytes`, and comes before its signal.
+#[inline(always)]
+fn end_payload(bytes: usize, signal: &Option<WordOp>, owner: &RankBlock) {
+    ordering::after_operation();
+    // Programs also wait on words that plain puts change.
+    if signal.is_none() && bytes <= size_of::<u64>() {
+        owner.doorbell.ring();
     }
 }
 
@@ -128,7 +136,48 @@ impl Responder {
     }
 
     /// Carries out as much of the next request as has come, and returns whether that was all.
+    #[inline]
     pub(super) fn take_request(&mut self, framing: &mut Framing) -> io::Result<bool> {
+        match self.is_receiving() || self.take_short_write(framing).is_none() {
+            true => self.take_any_request(framing),
+            false => Ok(true),
+        }
+    }
+
+    /// Carries out the next request if it is a [`ShortWrite`] to one allocation in host memory.
+    /// Otherwise it changes nothing, and so it does if the request is to be refused.
+    fn take_short_write(&mut self, framing: &mut Framing) -> Option<()> {
+        let (write, flags, header_bytes) = ShortWrite::decode(framing.inbox.bytes())?;
+        (self.delay.is_none() && self.unanswered_bytes < MAX_UNANSWERED_BYTES).then_some(())?;
+        let (arena, update) = (&*self.arena, write.update.as_ref());
+        let (segment, owner) = (arena.table().find(write.key)).filter(|it| !it.0.is_on_device())?;
+        if let Some(WordOp { key, offset, op }) = write.signal {
+            (key == write.key).then_some(())?;
+            check_word(offset, op.bytes(), segment.bytes).ok()?;
+        }
+        let action = update.map_or(Action::Put, Action::Accumulate);
+        let region = Region::requested(arena, &segment, write.offset, write.side(), action)?;
+
+        let bytes = write.payload.len();
+        if bytes > 0 {
+            let updater = update.map(|update| Updater::new(&owner.stripes, arena.base(), update));
+            region.store(0, write.payload, updater);
+        }
+        end_payload(bytes, &write.signal, owner);
+        if let Some(WordOp { offset, op, .. }) = &write.signal {
+            shm::requested_atomic(arena, (&segment, owner), *offset, op).expect("it was checked");
+        }
+        framing.take_request(header_bytes + bytes, flags);
+        self.queue(flags.wants_reply.then_some(PendingReply {
+            header_bytes,
+            payload: Payload::NONE,
+            key: None,
+        }));
+        Some(())
+    }
+
+    #[inline(never)]
+    fn take_any_request(&mut self, framing: &mut Framing) -> io::Result<bool> {
         while !self.is_receiving() {
             let Some(received) = Task::decode(framing.inbox.bytes())? else {
                 if framing.receive()? {
@@ -139,10 +188,7 @@ impl Responder {
             if self.is_paused(&received.task) {
                 return Ok(false);
             }
-            framing.inbox.consume(received.header_bytes);
-            if received.flags.has_all_replies {
-                framing.outbox.take_back();
-            }
+            framing.take_request(received.header_bytes, received.flags);
             self.start(received, framing)?;
             if !self.is_receiving() {
                 return Ok(true);
@@ -312,8 +358,7 @@ impl Responder {
 
     fn check_word(&self, word: &WordOp) -> Result<(), Refusal> {
         let segment = find(&self.arena, word.key)?.0;
-        crate::route::transfer::check_word(word.offset, word.op.bytes(), segment.bytes)
-            .map_err(|_| Refusal::OutOfBounds)
+        check_word(word.offset, word.op.bytes(), segment.bytes).map_err(|_| Refusal::OutOfBounds)
     }
 
     /// Applies `word` and returns its finished `reply`, unless a GPU has to do that first.
@@ -350,7 +395,7 @@ impl Responder {
             }
             // A read may take effect at any time until its origin has the reply.
             let position = self.sent.get_or_insert(0);
-            if !framing.emit(&next.payload, position, Lending::SourceAndOutbox)? {
+            if !framing.emit(&next.payload, position, Lending::Reply)? {
                 break;
             }
             self.sent = None;

@@ -10,11 +10,11 @@
 
 use std::cell::{Cell, RefCell};
 
-use bytemuck::{Pod, Zeroable, bytes_of};
+use bytemuck::{Pod, Zeroable};
 
 use super::node_map::NodeMap;
 use super::{CACHE_LINE, Call, Phase};
-use crate::access::{Bytes, InternalPut, Mailbox};
+use crate::access::{Bytes, BytesMut, InternalPut, Mailbox};
 use crate::{Result, Signal};
 
 /// Up to here, copying a payload behind its envelope is cheaper than a second put.
@@ -106,12 +106,13 @@ impl Doubling {
 
 impl<'a> Phase<'a> {
     pub(super) fn send<'b>(&self, to: &Partner, payload: impl Into<Bytes<'b>>) -> Result<()> {
-        self.with_message(to, payload.into(), |put| self.context.put_internal(put))
+        let mut outgoing = self.levels.doubling.outgoing.borrow_mut();
+        (self.context).put_internal(self.start_message(to, payload.into(), &mut outgoing)?)
     }
 
     /// The next payload from a partner, which must not be read after the next send to it.
     pub(super) fn receive(&self, from: &Partner) -> Result<Bytes<'a>> {
-        self.take_message(from, |what, ready| self.context.wait_internal(what, ready))
+        self.take_message(from, None)
     }
 
     /// [`send`](Self::send) and [`receive`](Self::receive).
@@ -120,57 +121,54 @@ impl<'a> Phase<'a> {
         partner: &Partner,
         payload: impl Into<Bytes<'b>>,
     ) -> Result<Bytes<'a>> {
-        self.with_message(partner, payload.into(), |put| {
-            self.take_message(partner, |what, ready| {
-                self.context.exchange_internal(put, what, ready)
-            })
-        })
-    }
-
-    /// Hands `deliver` the put that completes the next message.
-    fn with_message<R>(
-        &self,
-        to: &Partner,
-        payload: Bytes,
-        deliver: impl FnOnce(InternalPut) -> Result<R>,
-    ) -> Result<R> {
-        to.sent.update(|sent| sent + 1);
-        let put = |offset, bytes| to.mailbox.put(self.workspace, to.sent.get(), offset, bytes);
-        let envelope = Envelope {
-            call: self.call,
-            bytes: payload.len(),
-        };
         let mut outgoing = self.levels.doubling.outgoing.borrow_mut();
-        outgoing.clear();
-        outgoing.extend_from_slice(bytes_of(&envelope));
-        if payload.len() <= ONE_PUT_BYTES {
-            payload.append_to(&mut outgoing);
-            return deliver(put(0, outgoing[..].into())?);
-        }
-        self.context.put_internal(InternalPut {
-            signal: Signal::Add(0),
-            ..put(0, outgoing[..].into())?
-        })?;
-        deliver(put(size_of::<Envelope>(), payload)?)
+        let put = self.start_message(partner, payload.into(), &mut outgoing)?;
+        self.take_message(partner, Some(put))
     }
 
-    /// Has `wait` wait for the next message, and checks that it belongs to this call.
-    fn take_message(
-        &self,
-        from: &Partner,
-        wait: impl FnOnce(&dyn Fn() -> String, &mut dyn FnMut() -> bool) -> Result<()>,
-    ) -> Result<Bytes<'a>> {
+    /// Returns the put that completes the next message.
+    #[inline(always)]
+    fn start_message<'b>(
+        &'b self,
+        to: &Partner,
+        payload: Bytes<'b>,
+        outgoing: &'b mut Vec<u8>,
+    ) -> Result<InternalPut<'b>> {
+        to.sent.update(|sent| sent + 1);
+        let (mailbox, number, bytes) = (&to.mailbox, to.sent.get(), payload.len());
+        let call = self.call;
+        let joined = if bytes <= ONE_PUT_BYTES { bytes } else { 0 };
+        if outgoing.len() < size_of::<Envelope>() + joined {
+            outgoing.resize(size_of::<Envelope>() + joined, 0);
+        }
+        let start = BytesMut::from(&mut outgoing[..size_of::<Envelope>() + joined]);
+        start.write(0, Envelope { call, bytes });
+        (start.slice(size_of::<Envelope>()..)).copy_from(payload.slice(..joined));
+        let put = mailbox.put(self.workspace, number, 0, start.into())?;
+        if joined == bytes {
+            return Ok(put);
+        }
+        let signal = Signal::Add(0);
+        self.context.put_internal(InternalPut { signal, ..put })?;
+        mailbox.put(self.workspace, number, size_of::<Envelope>(), payload)
+    }
+
+    /// Waits for the next message, after `put` if there is one, and checks that it belongs to this call.
+    #[inline(always)]
+    fn take_message(&self, from: &Partner, put: Option<InternalPut>) -> Result<Bytes<'a>> {
         from.received.update(|received| received + 1);
         let (mailbox, number) = (&from.mailbox, from.received.get());
         let what = || self.describe_wait_for_leader(mailbox.peer);
-        wait(&what, &mut || {
-            mailbox.has_arrived(self.workspace, number) || self.is_failing()
-        })?;
+        let ready = || mailbox.has_arrived(self.workspace, number) || self.is_failing();
+        match put {
+            Some(put) => self.context.exchange_internal(put, &what, ready)?,
+            None => self.context.wait_internal(&what, ready)?,
+        }
         self.check_failure()?;
         let message = mailbox.own_room(self.workspace, number);
         let envelope: Envelope = message.read(0);
         if !self.agrees(mailbox.peer, envelope.call) {
-            self.check_failure()?;
+            self.fail()?;
         }
         Ok(message.at(size_of::<Envelope>(), envelope.bytes).into())
     }

@@ -26,17 +26,20 @@ pub(in crate::team) enum Misuse {
 }
 
 impl TeamState {
+    /// By [`Misuse`].
     #[inline(always)]
-    fn word(&self, misuse: Misuse) -> u64 {
-        (self.workspace.own_bytes()).load(WORDS_OFFSET + 8 * misuse as usize)
+    fn words(&self) -> [u64; 2] {
+        let words = self.workspace.own_bytes().at(WORDS_OFFSET, 16);
+        [words.load(0), words.load(8)]
     }
 
     /// What another member has found, if it stops the phase numbered `sequence`.
     #[inline(always)]
     pub(super) fn reported(&self, sequence: u32) -> Option<Misuse> {
-        match self.word(Misuse::DifferentCalls) {
-            word if word != 0 && word >> 32 == sequence.into() => Some(Misuse::DifferentCalls),
-            _ => (self.word(Misuse::Abandoned) != 0).then_some(Misuse::Abandoned),
+        match self.words() {
+            [0, 0] => None,
+            [word, _] if word != 0 && word >> 32 == sequence.into() => Some(Misuse::DifferentCalls),
+            [_, abandoned] => (abandoned != 0).then_some(Misuse::Abandoned),
         }
     }
 
@@ -64,7 +67,8 @@ impl TeamState {
     /// Passes on what was [`reported`](Self::reported) while this rank was in `call`.
     #[cold]
     pub(super) fn relay(&self, misuse: Misuse, call: Call) -> Error {
-        let (context, word) = (&self.workspace.allocation.context, self.word(misuse));
+        let context = &self.workspace.allocation.context;
+        let word = self.words()[misuse as usize];
         self.fail(misuse, word, || {
             let mut text = vec![0; REPORT.len()];
             let report = self.workspace.at(word as u32 as usize - 1, REPORT);

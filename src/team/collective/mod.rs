@@ -155,16 +155,17 @@ impl Phase<'_> {
     }
 
     /// Whether `member` is in the same call. If not, the phase is failing.
-    #[inline]
+    #[inline(always)]
     fn agrees(&self, member: usize, theirs: Call) -> bool {
-        if theirs != self.call {
+        let is_same = bytemuck::bytes_of(&theirs) == bytemuck::bytes_of(&self.call);
+        if !is_same {
             self.schedule.dissenter.set(Some((member, theirs)));
         }
-        theirs == self.call
+        is_same
     }
 
     /// Whether a wait must end, although what it waits for has not come.
-    #[inline]
+    #[inline(always)]
     fn is_failing(&self) -> bool {
         let Schedule {
             dissenter,
@@ -175,8 +176,16 @@ impl Phase<'_> {
     }
 
     /// Call after every wait.
-    #[inline]
+    #[inline(always)]
     fn check_failure(&self) -> Result<()> {
+        match self.is_failing() {
+            true => self.fail(),
+            false => Ok(()),
+        }
+    }
+
+    #[cold]
+    fn fail(&self) -> Result<()> {
         let sequence = self.schedule.sequence;
         let Some((member, theirs)) = self.schedule.dissenter.get() else {
             let reported = self.state.reported(sequence);

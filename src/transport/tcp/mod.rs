@@ -177,15 +177,16 @@ impl Socket {
     /// The `count` that a system call has just returned, or 0 if that should be tried later.
     #[inline]
     fn count(&mut self, count: isize) -> io::Result<usize> {
-        match usize::try_from(count).map_err(|_| io::Error::last_os_error()) {
-            Ok(0) => Err(io::Error::new(
+        match count {
+            1.. => Ok(count as usize),
+            0 => Err(io::Error::new(
                 io::ErrorKind::UnexpectedEof,
                 "the other end closed it",
             )),
-            Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EINTR)) => {
-                self.try_later()
-            }
-            outcome => outcome,
+            _ => match io::Error::last_os_error().raw_os_error() {
+                Some(libc::EAGAIN | libc::EINTR) => self.try_later(),
+                _ => Err(io::Error::last_os_error()),
+            },
         }
     }
 
