@@ -296,6 +296,14 @@ impl Driver<'_> {
         engine.run_round(&mut tokens)
     }
 
+    /// Has the next poll be a round if one will soon be due. At the start of a wait for a reply it
+    /// costs nothing, whereas on leaving it would delay the caller's next request.
+    pub(super) fn start_with_round_if_due(&mut self, now: u64) {
+        if now > self.engine.last_round.load(Ordering::Relaxed) + ROUND_INTERVAL / 2 {
+            self.polls = POLLS_PER_ROUND;
+        }
+    }
+
     fn hand_back(&mut self) {
         let (engine, now) = (self.engine, clock::now());
         if engine.has_run_round.load(Ordering::Relaxed) {

@@ -153,8 +153,14 @@ impl Waiter {
         loop {
             let mut has_worked = false;
             if now - last_work < YIELD {
-                driver = driver.or_else(|| self.drive());
                 let has_own_connection = wakeup == Wakeup::Connection;
+                if driver.is_none() {
+                    driver = self.drive();
+                    let awaits_reply = driver.as_mut().filter(|_| has_own_connection);
+                    awaits_reply
+                        .into_iter()
+                        .for_each(|it| it.start_with_round_if_due(now));
+                }
                 has_worked = (driver.as_mut()).is_some_and(|it| it.poll(has_own_connection));
             }
             let poll = awaited(false)?;

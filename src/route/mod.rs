@@ -20,6 +20,7 @@ mod select;
 mod server;
 mod shape;
 mod shm;
+mod small_map;
 mod stats;
 mod ticket;
 mod transfer;

@@ -3,7 +3,6 @@
 //! Each lane keeps its own writes in order. An operation that takes another lane than an earlier
 //! write to the same rank starts only once that write has taken effect.
 
-use std::collections::btree_map::{BTreeMap, Entry};
 use std::io;
 use std::sync::atomic::Ordering::{self, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -19,6 +18,7 @@ use super::peer::{Goal, Peer};
 use super::request::{Request, Terms, Urgency};
 use super::select::{LANES, Lane};
 use super::server::protocol::{ShortWrite, Task};
+use super::small_map::SmallMap;
 use super::{Mode, Runtime, Ticket, Transfer};
 use crate::memory::lock;
 use crate::progress::{Poll, Wakeup};
@@ -68,7 +68,7 @@ struct Outline {
 #[derive(Default)]
 pub(super) struct Outstanding {
     /// Only the nodes with operations since their last fence, so a fence costs nothing for others.
-    state: Mutex<BTreeMap<usize, NodeState>>,
+    state: Mutex<SmallMap<usize, NodeState>>,
     /// Whether `state` has any nodes.
     is_busy: AtomicBool,
     /// Whether the program fenced its last write before the next. If so, a blocking write asks for its
@@ -164,7 +164,7 @@ impl Outstanding {
         follows_own_lane: bool,
         after: &mut [u64; LANES],
     ) {
-        if let Some(node) = lock(&self.state).get(&(target.node as usize)) {
+        if let Some(node) = lock(&self.state).get(target.node as usize) {
             for (other, writes) in std::iter::zip(Lane::ALL, node.ordered) {
                 if writes.ranks & rank_bit(target) != 0 && !(other == lane && follows_own_lane) {
                     after[other as usize] = writes.last.max(after[other as usize]);
@@ -255,7 +255,7 @@ impl Outstanding {
             let NodeState {
                 last_request,
                 ordered,
-            } = state.entry(node).or_default();
+            } = state.get_or_default(node);
             last_request[lane as usize] = number.max(last_request[lane as usize]);
             for (writes, applied) in std::iter::zip(&mut *ordered, applied) {
                 writes.ranks = if writes.last <= applied {
@@ -278,7 +278,7 @@ impl Outstanding {
     /// Whether an operation on `target` would have to follow a write that may not have taken effect.
     pub(super) fn has_unconfirmed_writes(&self, runtime: &Runtime, target: &Member) -> bool {
         let node = target.node as usize;
-        let ordered = lock(&self.state).get(&node).map(|node| node.ordered);
+        let ordered = lock(&self.state).get(node).map(|node| node.ordered);
         ordered.is_some_and(|ordered| {
             let applied = runtime.network().with_peer(node, |peer| Ok(peer.applied()));
             let is_due = |(writes, applied): (OrderedWrites, u64)| {
@@ -288,27 +288,41 @@ impl Outstanding {
         })
     }
 
-    /// What each node has to reach for `coverage` to be complete, at the target too if `applied`.
-    fn goals(&self, network: &Network, coverage: Coverage, applied: bool) -> Result<Goals> {
-        let nodes = match coverage {
-            Coverage::Ticket(Ticket::DONE) => return Ok(Goals::new()),
+    /// Runs `then` on what each node has to reach for `coverage` to be complete, at the target too
+    /// if `applied`.
+    #[inline(always)]
+    fn with_goals<R>(
+        &self,
+        network: &Network,
+        (coverage, applied): (Coverage, bool),
+        then: impl FnOnce(&[(usize, Goal)]) -> Result<R>,
+    ) -> Result<R> {
+        let goal = |(node, state): (usize, &NodeState)| {
+            let (posted, answered) = (state.last_request, true);
+            let goal = Goal {
+                posted,
+                answered,
+                applied,
+            };
+            (node, goal)
+        };
+        let (one, all): (Option<_>, SmallVec<[_; 4]>);
+        then(match coverage {
+            Coverage::Ticket(Ticket::DONE) => &[],
             Coverage::Ticket(ticket) if ticket.node() < network.topology.nodes.len() => {
                 let goal = network.with_peer(ticket.node(), |peer| Ok(peer.goal_of(ticket)))?;
-                return Ok([(ticket.node(), goal)].into_iter().collect());
+                one = Some((ticket.node(), goal));
+                one.as_slice()
             }
-            Coverage::Node(node) => node..node + 1,
-            _ => 0..usize::MAX,
-        };
-        let goal = |state: &NodeState| Goal {
-            posted: state.last_request,
-            answered: true,
-            applied,
-        };
-        let state = lock(&self.state);
-        Ok(state
-            .range(nodes)
-            .map(|(&node, state)| (node, goal(state)))
-            .collect())
+            Coverage::Node(node) => {
+                one = lock(&self.state).get(node).map(|state| goal((node, state)));
+                one.as_slice()
+            }
+            _ => {
+                all = lock(&self.state).iter().map(goal).collect();
+                &all
+            }
+        })
     }
 
     /// Whether `wait` would return at once. If not, `waker` is called once that may have changed.
@@ -323,14 +337,14 @@ impl Outstanding {
             return Ok(true);
         }
         let network = runtime.network();
-        let goals = self.goals(network, coverage, false);
-        (goals.and_then(|goals| step_all(network, &goals, waker)))
+        let step = |goals: &[_]| step_all(network, goals, waker);
+        self.with_goals(network, (coverage, false), step)
             .or_else(|error| unless_ended_whole(network, coverage, error).map(|()| true))
     }
 
     /// A number that changes whenever something moves to or from a node with unfenced operations.
     pub(super) fn moves(&self, runtime: &Runtime) -> u64 {
-        let nodes: Vec<_> = lock(&self.state).keys().copied().collect();
+        let nodes: Vec<_> = lock(&self.state).iter().map(|it| it.0).collect();
         let moves = |node| runtime.network().with_peer(node, |peer| Ok(peer.moves));
         nodes.into_iter().flat_map(moves).sum()
     }
@@ -340,8 +354,8 @@ impl Outstanding {
         if !self.is_busy() {
             return Ok(());
         }
-        let goals = self.goals(runtime.network(), coverage, false);
-        (goals.and_then(|goals| pursue_all(runtime, &goals)))
+        let pursue = |goals: &[_]| pursue_all(runtime, goals).map(|()| self.forget(goals));
+        self.with_goals(runtime.network(), (coverage, false), pursue)
             .or_else(|error| unless_ended_whole(runtime.network(), coverage, error))
     }
 
@@ -350,27 +364,35 @@ impl Outstanding {
         if !self.is_busy() {
             return Ok(());
         }
-        let goals = self.goals(runtime.network(), coverage, true)?;
-        pursue_all(runtime, &goals)?;
+        self.with_goals(runtime.network(), (coverage, true), |goals| {
+            pursue_all(runtime, goals).map(|()| self.forget(goals))
+        })?;
         if let writes @ 1.. = self.writes_since_fence.load(Relaxed) {
             self.fences_each_write.store(writes == 1, Relaxed);
             self.writes_since_fence.store(0, Relaxed);
         }
-        let mut state = lock(&self.state);
-        for (node, goal) in goals {
-            // Another thread may have issued more meanwhile.
-            if let Entry::Occupied(now) = state.entry(node)
-                && now.get().last_request == goal.posted
-            {
-                now.remove();
-            }
-        }
-        self.is_busy.store(!state.is_empty(), Ordering::Release);
         Ok(())
     }
-}
 
-type Goals = SmallVec<[(usize, Goal); 4]>;
+    /// Forgets the nodes on which `reached` shows that all operations have taken effect.
+    #[inline]
+    fn forget(&self, reached: &[(usize, Goal)]) {
+        if !reached.iter().any(|(_, goal)| goal.answered) {
+            return;
+        }
+        let mut state = lock(&self.state);
+        for &(node, goal) in reached {
+            let has_no_writes = |now: &NodeState| now.ordered.iter().all(|it| it.ranks == 0);
+            // Another thread may have issued more meanwhile.
+            if let Some(now) = state.get(node).filter(|it| it.last_request == goal.posted)
+                && (goal.applied || goal.answered && has_no_writes(now))
+            {
+                state.remove(node);
+            }
+        }
+        self.is_busy.store(state.len() > 0, Ordering::Release);
+    }
+}
 
 /// The end of a job completes its transfers, so a handle that outlives it has not failed.
 #[cold]
@@ -387,7 +409,7 @@ pub(super) fn quiesce(runtime: &Runtime, network: &Arc<Network>) -> Result<()> {
     let goal = |node| network.with_peer(node, |peer| Ok((node, peer.quiescence())));
     let (goals, failures): (Vec<_>, Vec<_>) =
         network.used_nodes().map(goal).partition(Result::is_ok);
-    pursue_all(runtime, &goals.into_iter().flatten().collect::<Goals>())?;
+    pursue_all(runtime, &goals.into_iter().flatten().collect::<Vec<_>>())?;
     failures
         .into_iter()
         .try_for_each(|failure| failure.map(drop))
@@ -409,10 +431,14 @@ fn step_all(
 }
 
 /// Waits for each of `goals`, even after an error: no buffer may stay in use.
+#[inline]
 fn pursue_all(runtime: &Runtime, goals: &[(usize, Goal)]) -> Result<()> {
+    if let [(node, goal)] = goals {
+        return pursue(runtime, *node, goal);
+    }
     // Sending to all before waiting for any lets the nodes work at the same time. A peer's failure
     // lasts, so the waits report it.
-    if goals.len() > 1 && step_all(runtime.network(), goals, None).is_ok_and(|all| all) {
+    if step_all(runtime.network(), goals, None).is_ok_and(|all| all) {
         return Ok(());
     }
     let outcomes = goals

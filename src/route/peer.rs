@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::io;
+use std::iter::once;
 use std::sync::Arc;
 use std::task::Waker;
 
@@ -27,6 +28,20 @@ pub(super) struct Goal {
     pub(super) answered: bool,
     /// All of them have taken effect at the target.
     pub(super) applied: bool,
+}
+
+impl Goal {
+    /// The lanes in which it has a request.
+    #[inline(always)]
+    fn lanes(&self) -> impl Iterator<Item = Lane> + use<> {
+        let bit = |lane| u8::from(self.posted[lane] > 0) << lane;
+        let mut bits: u8 = (0..LANES).map(bit).sum();
+        std::iter::from_fn(move || {
+            let lane = *Lane::ALL.get(bits.trailing_zeros() as usize)?;
+            bits &= bits - 1;
+            Some(lane)
+        })
+    }
 }
 
 #[derive(Default)]
@@ -193,7 +208,13 @@ impl Peer {
     }
 
     pub(super) fn has_reached(&self, goal: &Goal) -> bool {
-        (self.queues.iter().zip(goal.posted)).all(|(queue, number)| {
+        self.has_reached_in(goal.lanes(), goal)
+    }
+
+    #[inline(always)]
+    fn has_reached_in(&self, mut lanes: impl Iterator<Item = Lane>, goal: &Goal) -> bool {
+        lanes.all(|lane| {
+            let (queue, number) = (&self.queues[lane as usize], goal.posted[lane as usize]);
             let Completion {
                 applied,
                 unanswered,
@@ -435,11 +456,22 @@ impl Peer {
         goal: &Goal,
         will_return: bool,
     ) -> io::Result<bool> {
-        let lanes = || {
-            Lane::ALL
-                .into_iter()
-                .filter(|&lane| goal.posted[lane as usize] > 0)
-        };
+        // Most goals have one lane, for which the compiler can drop the loops.
+        let mut lanes = goal.lanes();
+        match (lanes.next(), lanes.next()) {
+            (Some(lane), None) => self.pursue_in(|| once(lane), network, goal, will_return),
+            _ => self.pursue_in(|| goal.lanes(), network, goal, will_return),
+        }
+    }
+
+    #[inline(always)]
+    fn pursue_in<L: Iterator<Item = Lane>>(
+        &mut self,
+        lanes: impl Fn() -> L,
+        network: &Arc<Network>,
+        goal: &Goal,
+        will_return: bool,
+    ) -> io::Result<bool> {
         for lane in lanes() {
             let (queue, number) = (&mut self.queues[lane as usize], goal.posted[lane as usize]);
             let before = (queue.awaited, queue.wanted);
@@ -447,15 +479,15 @@ impl Peer {
             if goal.applied {
                 queue.wanted = queue.wanted.max(number);
             }
-            if (queue.awaited, queue.wanted) != before {
+            if (queue.awaited, queue.wanted) != before && queue.completion.applied < number {
                 self.advance(network, lane, true)?;
             }
         }
-        let mut reached = self.has_reached(goal);
+        let mut reached = self.has_reached_in(lanes(), goal);
         for lane in lanes() {
             if !reached {
                 self.poll(network, lane)?;
-                reached = self.has_reached(goal);
+                reached = self.has_reached_in(lanes(), goal);
             }
         }
         if reached || !will_return {

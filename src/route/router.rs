@@ -311,10 +311,15 @@ impl Router {
     /// Waits for each of `tickets`, even after an error: no buffer may stay in use.
     #[inline]
     pub(crate) fn wait_for(&self, tickets: &Tickets) -> Result<()> {
+        if tickets.len() <= 1 {
+            return (tickets.iter().next()).map_or(Ok(()), |ticket| self.wait(ticket));
+        }
+        self.wait_for_several(tickets)
+    }
+
+    fn wait_for_several(&self, tickets: &Tickets) -> Result<()> {
         // Sending to all before waiting for any lets the nodes work at the same time.
-        if tickets.len() == 0
-            || tickets.len() > 1 && self.test_all(tickets, None).is_ok_and(|all| all)
-        {
+        if self.test_all(tickets, None).is_ok_and(|all| all) {
             return Ok(());
         }
         tickets

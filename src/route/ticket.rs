@@ -1,8 +1,7 @@
 //! Names for unfinished operations. They are plain numbers, so no table can fill up.
 
-use std::collections::BTreeMap;
-
 use super::select::{LANES, Lane};
+use super::small_map::SmallMap;
 
 // From the top: the node plus one, a bit for each lane, `NEEDS_REPLY`, and a request's number.
 const NODE_SHIFT: u32 = 44;
@@ -72,7 +71,7 @@ impl Ticket {
 
 /// The tickets of some operations and no others. It grows with the nodes, not with the operations.
 #[derive(Clone, Debug, Default)]
-pub struct Tickets(BTreeMap<u64, Ticket>);
+pub struct Tickets(SmallMap<u64, Ticket>);
 
 impl Tickets {
     /// Adds an operation.
@@ -84,7 +83,7 @@ impl Tickets {
     }
 
     fn insert(&mut self, ticket: Ticket) {
-        let same_queue = self.0.entry(ticket.0 & !NUMBER_MASK).or_default();
+        let same_queue = self.0.get_or_default(ticket.0 & !NUMBER_MASK);
         *same_queue = same_queue.and(ticket);
     }
 
@@ -94,7 +93,7 @@ impl Tickets {
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = Ticket> {
-        self.0.values().copied()
+        self.0.iter().map(|(_, &ticket)| ticket)
     }
 }
 

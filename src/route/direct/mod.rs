@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 pub(super) use registry::Registry;
 use registry::{CHUNK_BYTES, Chunk};
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::region::{GRANULE, Region};
 use super::request::{Channel, Completion, Request};
@@ -99,27 +99,44 @@ impl DirectChannel {
     }
 
     /// Registered space for `bytes` or a whole chunk, or `None` until more work is complete.
+    #[inline(always)]
     fn stage(&mut self, bytes: usize) -> io::Result<Option<Piece>> {
         let bytes = bytes.min(CHUNK_BYTES);
-        if self.chunks.is_empty() || self.chunk_used + bytes > CHUNK_BYTES {
-            self.flush_endpoint()?;
-            let chunk = match self.chunks.len() {
-                0 => Some(self.registry.take_chunk(Need::Essential)?),
-                MAX_CHUNKS => None,
-                // If no more memory can be locked, the pipeline is as deep as it gets.
-                _ => self.registry.take_chunk(Need::Optional).ok(),
-            };
-            let Some(chunk) = chunk else { return Ok(None) };
-            self.chunks.push_back((chunk, 0));
-            self.chunk_used = 0;
+        let has_room = !self.chunks.is_empty() && self.chunk_used + bytes <= CHUNK_BYTES;
+        if !has_room && !self.add_chunk()? {
+            return Ok(None);
         }
-        Ok(self
-            .chunks
-            .back()
-            .map(|(chunk, _)| chunk.piece(self.chunk_used, bytes)))
+        Ok((self.chunks.back()).map(|(chunk, _)| chunk.piece(self.chunk_used, bytes)))
+    }
+
+    fn add_chunk(&mut self) -> io::Result<bool> {
+        self.flush_endpoint()?;
+        let chunk = match self.chunks.len() {
+            0 => Some(self.registry.take_chunk(Need::Essential)?),
+            MAX_CHUNKS => None,
+            // If no more memory can be locked, the pipeline is as deep as it gets.
+            _ => self.registry.take_chunk(Need::Optional).ok(),
+        };
+        let Some(chunk) = chunk else { return Ok(false) };
+        self.chunks.push_back((chunk, 0));
+        self.chunk_used = 0;
+        Ok(true)
+    }
+
+    /// Gives back the chunks whose work is complete. The last is started anew instead, if it may be kept.
+    fn return_chunks(&mut self) {
+        while (self.chunks.front()).is_some_and(|(_, work)| *work <= self.completed) {
+            if self.chunks.len() == 1 && self.registry.may_keep_chunks() {
+                self.chunk_used = 0;
+                return;
+            }
+            let (chunk, _) = self.chunks.pop_front().expect("it has one");
+            self.registry.return_chunk(chunk);
+        }
     }
 
     /// Offers `work` to the endpoint. `staged` bytes of it are what `stage` has just returned.
+    #[inline(always)]
     fn post_work(&mut self, work: Work, staged: usize) -> io::Result<bool> {
         if !self.link.endpoint.post(work)? {
             return Ok(false);
@@ -163,6 +180,7 @@ impl DirectChannel {
             }
             false => Verb::Write,
         };
+        let (gathered, staging);
         let (pieces, staged) = match local.region().zip(self.local_key) {
             Some((region, key)) => {
                 let most = if is_read {
@@ -170,15 +188,16 @@ impl DirectChannel {
                 } else {
                     limits.write_pieces
                 };
-                (
-                    gather(region, key, position..position + bytes, most, is_read),
-                    0,
-                )
+                gathered = gather(region, key, position..position + bytes, most, is_read);
+                (&gathered[..], 0)
             }
-            None => match self.stage(bytes)? {
-                Some(piece) => (smallvec![piece], piece.memory.len()),
-                None => return Ok(0),
-            },
+            None => {
+                let Some(piece) = self.stage(bytes)? else {
+                    return Ok(0);
+                };
+                staging = [piece];
+                (&staging[..], piece.memory.len())
+            }
         };
         if staged > 0 && !is_read {
             local.pack(position, pieces[0].memory);
@@ -187,7 +206,7 @@ impl DirectChannel {
         if !self.post_work(
             Work {
                 verb,
-                local: &pieces,
+                local: pieces,
                 allocation,
                 offset,
             },
@@ -328,9 +347,7 @@ impl Channel for DirectChannel {
         while let Some(read) = self.staged_reads.pop_front_if(|read| read.work <= done) {
             read.to.unpack(read.position, read.from);
         }
-        while let Some((chunk, _)) = self.chunks.pop_front_if(|(_, work)| *work <= done) {
-            self.registry.return_chunk(chunk);
-        }
+        self.return_chunks();
         while self
             .unanswered
             .pop_front_if(|next| next.work <= done)

@@ -18,6 +18,8 @@ use crate::transport::{DirectCapabilities, Need, Piece, Registration, Transport}
 pub(super) const CHUNK_BYTES: usize = 64 << 10;
 /// The most idle chunks that stay registered.
 const IDLE_CHUNKS: usize = 64;
+/// While no more chunks than this are mapped, an idle channel keeps one, which saves it two locks.
+const KEPT_CHUNKS: usize = 32;
 
 pub(super) struct Chunk {
     /// First, so that it ends before the memory is unmapped.
@@ -25,6 +27,7 @@ pub(super) struct Chunk {
     span: Span<'static>,
     need: Need,
     _memory: MmapRaw,
+    _count: Arc<()>,
 }
 
 impl Chunk {
@@ -54,6 +57,8 @@ pub(in crate::route) struct Registry {
     /// By first address.
     own: Mutex<BTreeMap<usize, OwnAllocation>>,
     idle: Mutex<Vec<Chunk>>,
+    /// Each chunk holds a reference.
+    chunk_count: Arc<()>,
     arena: Arc<Arena>,
 }
 
@@ -67,6 +72,7 @@ impl Registry {
             transport,
             own: Mutex::default(),
             idle: Mutex::default(),
+            chunk_count: Arc::default(),
             arena,
         }
     }
@@ -193,7 +199,12 @@ impl Registry {
             span,
             need,
             _memory: memory,
+            _count: self.chunk_count.clone(),
         })
+    }
+
+    pub(super) fn may_keep_chunks(&self) -> bool {
+        Arc::strong_count(&self.chunk_count) <= KEPT_CHUNKS
     }
 
     pub(super) fn return_chunk(&self, chunk: Chunk) {

@@ -6,13 +6,13 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
-use std::time::{Duration, Instant};
 
 use bytemuck::{Zeroable, bytes_of, bytes_of_mut, cast};
 
 use super::domain::{Arguments, Call, Region, Remote};
 use super::queue::{EndpointId, Purpose};
-use super::worker::{Header, Kind, Wakeup, Worker};
+use super::worker::{Header, Kind, Wakeup, Worker, unless_failed};
+use crate::boot::clock::{self, MICROSECOND};
 use crate::memory::{Key, Span, lock};
 use crate::transport::{DirectEndpoint, Endpoint, Interest, Limits, Readiness, Verb, Work};
 
@@ -20,7 +20,7 @@ const MAX_WORK: usize = 128;
 /// A small operation to the same node may have to wait for this much.
 const BYTES_IN_FLIGHT: usize = 4 << 20;
 /// A target that polls waits an eighth of its idle time between polls, so this keeps it within 30 µs.
-const NOTICE_INTERVAL: Duration = Duration::from_micros(250);
+const NOTICE_INTERVAL: u64 = 250 * MICROSECOND;
 const MAX_FETCHED_KEYS: usize = 1 << 15;
 
 pub(super) struct Keys {
@@ -46,12 +46,12 @@ pub(super) struct DirectState {
     is_fetching: bool,
     /// A completion or a key has come since the endpoint last looked.
     has_news: bool,
-    failure: Option<String>,
+    pub(super) failure: Option<String>,
 }
 
 impl DirectState {
-    pub(super) fn complete(&mut self, work: u64, outcome: Result<usize, String>) {
-        self.failure = self.failure.take().or(outcome.err());
+    #[inline]
+    pub(super) fn complete(&mut self, work: u64) {
         self.posted[(work - self.completed - 1) as usize].is_complete = true;
         while let Some(done) = self.posted.pop_front_if(|it| it.is_complete) {
             self.completed += 1;
@@ -86,10 +86,11 @@ impl Worker {
     }
 
     /// The state of a direct endpoint, unless it has failed.
+    #[inline(always)]
     fn direct_state(&mut self, id: EndpointId) -> io::Result<&mut DirectState> {
         self.check()?;
         let state = self.direct.get_mut(&id).expect("its endpoint removes it");
-        (state.failure.clone()).map_or(Ok(state), |cause| Err(io::Error::other(cause)))
+        unless_failed(&state.failure).map(|()| state)
     }
 }
 
@@ -101,7 +102,7 @@ pub(super) struct FabricDirect {
     /// The allocation of the last work, which needs no hashing to find.
     last: Option<(Key, Remote)>,
     /// When the target was last told to poll, if it has to be.
-    last_notice: Option<Instant>,
+    last_notice: Option<u64>,
 }
 
 impl FabricDirect {
@@ -128,7 +129,7 @@ impl FabricDirect {
             // A peer that has stopped must leave room for others.
             depth: (domain.provider.transmit_depth / 4).clamp(1, MAX_WORK),
             last: None,
-            last_notice: needs_notice.then(Instant::now),
+            last_notice: needs_notice.then(clock::now),
         }
     }
 }
@@ -196,7 +197,7 @@ impl DirectEndpoint for FabricDirect {
         // SAFETY: a piece is valid until its work is complete or `drop`, which then calls `fail`.
         unsafe { worker.submit(id.rank, Arguments::new(call, work.local, remote), purpose) }?;
         if let Some(last) = &mut self.last_notice
-            && worker.last_traffic - *last > NOTICE_INTERVAL
+            && worker.last_traffic > *last + NOTICE_INTERVAL
         {
             *last = worker.last_traffic;
             worker.tell((id, Kind::Notice), [0; 2], &[])?;

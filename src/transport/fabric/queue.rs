@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
+use std::ops::Range;
 
 use super::buffers::{Buffer, Buffers};
 use super::domain::{Arguments, Completions, Domain};
@@ -13,6 +14,8 @@ pub(super) const ANY_RANK: u32 = u32::MAX;
 const ANY_ADDRESS: u64 = u64::MAX;
 /// Completions that are read at once.
 const BATCH: usize = 32;
+/// An empty queue is read this often in a poll, since the way back to it takes longer than a read.
+const READS: usize = 3;
 
 /// Names an endpoint of the transport within this process.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,8 +52,8 @@ unsafe impl Send for OperationPointer {}
 pub(super) struct Completion {
     pub(super) rank: u32,
     pub(super) purpose: Purpose,
-    /// The length of a received message, or the cause of a failure.
-    pub(super) outcome: Result<usize, String>,
+    /// The length of a received message.
+    pub(super) len: usize,
 }
 
 struct Peer {
@@ -73,6 +76,9 @@ pub(super) struct Queue {
     unused: Vec<OperationPointer>,
     /// Operations other than receives.
     pub(super) unfinished: usize,
+    batch: [fi_cq_msg_entry; BATCH],
+    /// The entries of `batch` that have yet to be taken.
+    unread: Range<usize>,
 }
 
 impl Queue {
@@ -87,6 +93,8 @@ impl Queue {
             operations: Vec::new(),
             unused: Vec::new(),
             unfinished: 0,
+            batch: Default::default(),
+            unread: 0..0,
         }
     }
 
@@ -128,6 +136,7 @@ impl Queue {
     ///
     /// # Safety
     /// The memory of `arguments` stays valid until the operation is complete or the domain is closed.
+    #[inline(always)]
     pub(super) unsafe fn submit(
         &mut self,
         rank: u32,
@@ -176,25 +185,45 @@ impl Queue {
         Ok(())
     }
 
-    /// Lets the provider make progress, and adds a batch of completions to `into`.
-    pub(super) fn poll(&mut self, into: &mut Vec<Completion>) -> io::Result<()> {
-        let mut entries = [fi_cq_msg_entry::default(); BATCH];
-        match self.domain.read(&mut entries)? {
-            Completions::Done(count) => {
-                let finish = |it: &fi_cq_msg_entry| self.finish(it.op_context, Ok(it.len));
-                into.extend(entries[..count].iter().filter_map(finish));
+    /// Lets the provider make progress, and reads a batch of completions for `next_completion`.
+    /// One that has failed comes alone, and is returned with the cause.
+    #[inline]
+    pub(super) fn poll(&mut self) -> io::Result<Option<(Completion, String)>> {
+        for _ in 0..READS {
+            match self.domain.read(&mut self.batch)? {
+                Completions::Done(0) => continue,
+                Completions::Done(count) => self.unread = 0..count,
+                Completions::Failed(context, cause) => {
+                    return self.failed(context, cause).map(Some);
+                }
             }
-            Completions::Failed(context, cause) => {
-                // Providers also report failures with no context, or with one of their own.
-                let is_ours = self.operations.iter().any(|slot| slot.0.addr() == context);
-                let failed = is_ours.then(|| self.finish(context, Err(cause.clone())));
-                into.push(failed.flatten().ok_or_else(|| io::Error::other(cause))?);
-            }
+            break;
         }
-        Ok(())
+        Ok(None)
     }
 
-    fn finish(&mut self, context: usize, outcome: Result<usize, String>) -> Option<Completion> {
+    #[inline]
+    pub(super) fn next_completion(&mut self) -> Option<Completion> {
+        loop {
+            let entry = self.batch[self.unread.next()?];
+            if let Some(completion) = self.finish(entry.op_context, entry.len) {
+                return Some(completion);
+            }
+        }
+    }
+
+    #[cold]
+    fn failed(&mut self, context: usize, cause: String) -> io::Result<(Completion, String)> {
+        // Providers also report failures with no context, or with one of their own.
+        let is_ours = self.operations.iter().any(|slot| slot.0.addr() == context);
+        match is_ours.then(|| self.finish(context, 0)).flatten() {
+            Some(completion) => Ok((completion, cause)),
+            None => Err(io::Error::other(cause)),
+        }
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, context: usize, len: usize) -> Option<Completion> {
         let slot = OperationPointer(std::ptr::with_exposed_provenance_mut(context));
         // SAFETY: a completion's context is the address of the operation that `post` was given.
         let (rank, purpose) = unsafe { ((*slot.0).rank, (*slot.0).purpose.take()?) };
@@ -203,11 +232,7 @@ impl Queue {
             (peer.unfinished, peer.finished) = (peer.unfinished - 1, peer.finished + 1);
             self.unfinished -= 1;
         }
-        Some(Completion {
-            rank,
-            purpose,
-            outcome,
-        })
+        Some(Completion { rank, purpose, len })
     }
 }
 

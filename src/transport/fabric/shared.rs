@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 
 use super::stall::StallDetector;
 use super::worker::{Wakeup, Worker};
+use crate::boot::clock::{self, MICROSECOND};
 use crate::boot::is_readable;
 use crate::memory::lock;
 use crate::transport::{Endpoint, Interest, Readiness, SharedEndpoint};
 
 /// Traffic that is no older than this counts as work.
-const RECENT: Duration = Duration::from_micros(100);
+const RECENT: u64 = 100 * MICROSECOND;
 /// A descriptor does not show a provider's timers, such as that for a lost packet. So a sleep lasts
 /// as long as the quiet before it, within these bounds, and has no end after the longer one.
 const SHORTEST_SLEEP: Duration = Duration::from_millis(10);
@@ -23,7 +24,7 @@ pub(super) struct FabricShared {
     worker: Arc<Mutex<Worker>>,
     descriptor: Option<RawFd>,
     /// The worker's `last_traffic` at the last poll.
-    seen: Instant,
+    seen: u64,
     deadline: Option<Instant>,
     stalls: StallDetector,
 }
@@ -52,8 +53,7 @@ impl Endpoint for FabricShared {
         let mut worker = lock(&self.worker);
         worker.check()?;
         self.deadline = None;
-        let now = Instant::now();
-        let quiet = now - worker.last_traffic;
+        let quiet = Duration::from_nanos(clock::now() - worker.last_traffic);
         if worker.queue.has_backlog() {
             return Ok(Readiness::Poll);
         }
@@ -65,7 +65,7 @@ impl Endpoint for FabricShared {
             return Ok(Readiness::Now);
         }
         self.deadline = (quiet < LONGEST_SLEEP || worker.queue.unfinished > 0)
-            .then(|| now + quiet.clamp(SHORTEST_SLEEP, LONGEST_SLEEP));
+            .then(|| Instant::now() + quiet.clamp(SHORTEST_SLEEP, LONGEST_SLEEP));
         (worker.sleeper.is_armed, worker.sleeps_long) = (true, self.deadline.is_none());
         Ok(Readiness::Event(Interest::Read))
     }
@@ -73,7 +73,7 @@ impl Endpoint for FabricShared {
 
 impl SharedEndpoint for FabricShared {
     fn poll(&mut self) -> io::Result<bool> {
-        let (mut worker, now) = (lock(&self.worker), Instant::now());
+        let (mut worker, now) = (lock(&self.worker), clock::now());
         let was_armed = std::mem::take(&mut worker.sleeper.is_armed);
         // Another rank's read or write completes nothing here. Only the descriptor shows it.
         let has_event =
@@ -90,7 +90,7 @@ impl SharedEndpoint for FabricShared {
             return Err(worker.fail(cause));
         }
         let seen = std::mem::replace(&mut self.seen, worker.last_traffic);
-        Ok(seen != self.seen && now - self.seen < RECENT)
+        Ok(seen != self.seen && now < self.seen + RECENT)
     }
 
     fn deadline(&self) -> Option<Instant> {

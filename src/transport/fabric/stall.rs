@@ -6,19 +6,20 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::SERVICE;
 use super::queue::Queue;
 use crate::boot::Control;
+use crate::boot::clock::{self, MILLISECOND};
 
-const INTERVAL: Duration = Duration::from_millis(250);
+const INTERVAL: u64 = 250 * MILLISECOND;
 
 struct Stall {
     /// The peer's count of finished operations, which has not changed since this began.
     finished: u64,
     /// When it began, or was last seen to have a question open.
-    since: Instant,
+    since: u64,
     asked: u32,
     answered: Arc<AtomicU32>,
 }
@@ -26,7 +27,7 @@ struct Stall {
 pub(super) struct StallDetector {
     control: Arc<Control>,
     limit: Duration,
-    checked: Instant,
+    checked: u64,
     stalls: BTreeMap<u32, Stall>,
 }
 
@@ -35,16 +36,19 @@ impl StallDetector {
         Self {
             control,
             limit,
-            checked: Instant::now(),
+            checked: clock::now(),
             stalls: BTreeMap::new(),
         }
     }
 
     /// The cause, if a peer has answered twice, half the limit apart, and has finished nothing.
-    pub(super) fn check(&mut self, queue: &Queue, now: Instant) -> Option<String> {
-        if now - self.checked < INTERVAL {
-            return None;
-        }
+    #[inline]
+    pub(super) fn check(&mut self, queue: &Queue, now: u64) -> Option<String> {
+        (now >= self.checked + INTERVAL).then(|| self.check_peers(queue, now))?
+    }
+
+    #[cold]
+    fn check_peers(&mut self, queue: &Queue, now: u64) -> Option<String> {
         self.checked = now;
         let mut earlier = std::mem::take(&mut self.stalls);
         for (rank, finished) in queue.busy_peers() {
@@ -64,7 +68,9 @@ impl StallDetector {
                 ));
             } else if answered < stall.asked {
                 stall.since = now;
-            } else if now - stall.since > self.limit / 2 && self.control.listens(rank as usize) {
+            } else if Duration::from_nanos(now - stall.since) > self.limit / 2
+                && self.control.listens(rank as usize)
+            {
                 (stall.asked, stall.since) = (stall.asked + 1, now);
                 let answered = stall.answered.clone();
                 // A lost host gives no answer, and is for the failure detector to report.

@@ -4,7 +4,6 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::io;
 use std::task::Waker;
-use std::time::Instant;
 
 use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 
@@ -13,6 +12,7 @@ use super::direct::{DirectState, Keys};
 use super::domain::{Arguments, Call, Remote};
 use super::message::Stream;
 use super::queue::{ANY_RANK, Completion, EndpointId, Purpose, Queue};
+use crate::boot::clock;
 use crate::memory::Span;
 
 /// The receives that are posted for all peers together.
@@ -64,6 +64,15 @@ impl Wakeup {
     }
 }
 
+#[inline(always)]
+pub(super) fn unless_failed(failure: &Option<String>) -> io::Result<()> {
+    (failure.as_deref()).map_or(
+        Ok(()),
+        #[cold]
+        |cause| Err(io::Error::other(cause)),
+    )
+}
+
 pub(super) struct Worker {
     pub(super) queue: Queue,
     pub(super) job: u64,
@@ -78,12 +87,11 @@ pub(super) struct Worker {
     pub(super) sleeper: Wakeup,
     /// It would not look again in time for a new operation.
     pub(super) sleeps_long: bool,
-    /// When an operation was last submitted or completed.
-    pub(super) last_traffic: Instant,
+    /// When an operation was last submitted, or completed without its endpoint looking.
+    pub(super) last_traffic: u64,
     last_number: u32,
     /// Why the endpoint is closed.
     failure: Option<String>,
-    completions: Vec<Completion>,
 }
 
 impl Worker {
@@ -104,10 +112,9 @@ impl Worker {
             acceptor: Wakeup::new(Waker::noop().clone()),
             sleeper: Wakeup::new(Waker::noop().clone()),
             sleeps_long: false,
-            last_traffic: Instant::now(),
+            last_traffic: clock::now(),
             last_number: 0,
             failure: None,
-            completions: Vec::new(),
         };
         (receives.into_iter()).try_for_each(|buffer| worker.post_receive(buffer))?;
         Ok(worker)
@@ -119,8 +126,9 @@ impl Worker {
         EndpointId { rank, number }
     }
 
+    #[inline(always)]
     pub(super) fn check(&self) -> io::Result<()> {
-        (self.failure.clone()).map_or(Ok(()), |cause| Err(io::Error::other(cause)))
+        unless_failed(&self.failure)
     }
 
     /// Closes the provider's endpoint, so that every endpoint of ours fails with the first `cause`.
@@ -137,6 +145,7 @@ impl Worker {
     ///
     /// # Safety
     /// The memory of `arguments` stays valid until the operation is complete or `fail` is called.
+    #[inline(always)]
     pub(super) unsafe fn submit(
         &mut self,
         rank: u32,
@@ -149,7 +158,7 @@ impl Worker {
         if self.queue.has_backlog() || self.sleeps_long {
             self.sleeper.wake();
         }
-        self.last_traffic = Instant::now();
+        self.last_traffic = clock::now();
         Ok(())
     }
 
@@ -205,13 +214,13 @@ impl Worker {
     /// not woken, since it is about to look.
     pub(super) fn poll(&mut self, caller: Option<EndpointId>) -> io::Result<()> {
         self.check()?;
-        let mut completions = std::mem::take(&mut self.completions);
         let mut step = || {
-            self.queue.poll(&mut completions)?;
-            if !completions.is_empty() {
-                self.last_traffic = Instant::now();
+            if let Some((completion, cause)) = self.queue.poll()? {
+                self.complete_in_error(completion, cause)?;
             }
-            (completions.drain(..)).try_for_each(|it| self.complete(it, caller))?;
+            while let Some(completion) = self.queue.next_completion() {
+                self.complete(completion, caller)?;
+            }
             if self.queue.has_backlog() {
                 self.queue.retry()?;
             }
@@ -224,35 +233,47 @@ impl Worker {
             Ok(())
         };
         let outcome: io::Result<()> = step();
-        self.completions = completions;
         outcome.map_err(|cause| self.fail(cause))
     }
 
-    fn complete(&mut self, completion: Completion, caller: Option<EndpointId>) -> io::Result<()> {
-        let Completion {
-            rank,
-            purpose,
-            outcome,
-        } = completion;
-        let moved = match purpose {
-            Purpose::Receive(buffer) => {
-                let lost = |cause| io::Error::other(format!("a message was lost: {cause}"));
-                self.take_message(buffer, outcome.map_err(lost)?)?
+    /// A read or a write fails its own endpoint, and a message all of them.
+    #[cold]
+    fn complete_in_error(&mut self, completion: Completion, cause: String) -> io::Result<()> {
+        let rank = completion.rank;
+        let lost = match completion.purpose {
+            Purpose::Receive(_) => format!("a message was lost: {cause}"),
+            Purpose::Send(..) => format!("sending to rank {rank}: {cause}"),
+            Purpose::Work(number, _) => {
+                if let Some(state) = self.direct.get_mut(&EndpointId { rank, number }) {
+                    state.failure.get_or_insert(cause);
+                }
+                return self.complete(completion, None);
             }
+        };
+        Err(io::Error::other(lost))
+    }
+
+    #[inline(always)]
+    fn complete(&mut self, completion: Completion, caller: Option<EndpointId>) -> io::Result<()> {
+        let Completion { rank, purpose, len } = completion;
+        let moved = match purpose {
+            Purpose::Receive(buffer) => self.take_message(buffer, len)?,
             Purpose::Send(buffer, stream) => {
                 self.queue.buffers.give_back(buffer);
-                let lost = |cause| io::Error::other(format!("sending to rank {rank}: {cause}"));
-                outcome.map_err(lost)?;
                 let id = stream.map(|number| EndpointId { rank, number });
                 id.filter(|id| self.streams.get_mut(id).is_some_and(Stream::note_sent))
             }
             Purpose::Work(number, work) => {
                 let id = EndpointId { rank, number };
                 let state = self.direct.get_mut(&id);
-                state.map(|it| it.complete(work, outcome)).map(|()| id)
+                state.map(|it| it.complete(work)).map(|()| id)
             }
         };
-        if let Some(id) = moved.filter(|&id| Some(id) != caller) {
+        if caller.is_some() && moved == caller {
+            return Ok(());
+        }
+        self.last_traffic = clock::now();
+        if let Some(id) = moved {
             let stream = self.streams.get_mut(&id).map(|it| &mut it.wakeup);
             let direct = self.direct.get_mut(&id).map(|it| &mut it.wakeup);
             stream.or(direct).into_iter().for_each(Wakeup::wake);
@@ -261,6 +282,7 @@ impl Worker {
     }
 
     /// Posts the receive again, and returns the endpoint that has news.
+    #[inline(never)]
     fn take_message(&mut self, buffer: Buffer, len: usize) -> io::Result<Option<EndpointId>> {
         let (message, mut start) = (buffer.memory().slice(..len), [0; HEADER_BYTES]);
         let is_whole = Span::from(&mut start[..]).copy_from(message) == HEADER_BYTES;
