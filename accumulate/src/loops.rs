@@ -9,7 +9,7 @@ use std::mem::MaybeUninit;
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use farspan_strided::cpu::Kernel;
-use farspan_strided::{Block, Vector, prefetch};
+use farspan_strided::{Block, Level, Vector, prefetch, prefetch_row};
 
 use crate::rule::{Rule, Scale};
 
@@ -35,12 +35,20 @@ impl<R: Rule> Kernel for UpdateRow<R> {
     }
 }
 
-/// Updates the rows of a block. A kernel's type cannot hold the lifetime of a reference to it.
+/// A block, and the level that repeats it.
+pub(crate) struct Blocks {
+    pub(crate) first: Block,
+    pub(crate) level: Level,
+    /// Whether each prefetches the next.
+    pub(crate) prefetches: bool,
+}
+
+/// Updates the rows of [`Blocks`]. A kernel's type cannot hold the lifetime of a reference to them.
 pub(crate) struct UpdateBlock<R>(PhantomData<R>);
 
 impl<R: Rule> Kernel for UpdateBlock<R> {
     type First = Scale;
-    type Last = *const Block;
+    type Last = *const Blocks;
     type Output = ();
 
     #[inline(always)]
@@ -48,10 +56,26 @@ impl<R: Rule> Kernel for UpdateBlock<R> {
         scale: Scale,
         src: *const u8,
         dst: *mut u8,
-        rows: *const Block,
+        blocks: *const Blocks,
     ) {
-        // SAFETY: `rows` comes from a reference, and the rows that it describes are valid.
-        unsafe { block::<R, F16C>(R::new(scale), &*rows, src, dst) }
+        // SAFETY: `blocks` comes from a reference.
+        let Blocks {
+            first,
+            level,
+            prefetches,
+        } = unsafe { blocks.read() };
+        let (rule, mut src, mut dst) = (R::new(scale), src, dst);
+        for left in (0..level.count).rev() {
+            // SAFETY: the rows of each block are valid.
+            unsafe {
+                match prefetches && left > 0 {
+                    true => block_before::<R, F16C>(rule, &first, &level, src, dst),
+                    false => block::<R, F16C>(rule, &first, src, dst),
+                }
+            }
+            src = src.wrapping_offset(level.src_stride);
+            dst = dst.wrapping_offset(level.dst_stride);
+        }
     }
 }
 
@@ -246,6 +270,28 @@ unsafe fn block<R: Rule, const F16C: bool>(rule: R, block: &Block, src: *const u
             step::<R, F16C, 64>(rule, at.skip(64));
         }, prefetching 0 1),
         _ => each_row!(at => row::<R, F16C>(rule, at, row_bytes)),
+    }
+}
+
+/// As [`block`], while it prefetches the rows of the next block in `level`.
+#[inline(always)]
+unsafe fn block_before<R: Rule, const F16C: bool>(
+    rule: R,
+    block: &Block,
+    level: &Level,
+    src: *const u8,
+    dst: *mut u8,
+) {
+    let mut src = src.wrapping_offset(block.src_offset);
+    let mut dst = dst.wrapping_offset(block.dst_offset);
+    for _ in 0..block.rows {
+        let next = dst.wrapping_offset(level.dst_stride);
+        prefetch_row(src.wrapping_offset(level.src_stride), next, block.row_bytes);
+        // SAFETY: these are `row_bytes` bytes of one of the block's rows.
+        unsafe { row::<R, F16C>(rule, Operands::update(src, dst), block.row_bytes) };
+        keep_steps_apart();
+        src = src.wrapping_offset(block.src_stride);
+        dst = dst.wrapping_offset(block.dst_stride);
     }
 }
 

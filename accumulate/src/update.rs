@@ -3,9 +3,9 @@
 use std::fmt;
 
 use farspan_strided::cpu::{Compiled, InstructionSet};
-use farspan_strided::{Block, Vector};
+use farspan_strided::{Block, Level, Vector};
 
-use crate::loops::{UpdateBlock, UpdateRow};
+use crate::loops::{Blocks, UpdateBlock, UpdateRow};
 use crate::rule::{Axpy, OnBf16, OnF16, Rule, Scale, Xor};
 use crate::{
     Complex32, Complex64, Element, ElementType, Integer, float_mode, in_default_float_mode, loops,
@@ -15,7 +15,7 @@ use crate::{
 #[derive(Clone, Copy)]
 struct Kernels {
     row: Compiled<Scale, usize>,
-    block: Compiled<Scale, *const Block>,
+    block: Compiled<Scale, *const Blocks>,
     scatter: unsafe fn(Scale, &Vector, *const u8, *mut u8),
     element: ElementType,
     is_xor: bool,
@@ -186,9 +186,37 @@ impl Update {
     /// Every row meets the contract of [`apply`](Self::apply).
     #[inline]
     pub unsafe fn apply_block(&self, block: &Block, src: *const u8, dst: *mut u8) {
-        debug_assert!(block.row_bytes.is_multiple_of(self.element().bytes()));
+        let once = Level {
+            count: 1,
+            src_stride: 0,
+            dst_stride: 0,
+        };
+        // SAFETY: it is the same block.
+        unsafe { self.apply_blocks((block, once), false, src, dst) }
+    }
+
+    /// [`apply_block`](Self::apply_block) for each repetition of `first` in `level`. If it
+    /// `prefetches`, each fetches the next.
+    ///
+    /// # Safety
+    /// Every row meets the contract of [`apply`](Self::apply).
+    #[doc(hidden)]
+    #[inline]
+    pub unsafe fn apply_blocks(
+        &self,
+        (&first, level): (&Block, Level),
+        prefetches: bool,
+        src: *const u8,
+        dst: *mut u8,
+    ) {
+        debug_assert!(first.row_bytes.is_multiple_of(self.element().bytes()));
+        let blocks = Blocks {
+            first,
+            level,
+            prefetches,
+        };
         // SAFETY: the rows are valid, and the kernels were chosen for this CPU.
-        self.compute(move |kernels, scale| unsafe { (kernels.block)(scale, src, dst, block) })
+        self.compute(|kernels, scale| unsafe { (kernels.block)(scale, src, dst, &blocks) })
     }
 
     /// Updates the pieces of `vector`, whose offsets are added to `src` and `dst` with wrapping.

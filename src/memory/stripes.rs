@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use farspan_accumulate::Update;
-use farspan_strided::{Block, Plan, Vector};
+use farspan_strided::{Block, Level, Plan, Vector};
 
 use super::spin_lock::SpinLock;
 
@@ -187,20 +187,24 @@ impl<'a> Updater<'a> {
             return plan.for_each_block(|block| unsafe { self.block(&block, src, dst) });
         };
         let together = pieces_in_a_hold(plan.row_bytes() * inner.count, outer.dst_stride);
-        // Blocks left in the outer level, and in the hold.
-        let (mut in_level, mut in_hold) = (0, 0);
+        let prefetches = plan.prefetches_blocks();
+        // Blocks left in the outer level, and those that the last hold has covered in advance.
+        let (mut in_level, mut done) = (0, 0);
         plan.for_each_block(|block| {
-            if in_hold == 0 {
+            if done > 0 {
+                done -= 1;
+            } else if span(&block).len() > 2 * STRIPE_BYTES {
+                // SAFETY: a block is made of the plan's rows, which are valid.
+                unsafe { self.wide_block(&block, src, dst) }
+            } else {
                 in_level = if in_level == 0 { outer.count } else { in_level };
-                in_hold = together.min(in_level);
-                in_level -= in_hold;
-                if span(&block).len() <= 2 * STRIPE_BYTES {
-                    self.hold_span(dst, repeat(span(&block), in_hold, outer.dst_stride));
-                }
+                let count = together.min(in_level);
+                (in_level, done) = (in_level - count, count - 1);
+                self.hold_span(dst, repeat(span(&block), count, outer.dst_stride));
+                let blocks = (&block, Level { count, ..*outer });
+                // SAFETY: these are the plan's next blocks, and the locks of their span are held.
+                unsafe { self.update.apply_blocks(blocks, prefetches, src, dst) }
             }
-            in_hold -= 1;
-            // SAFETY: a block is made of the plan's rows, which are valid.
-            unsafe { self.block(&block, src, dst) }
         });
     }
 

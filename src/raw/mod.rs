@@ -34,7 +34,7 @@ pub use address_map::{AddressMap, HINT_BYTES, Mapping};
 #[cfg(feature = "cuda")]
 pub use device::*;
 pub use farspan_accumulate::{ElementType, Reduction, Update};
-pub use farspan_strided::{Level, Places, Plan, Reach, Vector, copy, pack, unpack};
+pub use farspan_strided::{Level, Places, Plan, Reach, Vector, copy, index_bits, pack, unpack};
 pub use host::*;
 pub use jobs::*;
 pub use local::*;

@@ -36,7 +36,9 @@ mod vector;
 mod walk;
 
 pub use error::LayoutError;
-pub use kernels::{copy, copy_bytes, copy_vector, pack, prefetch, unpack};
+pub use kernels::{
+    copy, copy_bytes, copy_vector, index_bits, pack, prefetch, prefetch_row, unpack,
+};
 pub use layout::Layout;
 pub use levels::Level;
 pub use plan::Plan;

@@ -2,7 +2,7 @@ use std::ops::Range;
 
 use crate::LayoutError;
 use crate::error::checked_size;
-use crate::kernels::index_bounds;
+use crate::kernels::{index_bits, index_bounds};
 
 /// Where the pieces of one side of a [`Vector`] lie, relative to a base pointer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,10 +127,7 @@ impl<'a> Vector<'a> {
                 origin,
                 unit,
             } if align.is_power_of_two() => {
-                let bits = indices
-                    .iter()
-                    .fold(0, |bits, index| bits | index.wrapping_sub(origin));
-                bits.wrapping_mul(unit) & (align - 1) == 0
+                index_bits(indices, origin).wrapping_mul(unit) & (align - 1) == 0
             }
             Places::Listed {
                 indices,

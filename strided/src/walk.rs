@@ -115,6 +115,29 @@ impl Plan {
         }
     }
 
+    /// Whether each block should prefetch the next. Short blocks end before the CPU has learned their
+    /// stride, which matters once the rows no longer come from its nearest caches.
+    #[doc(hidden)]
+    #[inline]
+    pub fn prefetches_blocks(&self) -> bool {
+        let row_bytes = self.row_bytes();
+        matches!(self.levels(), [inner, _, ..] if row_bytes * inner.count <= 16 << 10)
+            && (64..=512).contains(&row_bytes)
+            && self.bytes() >= 256 << 10
+    }
+
+    /// As `for_each_block`, with the next block too. The last is its own next.
+    #[inline(always)]
+    pub(crate) fn for_each_block_and_next(&self, mut f: impl FnMut(Block, &Block)) {
+        let mut cursor = Cursor::new(self);
+        let mut more = self.bytes() != 0;
+        while more {
+            let block = cursor.block;
+            more = cursor.advance();
+            f(block, if more { &cursor.block } else { &block });
+        }
+    }
+
     /// The blocks that make up `range` of the packed stream, which is all rows laid end to end.
     ///
     /// The range may start and stop at any byte; a part of a row is a block of its own. The cost

@@ -186,7 +186,8 @@ pub fn random_lists_match_the_model(world: &Team) -> Result<()> {
     words(world)?.lists()
 }
 
-/// Chunks end in the middle of rows, and rows cross the accumulate locks' stripes.
+/// Chunks end in the middle of rows, and rows cross the accumulate locks' stripes. The last two
+/// layouts have blocks that prefetch each other.
 pub fn transfers_longer_than_any_buffer_arrive(world: &Team) -> Result<()> {
     const LONG: usize = 150_000;
     let window = world.allocate::<u32>(LONG)?;
@@ -197,6 +198,8 @@ pub fn transfers_longer_than_any_buffer_arrive(world: &Team) -> Result<()> {
         Layout::new(5, [3, 20_001], [40_000, 1])?,
         Layout::new(LONG - 7, [10_001, 5], [-13, 1])?,
         Layout::new(0, [7, 11, 301], [20_000, 1500, 1])?,
+        Layout::new(3, [5, 37, 12, 32], [29_000, 750, 61, 1])?,
+        Layout::new(LONG - 900, [300, 9, 27], [-490, 53, 1])?,
     ] {
         let (remote, places) = (window.at(peer, &layout)?, elements(&layout));
         let mut values: Vec<u32> = (0..layout.len() as u32).collect();

@@ -5,7 +5,7 @@ mod reference;
 
 use bytemuck::bytes_of;
 use farspan_strided::cpu::InstructionSet;
-use farspan_strided::{Block, Places, Vector};
+use farspan_strided::{Block, Level, Places, Vector};
 
 use crate::float_mode::tests::{MODES, in_mode};
 use crate::rule::Scale;
@@ -203,12 +203,27 @@ fn blocks_match_the_reference_with_any_strides() {
                 src_stride,
                 dst_stride,
             };
-            let rows: Vec<_> = (0..rows as isize)
-                .map(|row| (src_offset + row * src_stride, dst_offset + row * dst_stride))
-                .map(|(from, to)| (from as usize, to as usize))
+            let level = Level {
+                count: 1 + random.below(3),
+                src_stride: random.below(40) as isize * size,
+                dst_stride: random.below(40) as isize * size,
+            };
+            let rows: Vec<_> = (0..level.count as isize)
+                .flat_map(|turn| (0..rows as isize).map(move |row| (turn, row)))
+                .map(|(turn, row)| {
+                    let from = src_offset + turn * level.src_stride + row * src_stride;
+                    let to = dst_offset + turn * level.dst_stride + row * dst_stride;
+                    (from as usize, to as usize)
+                })
                 .collect();
+            let prefetches = random.below(2) == 0;
             // SAFETY: `check_updates` allocates the rows.
-            let run = &|update: &Update, src, dst| unsafe { update.apply_block(&block, src, dst) };
+            let run = &|update: &Update, src, dst| unsafe {
+                match level.count {
+                    1 => update.apply_block(&block, src, dst),
+                    _ => update.apply_blocks((&block, level), prefetches, src, dst),
+                }
+            };
             check_updates(
                 &mut random,
                 model,

@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
+use super::prefetch;
 use crate::cpu::{InstructionSet, Kernel};
 
 /// Bytes that fit in registers, so that all are read before any is written.
@@ -83,6 +84,16 @@ pub(super) trait Row {
     /// `len` is one of those lengths, and that many bytes are readable at `src` and writable at
     /// `dst`.
     unsafe fn copy(src: *const u8, dst: *mut u8, len: usize);
+
+    /// As `copy`, where the destination of the next row is known.
+    ///
+    /// # Safety
+    /// The same.
+    #[inline(always)]
+    unsafe fn copy_before(src: *const u8, dst: *mut u8, len: usize, _next: *const u8) {
+        // SAFETY: the contract is that of `copy`.
+        unsafe { Self::copy(src, dst, len) }
+    }
 }
 
 /// Rows exactly as long as `C`.
@@ -131,6 +142,54 @@ impl Row for Memmove {
     }
 }
 
+/// Rows of 513 to 2048 bytes. Each prefetches the next one's destination, which the CPU does too late.
+pub(super) struct MiddleRow;
+
+impl Row for MiddleRow {
+    #[inline(always)]
+    unsafe fn copy(src: *const u8, dst: *mut u8, len: usize) {
+        // SAFETY: `len` bytes are valid on both sides.
+        unsafe { std::ptr::copy(src, dst, len) }
+    }
+
+    #[inline(always)]
+    unsafe fn copy_before(src: *const u8, dst: *mut u8, len: usize, next: *const u8) {
+        // SAFETY: `len` bytes are valid on both sides, and that is more than a step.
+        unsafe {
+            match dst.addr().abs_diff(src.addr()) >= len {
+                true => copy_lines(src, dst, len, Some(next)),
+                false => Self::copy(src, dst, len),
+            }
+        }
+    }
+}
+
+/// Copies a row in steps of four cache lines, and prefetches as much at `next`.
+///
+/// # Safety
+/// `len` is a step at least, and that many bytes are valid on both sides, which do not overlap.
+#[inline(always)]
+unsafe fn copy_lines(src: *const u8, dst: *mut u8, len: usize, next: Option<*const u8>) {
+    const STEP: usize = size_of::<B256>();
+    // SAFETY: every chunk is within the row, and the sides are apart, so chunks may overlap.
+    unsafe {
+        B64::load(src).store(dst);
+        // Stores that stay within cache lines are the fastest.
+        let mut at = dst.addr().wrapping_neg() % size_of::<B64>();
+        loop {
+            at = at.min(len - STEP);
+            if let Some(next) = next {
+                (0..4).for_each(|line| prefetch(next.wrapping_add(at + 64 * line)));
+            }
+            B256::load(src.add(at)).store(dst.add(at));
+            at += STEP;
+            if at == len {
+                break;
+            }
+        }
+    }
+}
+
 /// A copy by a loop of our own. glibc copies long rows with `rep movsb`, which on recent AMD
 /// processors is over ten times slower if the destination lies 1 to 31 bytes further into its page
 /// than the source. That is so for every copy from the start of a window into a large `malloc`.
@@ -161,18 +220,8 @@ impl Kernel for LongRow {
     /// `len` bytes are valid on both sides, and the row [`suits`](Self::suits).
     #[inline(always)]
     unsafe fn run<const F16C: bool>((): (), src: *const u8, dst: *mut u8, len: usize) {
-        const STEP: usize = size_of::<B256>();
-        // SAFETY: every chunk is within the row, and the sides are apart, so chunks may overlap.
-        unsafe {
-            B64::load(src).store(dst);
-            // Stores that stay within cache lines are the fastest.
-            let mut at = dst.addr().wrapping_neg() % size_of::<B64>();
-            while at < len - STEP {
-                B256::load(src.add(at)).store(dst.add(at));
-                at += STEP;
-            }
-            B256::load(src.add(len - STEP)).store(dst.add(len - STEP));
-        }
+        // SAFETY: a row that suits is longer than a step, and its sides are apart.
+        unsafe { copy_lines(src, dst, len, None) }
     }
 }
 

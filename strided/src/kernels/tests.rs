@@ -1,7 +1,7 @@
 //! Every row copier under every instruction set, which the public functions cannot select.
 
 use super::copy_bytes;
-use super::transfer::{self, PlanRange};
+use super::transfer::{self, PlanRange, Rows};
 use crate::cpu::InstructionSet;
 use crate::{Level, Places, Plan, Vector};
 
@@ -51,6 +51,36 @@ fn long_rows_are_copied_at_any_distance_within_a_page() {
         {
             for (from, to) in [(len % 64, len % 64 + distance), (12_288, distance)] {
                 assert_memmove(&before, from, to, len);
+            }
+        }
+    }
+}
+
+#[test]
+fn rows_that_prefetch_are_memmoves_in_order() {
+    let before = noise(3 << 20);
+    for len in [64, 100, 128, 256, 512, 513, 767, 768, 1000, 2048] {
+        let level = |count, stride: usize| Level {
+            count,
+            src_stride: stride as isize,
+            dst_stride: stride as isize + 3,
+        };
+        let levels = [level(7, len + 1), level((1 << 20) / (7 * len) + 1, 8 * len)];
+        let plan = Plan::new(len, levels).unwrap();
+        assert!(plan.prefetches_blocks() || plan.exceeds_cache() && len > 512);
+        for (from, to) in [(3, 3), (len / 2, 0), (1, 3 << 19)] {
+            let mut expected = before.clone();
+            for row in 0..plan.bytes() / len {
+                let start = from + row % 7 * (len + 1) + row / 7 * 8 * len;
+                let shift = 3 * (row % 7 + row / 7);
+                expected.copy_within(start..start + len, start - from + to + shift);
+            }
+            for set in InstructionSet::available() {
+                let mut actual = before.clone();
+                let base = actual.as_mut_ptr();
+                // SAFETY: `copy_within` has checked the same ranges.
+                unsafe { transfer::run(set, &plan, base.add(from), base.add(to)) };
+                assert!(actual == expected, "{set:?}: {len} B from {from} to {to}");
             }
         }
     }

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::row::{B1, B2, B4, B8, B16, B32, B64, B128, B256};
-use super::row::{Ends, Exact, Memmove, Row, copy_bytes};
+use super::row::{Ends, Exact, Memmove, MiddleRow, Row, copy_bytes};
 use super::tiles::Tiles;
 use crate::cpu::{InstructionSet, Kernel};
 use crate::{Block, Plan, Vector};
@@ -91,6 +91,11 @@ unsafe fn copy_part(plan: &Plan, range: Range<usize>, src: *const u8, dst: *mut 
 pub(super) trait Rows {
     fn row_bytes(&self) -> usize;
 
+    /// Whether its rows are too many for a core's own cache. Within that, `memmove` beats prefetching.
+    fn exceeds_cache(&self) -> bool {
+        false
+    }
+
     /// # Safety
     /// `R` handles `row_bytes()`, and every row is readable from `src` and writable from `dst`.
     unsafe fn copy_rows<R: Row>(&self, src: *const u8, dst: *mut u8);
@@ -135,6 +140,7 @@ pub(super) unsafe fn run<T: Rows>(set: InstructionSet, transfer: &T, src: *const
                 321..=384 => rows!(InstructionSet::Avx512, Ends<B256, B128>),
                 _ => rows!(InstructionSet::Avx512, Ends<B256>),
             },
+            513..=2048 if set != Portable && transfer.exceeds_cache() => rows!(set, MiddleRow),
             _ => rows!(Portable, Memmove),
         }
     }
@@ -171,6 +177,33 @@ pub fn prefetch(address: *const u8) {
     }
 }
 
+/// Prefetches a short row on both sides.
+#[doc(hidden)]
+#[inline(always)]
+pub fn prefetch_row(src: *const u8, dst: *const u8, bytes: usize) {
+    let mut line = 0;
+    while line < bytes {
+        prefetch(src.wrapping_add(line));
+        prefetch(dst.wrapping_add(line));
+        line += 64;
+    }
+}
+
+/// As `copy_block`, while it prefetches the rows of `next`, which has the same shape.
+#[inline(always)]
+unsafe fn copy_block_before<R: Row>(block: Block, next: &Block, src: *const u8, dst: *mut u8) {
+    let (mut src, mut dst) = (src, dst);
+    for _ in 0..block.rows {
+        let ahead = dst.wrapping_offset(next.dst_offset);
+        prefetch_row(src.wrapping_offset(next.src_offset), ahead, block.row_bytes);
+        let to = dst.wrapping_offset(block.dst_offset);
+        // SAFETY: the pointers step through the rows of the block, which are valid and suit `R`.
+        unsafe { R::copy(src.wrapping_offset(block.src_offset), to, block.row_bytes) };
+        src = src.wrapping_offset(block.src_stride);
+        dst = dst.wrapping_offset(block.dst_stride);
+    }
+}
+
 #[inline(always)]
 unsafe fn copy_block<R: Row>(block: Block, src: *const u8, dst: *mut u8) {
     let mut src = src.wrapping_offset(block.src_offset);
@@ -189,8 +222,9 @@ unsafe fn copy_block<R: Row>(block: Block, src: *const u8, dst: *mut u8) {
             src = src.wrapping_offset(block.src_stride);
             dst = dst.wrapping_offset(block.dst_stride);
         }
-        for _ in early..block.rows {
-            R::copy(src, dst, block.row_bytes);
+        for left in (0..block.rows - early).rev() {
+            let next = dst.wrapping_offset(if left > 0 { block.dst_stride } else { 0 });
+            R::copy_before(src, dst, block.row_bytes, next);
             src = src.wrapping_offset(block.src_stride);
             dst = dst.wrapping_offset(block.dst_stride);
         }
@@ -202,8 +236,19 @@ impl Rows for Plan {
         self.row_bytes()
     }
 
+    fn exceeds_cache(&self) -> bool {
+        self.bytes() >= 1 << 20
+    }
+
     #[inline(always)]
     unsafe fn copy_rows<R: Row>(&self, src: *const u8, dst: *mut u8) {
+        if self.prefetches_blocks() {
+            return self.for_each_block_and_next(
+                #[inline(always)]
+                // SAFETY: a block is made of rows of the plan, which are valid and suit `R`.
+                |block, next| unsafe { copy_block_before::<R>(block, next, src, dst) },
+            );
+        }
         self.for_each_block(
             #[inline(always)]
             // SAFETY: a block is made of rows of the plan, which are valid and suit `R`.
@@ -274,34 +319,4 @@ impl Rows for Vector<'_> {
             |from, to| unsafe { R::copy(src.wrapping_add(from), dst.wrapping_add(to), len) },
         );
     }
-}
-
-/// The lowest and highest distance of `indices` from `origin`, for checking a list before its copy.
-#[inline]
-pub(crate) fn index_bounds(indices: &[usize], origin: usize) -> (usize, usize) {
-    struct Bounds<'a>(PhantomData<&'a [usize]>);
-
-    impl<'a> Kernel for Bounds<'a> {
-        type First = &'a [usize];
-        type Last = usize;
-        type Output = (usize, usize);
-
-        #[inline(always)]
-        unsafe fn run<const F16C: bool>(
-            indices: &[usize],
-            _: *const u8,
-            _: *mut u8,
-            origin: usize,
-        ) -> Self::Output {
-            let (mut lowest, mut highest) = (usize::MAX, 0);
-            for index in indices {
-                let steps = index.wrapping_sub(origin);
-                (lowest, highest) = (lowest.min(steps), highest.max(steps));
-            }
-            (lowest, highest)
-        }
-    }
-    let unused = std::ptr::null_mut();
-    // SAFETY: the CPU has its best set, and this kernel reads only the slice.
-    unsafe { InstructionSet::best().compile::<Bounds>()(indices, unused, unused, origin) }
 }

@@ -377,9 +377,8 @@ impl Descriptor {
             let destinations = argument::array("dst_ptr_array", self.destinations, count)?;
             local_first(action, sources, destinations)
         };
-        // Only a null address sets the top bit, and this loop becomes vector instructions.
-        let bits = local.iter().fold(0, |bits, at| bits | at.wrapping_sub(1));
-        if bits > isize::MAX as usize {
+        // Only a null address has the top bit set in its distance from 1.
+        if raw::index_bits(local, 1) > isize::MAX as usize {
             return Err(invalid!("a local address is null"));
         }
         Ok(Segments {
