@@ -244,12 +244,18 @@ unsafe fn block<R: Rule, const F16C: bool>(rule: R, block: &Block, src: *const u
     let mut src = src.wrapping_offset(block.src_offset);
     let mut dst = dst.wrapping_offset(block.dst_offset);
     macro_rules! each_row {
-        ($at:ident => $body:expr $(, prefetching $($line:literal)+)?) => {
-            for _row in 0..rows {
-                $(if _row + ROWS_AHEAD < rows {
-                    let ahead = dst.wrapping_offset(ROWS_AHEAD as isize * dst_stride);
-                    $(prefetch(ahead.wrapping_add($line * LINE));)+
-                })?
+        ($at:ident => $body:expr, prefetching $lines:literal) => {{
+            let early = rows.saturating_sub(ROWS_AHEAD);
+            each_row!(early, $at => {
+                let ahead = dst.wrapping_offset(ROWS_AHEAD as isize * dst_stride);
+                (0..$lines).for_each(|line| prefetch(ahead.wrapping_add(line * LINE)));
+                $body
+            });
+            each_row!(rows - early, $at => $body)
+        }};
+        ($at:ident => $body:expr) => { each_row!(rows, $at => $body) };
+        ($rows:expr, $at:ident => $body:expr) => {
+            for _ in 0..$rows {
                 let $at = Operands::update(src, dst);
                 // SAFETY: the body covers `row_bytes` bytes of one of the block's rows.
                 unsafe { $body };
@@ -264,11 +270,11 @@ unsafe fn block<R: Rule, const F16C: bool>(rule: R, block: &Block, src: *const u
         8 if const { size_of::<R::Item>() <= 8 } => each_row!(at => step::<R, F16C, 8>(rule, at)),
         16 => each_row!(at => step::<R, F16C, 16>(rule, at)),
         32 => each_row!(at => step::<R, F16C, 32>(rule, at)),
-        64 => each_row!(at => step::<R, F16C, 64>(rule, at), prefetching 0),
+        64 => each_row!(at => step::<R, F16C, 64>(rule, at), prefetching 1),
         128 => each_row!(at => {
             step::<R, F16C, 64>(rule, at);
             step::<R, F16C, 64>(rule, at.skip(64));
-        }, prefetching 0 1),
+        }, prefetching 2),
         _ => each_row!(at => row::<R, F16C>(rule, at, row_bytes)),
     }
 }

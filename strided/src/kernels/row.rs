@@ -143,8 +143,10 @@ impl Row for Memmove {
 }
 
 /// Rows of 513 to 2048 bytes. Each prefetches the next one's destination, which the CPU does too late.
+#[cfg(target_arch = "x86_64")]
 pub(super) struct MiddleRow;
 
+#[cfg(target_arch = "x86_64")]
 impl Row for MiddleRow {
     #[inline(always)]
     unsafe fn copy(src: *const u8, dst: *mut u8, len: usize) {
@@ -157,35 +159,39 @@ impl Row for MiddleRow {
         // SAFETY: `len` bytes are valid on both sides, and that is more than a step.
         unsafe {
             match dst.addr().abs_diff(src.addr()) >= len {
-                true => copy_lines(src, dst, len, Some(next)),
+                true => copy_in_steps::<B32, B128>(src, dst, len, Some(next)),
                 false => Self::copy(src, dst, len),
             }
         }
     }
 }
 
-/// Copies a row in steps of four cache lines, and prefetches as much at `next`.
+/// Copies a row in steps whose stores are aligned for `Head`, and prefetches as much at `next`.
 ///
 /// # Safety
 /// `len` is a step at least, and that many bytes are valid on both sides, which do not overlap.
 #[inline(always)]
-unsafe fn copy_lines(src: *const u8, dst: *mut u8, len: usize, next: Option<*const u8>) {
-    const STEP: usize = size_of::<B256>();
+unsafe fn copy_in_steps<Head: Chunk, Step: Chunk>(
+    src: *const u8,
+    dst: *mut u8,
+    len: usize,
+    next: Option<*const u8>,
+) {
+    let step = size_of::<Step>();
+    // Stores that stay within cache lines are the fastest.
+    let mut at = dst.addr().wrapping_neg() % size_of::<Head>();
     // SAFETY: every chunk is within the row, and the sides are apart, so chunks may overlap.
     unsafe {
-        B64::load(src).store(dst);
-        // Stores that stay within cache lines are the fastest.
-        let mut at = dst.addr().wrapping_neg() % size_of::<B64>();
-        loop {
-            at = at.min(len - STEP);
+        if at != 0 {
+            Head::load(src).store(dst);
+        }
+        while at != len {
+            at = at.min(len - step);
             if let Some(next) = next {
-                (0..4).for_each(|line| prefetch(next.wrapping_add(at + 64 * line)));
+                (0..step / 64).for_each(|line| prefetch(next.wrapping_add(at + 64 * line)));
             }
-            B256::load(src.add(at)).store(dst.add(at));
-            at += STEP;
-            if at == len {
-                break;
-            }
+            Step::load(src.add(at)).store(dst.add(at));
+            at += step;
         }
     }
 }
@@ -221,7 +227,7 @@ impl Kernel for LongRow {
     #[inline(always)]
     unsafe fn run<const F16C: bool>((): (), src: *const u8, dst: *mut u8, len: usize) {
         // SAFETY: a row that suits is longer than a step, and its sides are apart.
-        unsafe { copy_lines(src, dst, len, None) }
+        unsafe { copy_in_steps::<B64, B256>(src, dst, len, None) }
     }
 }
 

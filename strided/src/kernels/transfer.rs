@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::row::{B1, B2, B4, B8, B16, B32, B64, B128, B256};
-use super::row::{Ends, Exact, Memmove, MiddleRow, Row, copy_bytes};
+use super::row::{Ends, Exact, Memmove, Row, copy_bytes};
 use super::tiles::Tiles;
 use crate::cpu::{InstructionSet, Kernel};
 use crate::{Block, Plan, Vector};
@@ -91,7 +91,8 @@ unsafe fn copy_part(plan: &Plan, range: Range<usize>, src: *const u8, dst: *mut 
 pub(super) trait Rows {
     fn row_bytes(&self) -> usize;
 
-    /// Whether its rows are too many for a core's own cache. Within that, `memmove` beats prefetching.
+    /// Whether its rows are too many for a core's first cache. Within that, `memmove` beats prefetching.
+    #[cfg(any(target_arch = "x86_64", test))]
     fn exceeds_cache(&self) -> bool {
         false
     }
@@ -140,7 +141,11 @@ pub(super) unsafe fn run<T: Rows>(set: InstructionSet, transfer: &T, src: *const
                 321..=384 => rows!(InstructionSet::Avx512, Ends<B256, B128>),
                 _ => rows!(InstructionSet::Avx512, Ends<B256>),
             },
-            513..=2048 if set != Portable && transfer.exceeds_cache() => rows!(set, MiddleRow),
+            // With AVX-512, every load from a source that is not aligned would span two lines.
+            #[cfg(target_arch = "x86_64")]
+            513..=2048 if set != Portable && transfer.exceeds_cache() => {
+                rows!(InstructionSet::Avx2, super::row::MiddleRow)
+            }
             _ => rows!(Portable, Memmove),
         }
     }
@@ -236,8 +241,9 @@ impl Rows for Plan {
         self.row_bytes()
     }
 
+    #[cfg(any(target_arch = "x86_64", test))]
     fn exceeds_cache(&self) -> bool {
-        self.bytes() >= 1 << 20
+        self.bytes() >= 64 << 10
     }
 
     #[inline(always)]
