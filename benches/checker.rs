@@ -2,7 +2,7 @@
 //!
 //!     cargo bench --bench checker
 //!
-//! Rank 0 works on rank 1's window, a word after the other, and in the last cases on random words of
+//! Rank 0 works on rank 1's window, a word after the other, or in the scattered cases on random words of
 //! all of it. The time includes the barrier that ends each batch, by which rank 1 has checked every
 //! access. Jobs with and without the checker take turns, since a shared machine's speed changes from
 //! one second to the next. Each case shows the round with the median ratio.
@@ -44,10 +44,31 @@ const CASES: &[(&str, Call)] = &[
     }),
     ("scattered and mixed", scattered),
     (SHARED, scattered),
+    (SEARCHED, scattered),
+    ("started get and wait", |world, window, word| {
+        let into = &mut [0];
+        world.scope(|scope| scope.get(window.at(1, word)?, into).map(drop))
+    }),
+    ("started put and wait", |world, window, word| {
+        world.scope(|scope| scope.put(window.at(1, word)?, &[1]).map(drop))
+    }),
+    // One turn in so many makes all their calls.
+    ("64 started puts, each", |world, window, word| {
+        static ROW: [u64; WORDS] = [1; WORDS];
+        if word != 0 {
+            return Ok(());
+        }
+        world.scope(|scope| {
+            let put = |word| scope.put(window.at(1, word)?, &ROW[word..=word]).map(drop);
+            (0..WORDS).try_for_each(put)
+        })
+    }),
 ];
 
-/// In this case rank 1 has used the window too, so the checker has to search for its accesses.
+/// In this case rank 1 has used a word of the window too.
 const SHARED: &str = "the same, two origins";
+/// In this one, rank 0 has first got all the words in one non-blocking call each.
+const SEARCHED: &str = "the same, after gets";
 
 fn scattered(world: &Team, window: &Window<u64>, turn: usize) -> Result<()> {
     thread_local!(static RNG: RefCell<Rng> = const { RefCell::new(Rng::with_seed(25)) });
@@ -69,6 +90,13 @@ fn mixed(world: &Team, word: Remote<u64>, turn: usize) -> Result<()> {
 fn measure(world: &Team) -> Result<Option<Vec<f64>>> {
     let window = world.allocate(512 * WORDS)?;
     let batch = |name: &str, call: Call| {
+        if world.rank() == 0 && name == SEARCHED {
+            let mut all = vec![0; 512 * WORDS];
+            world.scope(|scope| {
+                let mut words = all.chunks_mut(1).enumerate();
+                words.try_for_each(|(word, into)| scope.get(window.at(1, word)?, into).map(drop))
+            })?;
+        }
         let start = Instant::now();
         if world.rank() == 0 {
             (0..CALLS).try_for_each(|turn| call(world, &window, turn % WORDS))?;

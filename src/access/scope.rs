@@ -104,6 +104,9 @@ impl<'env> Scope<'env> {
 
     #[inline(always)]
     fn drain(&mut self) -> Result<()> {
+        if (self.tickets.get_mut()).is_ok_and(|tickets| tickets.len() == 0) {
+            return Ok(());
+        }
         // SAFETY: the tickets are waited for at once, while the buffers are still borrowed.
         self.context
             .router

@@ -11,7 +11,7 @@ use super::trace::{self, Timeline};
 /// A rank refuses `query` or answers it, and the answer is in proportion to what it has been told.
 pub fn check_query(query: &[u8]) {
     let timeline = Timeline::new(0, 0, Instant::now(), Duration::ZERO, 0);
-    let state = ObservedState::new(Some(Mailbox::private()), Some(timeline));
+    let state = ObservedState::new(Some(Mailbox::private()), Some(timeline), false);
     state.with_target(|target| target.allocated(0, "the allocation".to_owned(), 1 << 40));
     let answer = state.answer(query).unwrap_or_default();
     // Each item of a batch may ask for the clocks of all the items before it.

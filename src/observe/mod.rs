@@ -97,7 +97,7 @@ impl Observer {
         let share = || share_mailboxes(boot, topology, memory);
         let mailboxes = options.check_races.then(share).transpose()?;
         let mailbox = (mailboxes.as_ref()).and_then(|all| all[topology.rank].clone());
-        let own = ObservedState::new(mailbox, timeline);
+        let own = ObservedState::new(mailbox, timeline, options.weak_order);
         let observers = Observers::new(boot.clone(), control.clone(), own);
         let trace_file = options
             .trace

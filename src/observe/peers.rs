@@ -43,9 +43,14 @@ pub(super) struct ObservedState {
 }
 
 impl ObservedState {
-    pub(super) fn new(mailbox: Option<Mailbox>, timeline: Option<Timeline>) -> Self {
+    pub(super) fn new(
+        mailbox: Option<Mailbox>,
+        timeline: Option<Timeline>,
+        weak_order: bool,
+    ) -> Self {
+        let new_target = |mailbox| Mutex::new(TargetChecker::new(mailbox, weak_order));
         Self {
-            target: mailbox.clone().map(TargetChecker::new).map(Mutex::new),
+            target: mailbox.clone().map(new_target),
             mailbox,
             backtraces: Backtraces::default(),
             waits: Mutex::default(),
@@ -217,7 +222,7 @@ mod tests {
 
     #[test]
     fn malformed_queries_are_refused() {
-        let state = ObservedState::new(Some(Mailbox::private()), None);
+        let state = ObservedState::new(Some(Mailbox::private()), None, false);
         let item = |kind: u8, words: &[u64]| {
             [&[Query::Check as u8, kind], bytemuck::cast_slice(words)].concat()
         };

@@ -15,7 +15,9 @@ use super::{
 };
 use crate::Result;
 use crate::memory::{AtomicKind, AtomicOp, Key, lock};
-use crate::observe::race::{ByteSet, CheckedOperation, Effect, LONGEST_WORD, Role, SyncWord};
+use crate::observe::race::{
+    ByteSet, CheckedOperation, Effect, LONGEST_WORD, Role, SourceBuffer, SyncWord,
+};
 use crate::observe::{Activity, Observer, Traffic};
 
 /// A number for the byte `offset` of the part `key`, which origin and owner can both work out.
@@ -231,7 +233,12 @@ impl Observed<'_> {
             blocking,
             payload: payload.map(|region| remote.access(effect, region)),
             signal: signal.map(|signal| signal.word.atomic_access(&signal.op)),
-            buffer: lends.then(|| region(shape, true, local.expose_provenance())),
+            buffer: lends.then(|| {
+                let addresses = region(shape, true, local.expose_provenance());
+                // SAFETY: it is the transfer's local side, in host memory, and the checker takes
+                // the operation before the transfer starts.
+                unsafe { SourceBuffer::new(addresses) }
+            }),
             releases_at,
             // Only ARMCI's flags are narrow, and it has no call that waits for one.
             is_flag: signal.is_some_and(|signal| !signal.op.wide),

@@ -311,10 +311,10 @@ impl Router {
     /// Waits for each of `tickets`, even after an error: no buffer may stay in use.
     #[inline]
     pub(crate) fn wait_for(&self, tickets: &Tickets) -> Result<()> {
-        if tickets.len() <= 1 {
-            return (tickets.iter().next()).map_or(Ok(()), |ticket| self.wait(ticket));
+        match tickets.as_one() {
+            Some(ticket) => self.wait(ticket),
+            None => self.wait_for_several(tickets),
         }
-        self.wait_for_several(tickets)
     }
 
     fn wait_for_several(&self, tickets: &Tickets) -> Result<()> {

@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 pub(super) struct SmallMap<K, V> {
     /// The entry that was added while there was no other.
     first: Option<(K, V)>,
-    others: BTreeMap<K, V>,
+    /// Dropping even an empty tree takes a call.
+    others: Option<BTreeMap<K, V>>,
 }
 
 impl<K, V> Default for SmallMap<K, V> {
@@ -20,14 +21,14 @@ impl<K, V> Default for SmallMap<K, V> {
 impl<K: Ord + Copy, V> SmallMap<K, V> {
     #[inline(always)]
     pub(super) fn len(&self) -> usize {
-        usize::from(self.first.is_some()) + self.others.len()
+        usize::from(self.first.is_some()) + self.others.as_ref().map_or(0, BTreeMap::len)
     }
 
     #[inline]
     pub(super) fn get(&self, key: K) -> Option<&V> {
         match &self.first {
             Some((first, value)) if *first == key => Some(value),
-            _ => self.others.get(&key),
+            _ => self.others.as_ref()?.get(&key),
         }
     }
 
@@ -41,21 +42,29 @@ impl<K: Ord + Copy, V> SmallMap<K, V> {
         }
         match &mut self.first {
             Some((first, value)) if *first == key => value,
-            _ => self.others.entry(key).or_default(),
+            _ => self.others.get_or_insert_default().entry(key).or_default(),
         }
     }
 
     #[inline]
     pub(super) fn remove(&mut self, key: K) {
         if self.first.take_if(|(first, _)| *first == key).is_none() {
-            self.others.remove(&key);
+            self.others.as_mut().and_then(|others| others.remove(&key));
         }
+    }
+
+    /// Its value, if it has just the first.
+    #[inline(always)]
+    pub(super) fn only(&self) -> Option<&V> {
+        let first = self.first.as_ref().filter(|_| self.len() == 1);
+        first.map(|(_, value)| value)
     }
 
     #[inline]
     pub(super) fn iter(&self) -> impl Iterator<Item = (K, &V)> {
         let first = self.first.iter().map(|(key, value)| (*key, value));
-        first.chain(self.others.iter().map(|(key, value)| (*key, value)))
+        let others = self.others.iter().flatten();
+        first.chain(others.map(|(key, value)| (*key, value)))
     }
 }
 

@@ -88,8 +88,17 @@ impl Tickets {
     }
 
     #[inline]
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.0.len()
+    }
+
+    /// One ticket for all, if that stands for no others.
+    #[inline(always)]
+    pub(super) fn as_one(&self) -> Option<Ticket> {
+        match self.len() {
+            0 => Some(Ticket::DONE),
+            _ => self.0.only().copied(),
+        }
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = Ticket> {

@@ -7,57 +7,155 @@ use std::os::unix::fs::FileExt;
 use super::access::RemoteAccess;
 use super::byte_set::ByteSet;
 use super::hash::mix;
+use crate::memory::Span;
 
-/// Memory is read in aligned blocks of this size, which no page is smaller than.
+/// Memory is read in aligned blocks of at most this size, which no page is smaller than.
 const BLOCK_BYTES: usize = 4096;
+
+/// The addresses that a non-blocking write reads.
+pub(crate) struct SourceBuffer(ByteSet);
+
+impl SourceBuffer {
+    /// # Safety
+    /// The bytes at `addresses`, whose provenance is exposed, are readable while the value lives.
+    pub(crate) unsafe fn new(addresses: ByteSet) -> Self {
+        Self(addresses)
+    }
+}
 
 pub(super) struct WatchedBuffer {
     pub(super) access: RemoteAccess,
     /// Of addresses.
     pub(super) buffer: ByteSet,
-    digest: Option<u64>,
+    digest: u64,
 }
 
 impl WatchedBuffer {
-    /// `memory` is `/proc/self/mem`. Freeing a large buffer unmaps it, and a read of that file
-    /// then fails, where a read through a pointer would crash.
-    pub(super) fn new(access: RemoteAccess, buffer: ByteSet, memory: &File) -> Self {
-        let digest = digest(&buffer, memory);
-        Self {
-            access,
-            buffer,
-            digest,
-        }
-    }
-
-    pub(super) fn is_intact(&self, memory: &File) -> bool {
-        digest(&self.buffer, memory) == self.digest
-    }
-
     /// The memory that watching it takes.
     pub(super) fn weight(&self) -> usize {
         2 * size_of::<Self>() + self.access.region.weight() + self.buffer.weight()
     }
 }
 
-/// `None` if a row is not mapped.
-fn digest(buffer: &ByteSet, memory: &File) -> Option<u64> {
-    let mut digest = 0_u64;
-    let mut mix = |word| digest = mix(digest, word);
-    let (mut block, mut loaded) = ([0; BLOCK_BYTES], None);
-    let mut add = |row: Range<usize>| {
-        for start in (row.start / BLOCK_BYTES * BLOCK_BYTES..row.end).step_by(BLOCK_BYTES) {
-            let is_new = loaded.replace(start) != Some(start);
-            if is_new && memory.read_exact_at(&mut block, start as u64).is_err() {
+/// Takes the digests of buffers.
+pub(super) struct BufferReader {
+    /// `/proc/self/mem`. Freeing a large buffer unmaps it, and a read of that file then fails, where
+    /// a read through a pointer would crash.
+    memory: File,
+    block: Box<[u8; BLOCK_BYTES]>,
+}
+
+impl BufferReader {
+    /// `None` in a process that is not dumpable.
+    pub(super) fn open() -> Option<Self> {
+        let (memory, block) = (File::open("/proc/self/mem").ok()?, Box::new([0; _]));
+        Some(Self { memory, block })
+    }
+
+    pub(super) fn watch(&mut self, access: RemoteAccess, source: SourceBuffer) -> WatchedBuffer {
+        let SourceBuffer(buffer) = source;
+        let digest = digest(&buffer, |digest, piece| {
+            let start = std::ptr::with_exposed_provenance_mut(piece.start);
+            // SAFETY: the piece is part of a source buffer, which is readable during this call.
+            let source = unsafe { Span::new(start, piece.len(), false) };
+            let bytes = Span::from(&mut self.block[..]).copy_from(source);
+            Some(add_to(digest, &self.block[..bytes]))
+        });
+        WatchedBuffer {
+            access,
+            buffer,
+            digest: digest.expect("no read has failed"),
+        }
+    }
+
+    /// Those of `buffers` that have been changed or unmapped. Neighbours share their system calls.
+    pub(super) fn changed<'a>(
+        &mut self,
+        buffers: &'a [WatchedBuffer],
+    ) -> impl Iterator<Item = &'a WatchedBuffer> {
+        let spans = || buffers.iter().map(|watched| watched.buffer.span());
+        let lowest = spans().map(|span| span.start).min().unwrap_or(0);
+        let highest = spans().map(|span| span.end).max().unwrap_or(0);
+        let mut loaded = 0..0;
+        buffers.iter().filter(move |watched| {
+            let now = digest(&watched.buffer, |digest, piece| {
+                if !loaded.contains(&piece.start) {
+                    let block = piece.start / BLOCK_BYTES * BLOCK_BYTES;
+                    let wanted = block.max(lowest)..highest.min(block + BLOCK_BYTES);
+                    let into = &mut self.block[..wanted.len()];
+                    loaded = 0..0;
+                    self.memory.read_exact_at(into, wanted.start as u64).ok()?;
+                    loaded = wanted;
+                }
+                let bytes = &self.block[piece.start - loaded.start..][..piece.len()];
+                Some(add_to(digest, bytes))
+            });
+            now != Some(watched.digest)
+        })
+    }
+}
+
+fn add_to(digest: u64, bytes: &[u8]) -> u64 {
+    let (words, rest) = bytes.as_chunks();
+    let words = words.iter().map(|&word| u64::from_ne_bytes(word));
+    (words.chain(rest.iter().map(|&byte| byte.into()))).fold(digest, mix)
+}
+
+/// Has `add` extend a digest by each piece of `buffer`, none of which spans two blocks.
+fn digest(buffer: &ByteSet, mut add: impl FnMut(u64, Range<usize>) -> Option<u64>) -> Option<u64> {
+    let mut digest = 0;
+    let mut add_row = |mut row: Range<usize>| {
+        while !row.is_empty() {
+            let end = row.end.min((row.start / BLOCK_BYTES + 1) * BLOCK_BYTES);
+            let Some(extended) = add(digest, row.start..end) else {
                 return ControlFlow::Break(());
-            }
-            let within = row.start.saturating_sub(start)..BLOCK_BYTES.min(row.end - start);
-            let (words, rest) = block[within].as_chunks();
-            words.iter().for_each(|&word| mix(u64::from_ne_bytes(word)));
-            rest.iter().for_each(|&byte| mix(byte.into()));
+            };
+            (digest, row.start) = (extended, end);
         }
         ControlFlow::Continue(())
     };
-    buffer.visit(&buffer.span(), &mut add).continue_value()?;
+    buffer
+        .visit(&buffer.span(), &mut add_row)
+        .continue_value()?;
     Some(digest)
+}
+
+#[cfg(test)]
+mod tests {
+    use bytemuck::Zeroable;
+
+    use super::super::Effect;
+    use super::*;
+
+    #[test]
+    fn just_the_changed_buffers_are_found() {
+        let (mut rng, mut reader) = (fastrand::Rng::with_seed(25), BufferReader::open().unwrap());
+        let mut memory = vec![0_u8; 4 * BLOCK_BYTES];
+        for _ in 0..300 {
+            let base = memory.as_mut_ptr().expose_provenance();
+            let mut starts = Vec::new();
+            let watch = |number| {
+                let (start, row) = (rng.usize(..2 * BLOCK_BYTES), rng.usize(1..1500));
+                let stride = row + rng.usize(..1000);
+                starts.push([0, 1, 2].map(|at| start + at * stride..start + at * stride + row));
+                let region = ByteSet::strided(base + start, row, [(3, stride as isize)]);
+                let access = RemoteAccess {
+                    series: Zeroable::zeroed(),
+                    number,
+                    effect: Effect::PUT,
+                    site: 0,
+                    allocation: 0,
+                    region: region.clone(),
+                };
+                // SAFETY: the three rows lie within `memory`.
+                reader.watch(access, unsafe { SourceBuffer::new(region) })
+            };
+            let buffers: Vec<_> = (0..3).map(watch).collect();
+            let byte = rng.usize(..memory.len());
+            memory[byte] ^= 1;
+            let found = reader.changed(&buffers).map(|it| it.access.number as usize);
+            let has_byte = |at: &usize| starts[*at].iter().any(|row| row.contains(&byte));
+            assert!(found.eq((0..3).filter(has_byte)));
+        }
+    }
 }

@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use super::access::{Effect, RemoteAccess, is_blocking, is_in_program_order};
 use super::bucket::{Bucket, HistoryEntry};
-use super::clock::{Series, VectorClock};
+use super::clock::{Entry, Series, VectorClock};
+use super::last_accesses::{LastAccesses, SHORT_BYTES};
 use super::site::Site;
-use super::word_users::{SHORT_BYTES, WordUsers};
 
 /// The memory for accesses. Past it, the older half is forgotten.
 const MOST_BYTES: usize = 32 << 20;
@@ -33,32 +33,41 @@ struct AllocationHistory {
     /// Where its owner sees it.
     address: usize,
     buckets: Vec<Bucket>,
-    /// Whether its short accesses are in `word_users`. That starts with its first search.
-    has_word_users: bool,
+    /// Whether its short accesses are in `last_accesses`. That starts with its first search.
+    has_last_accesses: bool,
 }
 
 impl AllocationHistory {
     /// Whether any entry may conflict with `access`, which is about to be added.
     #[inline(always)]
-    fn needs_search(&mut self, access: &RemoteAccess, users: &mut WordUsers) -> bool {
+    fn needs_search(
+        &mut self,
+        access: &RemoteAccess,
+        last: &mut LastAccesses,
+        knows: impl Fn(Entry) -> bool,
+    ) -> bool {
         let may_conflict = |it: &Bucket| it.may_conflict_with(access.effect, access.series);
         let is_short = |it: &Bucket| 1 << it.key.1 <= SHORT_BYTES;
-        if !self.has_word_users && !self.buckets.iter().any(may_conflict) {
+        if !self.has_last_accesses && !self.buckets.iter().any(may_conflict) {
             return false;
         }
-        if !std::mem::replace(&mut self.has_word_users, true) {
+        if !std::mem::replace(&mut self.has_last_accesses, true) {
             let short = self.buckets.iter().filter(|it| is_short(it));
-            (short.flat_map(Bucket::entries)).for_each(|entry| _ = users.note(&entry.access));
+            let mut entries: Vec<_> = short.flat_map(Bucket::entries).collect();
+            entries.sort_unstable_by_key(|entry| entry.arrival);
+            (entries.iter()).for_each(|entry| _ = last.note(&entry.access, |_| false));
         }
-        let is_alone = access.region.span().len() <= SHORT_BYTES && users.note(access);
-        (self.buckets.iter()).any(|it| !(is_alone && is_short(it)) && may_conflict(it))
+        let follows = access.region.span().len() <= SHORT_BYTES && last.note(access, knows);
+        (self.buckets.iter()).any(|it| !(follows && is_short(it)) && may_conflict(it))
     }
 }
 
 #[derive(Default)]
 pub(super) struct AccessHistory {
     allocations: BTreeMap<u64, AllocationHistory>,
-    word_users: WordUsers,
+    last_accesses: LastAccesses,
+    /// Whoever knows of an operation then need not know of those that its context made before it.
+    weak_order: bool,
     bytes: usize,
     arrivals: u64,
     reported: HashSet<(u64, String)>,
@@ -69,6 +78,13 @@ pub(super) struct AccessHistory {
 }
 
 impl AccessHistory {
+    pub(super) fn new(weak_order: bool) -> Self {
+        Self {
+            weak_order,
+            ..Self::default()
+        }
+    }
+
     pub(super) fn open(&mut self, allocation: u64, name: String, address: usize) {
         let history = AllocationHistory {
             name,
@@ -97,7 +113,10 @@ impl AccessHistory {
         let Some(mut allocation) = self.allocations.get_mut(&access.allocation) else {
             return;
         };
-        if allocation.needs_search(&access, &mut self.word_users) {
+        let knows = |Entry { series, number }| {
+            !self.weak_order && known.iter().any(|known| known.covers(series, number))
+        };
+        if allocation.needs_search(&access, &mut self.last_accesses, knows) {
             access = self.compare(access, known);
             allocation = self
                 .allocations
@@ -179,9 +198,9 @@ impl AccessHistory {
         };
         for allocation in self.allocations.values_mut() {
             allocation.buckets.retain_mut(|it| it.retain(&mut keep));
-            allocation.has_word_users = false;
+            allocation.has_last_accesses = false;
         }
-        self.word_users.clear();
+        self.last_accesses.clear();
     }
 
     /// The origin of `access` changed its `buffer`, a range of addresses there, too early.
@@ -268,10 +287,10 @@ mod tests {
     fn a_history_finds_the_races_that_a_list_of_all_accesses_does() {
         let mut outcomes = [0; 2];
         for seed in 0..300 {
-            let (rng, mut history) = (
-                &mut fastrand::Rng::with_seed(seed),
-                AccessHistory::default(),
-            );
+            let (rng, weak_order) = (&mut fastrand::Rng::with_seed(seed), seed % 2 == 0);
+            let mut history = AccessHistory::new(weak_order);
+            // By number, a bit for each access that a chain of others orders before it.
+            let mut earlier = [0_u128; 101];
             history.open(7, "the test's allocation".to_owned(), 0);
             // Some runs have one origin that seldom changes its series, or few words that repeat.
             let (origins, words) = (rng.u32(1..4), [0, 6][rng.usize(..2)]);
@@ -307,20 +326,29 @@ mod tests {
                         _ => ByteSet::contiguous(8 * rng.usize(..words), 8),
                     },
                 };
-                let races = all.iter().any(|it| {
-                    let fields = |of: Series| (of.origin(), of.context());
+                let fields = |of: Series| (of.origin(), of.context());
+                let (ordered, mut racing): (Vec<_>, Vec<_>) = all.iter().partition(|it| {
+                    fields(it.series) == fields(series) && it.series.class() == 1
+                        || known.iter().any(|clock| covers(clock, it))
+                });
+                racing.retain(|it| {
                     it.effect.conflicts_with(access.effect)
                         && it.region.overlap(&access.region).is_some()
-                        && (fields(it.series) != fields(series) || it.series.class() == 0)
-                        && !known.iter().any(|clock| covers(clock, it))
                 });
+                let with_its_own =
+                    |it: &&RemoteAccess| earlier[it.number as usize] | 1 << it.number;
+                let chained = ordered.iter().map(with_its_own).fold(0, |all, it| all | it);
+                earlier[number as usize] = chained;
+                // These random clocks leave out what a real one knows through a chain.
+                let is_sure = |it: &&RemoteAccess| weak_order || chained >> it.number & 1 == 0;
                 let before = history.races;
                 history.record(access.clone(), &known);
-                assert_eq!(
-                    history.races - before,
-                    u64::from(races),
-                    "seed {seed}: {access}"
-                );
+                let races = history.races > before;
+                let is_right = match races {
+                    true => !racing.is_empty(),
+                    false => !racing.iter().any(is_sure),
+                };
+                assert!(is_right, "seed {seed}: {access}");
                 outcomes[usize::from(races)] += 1;
                 all.push(access);
             }

@@ -25,6 +25,7 @@ mod byte_set;
 mod clock;
 mod hash;
 mod history;
+mod last_accesses;
 mod mailbox;
 #[cfg(feature = "mpi")]
 pub(super) mod mpi;
@@ -32,9 +33,9 @@ mod origin;
 mod outbox;
 mod site;
 mod sync;
-mod word_users;
 
 pub(crate) use access::{Effect, Role};
+pub(crate) use buffer::SourceBuffer;
 pub(crate) use byte_set::ByteSet;
 pub(super) use clock::{MOST_CONTEXTS, MOST_RANKS};
 pub(super) use history::Report;
@@ -71,9 +72,9 @@ pub(super) struct TargetChecker {
 }
 
 impl TargetChecker {
-    pub(super) fn new(mailbox: Mailbox) -> Self {
+    pub(super) fn new(mailbox: Mailbox, weak_order: bool) -> Self {
         Self {
-            history: AccessHistory::default(),
+            history: AccessHistory::new(weak_order),
             known: WordMap::default(),
             mailbox,
             log: Vec::new(),

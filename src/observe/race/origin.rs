@@ -1,12 +1,12 @@
 //! The checker's state for a rank as the origin of accesses: its clock and its unfenced operations.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::fs::File;
+use std::iter::from_fn;
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use super::access::{CLASSES, Effect, RemoteAccess, Role, is_blocking};
-use super::buffer::WatchedBuffer;
+use super::buffer::{BufferReader, SourceBuffer, WatchedBuffer};
 use super::byte_set::ByteSet;
 use super::clock::{Entry, Series, VectorClock};
 use super::outbox::Outbox;
@@ -36,8 +36,7 @@ pub(crate) struct CheckedOperation {
     /// An effect on a region of an allocation.
     pub(crate) payload: Option<(Effect, u64, ByteSet)>,
     pub(crate) signal: Option<(Effect, u64, ByteSet)>,
-    /// The addresses that a non-blocking write reads.
-    pub(crate) buffer: Option<ByteSet>,
+    pub(crate) buffer: Option<SourceBuffer>,
     /// The word at which it releases the origin's clock, for whoever then reads that word.
     pub(crate) releases_at: Option<SyncWord>,
     /// The target reads that word by a plain load, which the checker cannot see. So the target is
@@ -117,8 +116,9 @@ pub(crate) struct OriginChecker {
     /// Room for the clock that is being acquired.
     found: VectorClock,
     watched_bytes: usize,
-    /// `/proc/self/mem`, which a process that is not dumpable cannot open.
-    memory: Option<File>,
+    reader: Option<BufferReader>,
+    /// The buffers that are about to be checked.
+    returned: Vec<WatchedBuffer>,
     /// Buffers that could not be watched.
     pub(in crate::observe) unwatched: u64,
 }
@@ -145,7 +145,8 @@ impl OriginChecker {
             own: VectorClock::default(),
             found: VectorClock::default(),
             watched_bytes: 0,
-            memory: File::open("/proc/self/mem").ok(),
+            reader: BufferReader::open(),
+            returned: Vec::new(),
             unwatched: 0,
         }
     }
@@ -253,11 +254,11 @@ impl OriginChecker {
         });
     }
 
-    fn watch_buffer(&mut self, access: RemoteAccess, buffer: ByteSet) {
-        match &self.memory {
-            Some(memory) if self.watched_bytes <= WATCHED_BYTES => {
+    fn watch_buffer(&mut self, access: RemoteAccess, buffer: SourceBuffer) {
+        match &mut self.reader {
+            Some(reader) if self.watched_bytes <= WATCHED_BYTES => {
                 let key = key(access.series.context(), access.series.target());
-                let watched = WatchedBuffer::new(access, buffer, memory);
+                let watched = reader.watch(access, buffer);
                 self.watched_bytes += watched.weight();
                 self.unfenced
                     .entry(key)
@@ -282,7 +283,6 @@ impl OriginChecker {
 
     /// The operations up to `number`, on one target or all, have been waited for.
     pub(crate) fn waited(&mut self, context: u32, target: Option<u32>, number: u64) {
-        let mut buffers = Vec::new();
         for (&key, unfenced) in self.unfenced.range_mut(keys(context, target)) {
             let series = Series::new(key as u32, self.rank, context, Role::Read.class(false));
             self.sent[series.target() as usize].context = None;
@@ -295,18 +295,16 @@ impl OriginChecker {
                 self.clock.raise(series, answered);
             }
             unfenced.waited = unfenced.waited.max(number.min(self.issued));
-            let over = unfenced
-                .buffers
-                .partition_point(|watched| watched.access.number <= number);
-            buffers.extend(unfenced.buffers.drain(..over));
+            let is_over = |watched: &mut WatchedBuffer| watched.access.number <= number;
+            (self.returned).extend(from_fn(|| unfenced.buffers.pop_front_if(is_over)));
         }
-        self.check_buffers(buffers);
+        self.check_returned();
     }
 
     /// All operations, on one target or all, have taken effect.
     pub(crate) fn fenced(&mut self, context: u32, target: Option<u32>) {
         // One join is quicker than many insertions into a large clock.
-        let (complete, mut buffers) = (&mut self.own, Vec::new());
+        let (complete, buffers) = (&mut self.own, &mut self.returned);
         complete.clear();
         let mut fence = |target: u32, unfenced: &mut Unfenced| {
             let series = Series::new(target, self.rank, context, 0);
@@ -332,25 +330,26 @@ impl OriginChecker {
                 .for_each(|(key, mut unfenced)| fence(key as u32, &mut unfenced)),
         }
         self.clock.join(complete);
-        if !buffers.is_empty() {
-            self.check_buffers(buffers);
-        }
+        self.check_returned();
     }
 
-    /// Reports those of these buffers that have changed, and stops watching them.
-    fn check_buffers(&mut self, buffers: impl IntoIterator<Item = WatchedBuffer>) {
-        for watched in buffers {
-            self.watched_bytes -= watched.weight();
-            if !self.memory.iter().all(|memory| watched.is_intact(memory)) {
-                let Range { start, end } = watched.buffer.span();
-                let target = watched.access.series.target();
-                self.outbox.add(target, item::CHANGED_BUFFER, |batch| {
-                    watched.access.write(batch);
-                    batch.put([start, end]);
-                });
-                self.flush();
-            }
+    /// Reports those of the `returned` buffers that have changed, and stops watching them.
+    #[inline]
+    fn check_returned(&mut self) {
+        let Some(reader) = self.reader.as_mut().filter(|_| !self.returned.is_empty()) else {
+            return;
+        };
+        for watched in reader.changed(&self.returned) {
+            let Range { start, end } = watched.buffer.span();
+            let target = watched.access.series.target();
+            self.outbox.add(target, item::CHANGED_BUFFER, |batch| {
+                watched.access.write(batch);
+                batch.put([start, end]);
+            });
+            self.outbox.flush();
         }
+        let weights = self.returned.drain(..).map(|watched| watched.weight());
+        self.watched_bytes -= weights.sum::<usize>();
     }
 
     /// Call before this rank unlocks the lock at `word`.
@@ -438,16 +437,13 @@ impl OriginChecker {
             return;
         }
         // Learning that a write has taken effect frees its buffer, as a wait does.
-        let mut buffers = Vec::new();
         for unfenced in self.unfenced.values_mut() {
             let arrived = |watched: &mut WatchedBuffer| {
                 released.covers(watched.access.series, watched.access.number)
             };
-            buffers.extend(std::iter::from_fn(|| {
-                unfenced.buffers.pop_front_if(arrived)
-            }));
+            (self.returned).extend(from_fn(|| unfenced.buffers.pop_front_if(arrived)));
         }
-        self.check_buffers(buffers);
+        self.check_returned();
     }
 
     /// Returns once the targets have all accesses so far.
