@@ -39,8 +39,8 @@ impl<R: Rule> Kernel for UpdateRow<R> {
 pub(crate) struct Blocks {
     pub(crate) first: Block,
     pub(crate) level: Level,
-    /// Whether each prefetches the next.
-    pub(crate) prefetches: bool,
+    /// So many of the first ones prefetch the next.
+    pub(crate) prefetching: usize,
 }
 
 /// Updates the rows of [`Blocks`]. A kernel's type cannot hold the lifetime of a reference to them.
@@ -62,13 +62,13 @@ impl<R: Rule> Kernel for UpdateBlock<R> {
         let Blocks {
             first,
             level,
-            prefetches,
+            prefetching,
         } = unsafe { blocks.read() };
         let (rule, mut src, mut dst) = (R::new(scale), src, dst);
-        for left in (0..level.count).rev() {
+        for index in 0..level.count {
             // SAFETY: the rows of each block are valid.
             unsafe {
-                match prefetches && left > 0 {
+                match index < prefetching {
                     true => block_before::<R, F16C>(rule, &first, &level, src, dst),
                     false => block::<R, F16C>(rule, &first, src, dst),
                 }

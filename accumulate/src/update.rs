@@ -192,11 +192,11 @@ impl Update {
             dst_stride: 0,
         };
         // SAFETY: it is the same block.
-        unsafe { self.apply_blocks((block, once), false, src, dst) }
+        unsafe { self.apply_blocks((block, once), 0, src, dst) }
     }
 
-    /// [`apply_block`](Self::apply_block) for each repetition of `first` in `level`. If it
-    /// `prefetches`, each fetches the next.
+    /// [`apply_block`](Self::apply_block) for each repetition of `first` in `level`. The first
+    /// `prefetching` of them prefetch the next, which may lie beyond the level.
     ///
     /// # Safety
     /// Every row meets the contract of [`apply`](Self::apply).
@@ -205,7 +205,7 @@ impl Update {
     pub unsafe fn apply_blocks(
         &self,
         (&first, level): (&Block, Level),
-        prefetches: bool,
+        prefetching: usize,
         src: *const u8,
         dst: *mut u8,
     ) {
@@ -213,7 +213,7 @@ impl Update {
         let blocks = Blocks {
             first,
             level,
-            prefetches,
+            prefetching,
         };
         // SAFETY: the rows are valid, and the kernels were chosen for this CPU.
         self.compute(|kernels, scale| unsafe { (kernels.block)(scale, src, dst, &blocks) })

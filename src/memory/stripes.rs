@@ -202,8 +202,9 @@ impl<'a> Updater<'a> {
                 (in_level, done) = (in_level - count, count - 1);
                 self.hold_span(dst, repeat(span(&block), count, outer.dst_stride));
                 let blocks = (&block, Level { count, ..*outer });
+                let prefetching = usize::from(prefetches) * (count - usize::from(in_level == 0));
                 // SAFETY: these are the plan's next blocks, and the locks of their span are held.
-                unsafe { self.update.apply_blocks(blocks, prefetches, src, dst) }
+                unsafe { self.update.apply_blocks(blocks, prefetching, src, dst) }
             }
         });
     }

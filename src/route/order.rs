@@ -67,7 +67,7 @@ struct Outline {
 
 #[derive(Default)]
 pub(super) struct Outstanding {
-    /// Only the nodes with operations since their last fence, so a fence costs nothing for others.
+    /// Only the nodes with operations that may not have taken effect, so a fence costs nothing for others.
     state: Mutex<SmallMap<usize, NodeState>>,
     /// Whether `state` has any nodes.
     is_busy: AtomicBool,
@@ -149,7 +149,7 @@ impl Outstanding {
         (self.issue_with(runtime, target, (Lane::Small, mode), outline, submit)).map(|it| it.0)
     }
 
-    /// Whether the program has fenced each of its writes so far, the one that it is issuing aside.
+    /// Counts a write, and returns whether the program is likely to fence it before the next.
     #[inline(always)]
     fn note_write(&self) -> bool {
         let writes = self.writes_since_fence.load(Relaxed) + 1;
@@ -342,7 +342,7 @@ impl Outstanding {
             .or_else(|error| unless_ended_whole(network, coverage, error).map(|()| true))
     }
 
-    /// A number that changes whenever something moves to or from a node with unfenced operations.
+    /// A number that changes whenever something moves to or from a node with unfinished operations.
     pub(super) fn moves(&self, runtime: &Runtime) -> u64 {
         let nodes: Vec<_> = lock(&self.state).iter().map(|it| it.0).collect();
         let moves = |node| runtime.network().with_peer(node, |peer| Ok(peer.moves));

@@ -414,11 +414,10 @@ impl Peer {
         Ok(())
     }
 
-    /// Sends `write` if that can be done at once, and returns whether it can. If the node's own
-    /// requests come on the same connection, it also looks for the answer, which the engine would
-    /// find only after looking elsewhere.
+    /// Posts `write` and flushes the small lane, if it can be posted at once, and returns whether
+    /// it can. The caller then arms the lane.
     #[inline(always)]
-    pub(super) fn exchange(
+    pub(super) fn send_short(
         &mut self,
         network: &Arc<Network>,
         write: &ShortWrite,
@@ -426,12 +425,18 @@ impl Peer {
         if self.submit_short(write, &Terms::NONE)?.is_none() {
             return Ok(false);
         }
-        self.advance(network, Lane::Small, true)?;
+        self.advance(network, Lane::Small, true).map(|()| true)
+    }
+
+    /// Leaves the small lane to the engine. If the node's own requests come on its connection, it
+    /// first takes those, which the engine would find only after looking elsewhere.
+    #[inline(always)]
+    pub(super) fn look_for_answer(&mut self, network: &Arc<Network>) -> io::Result<()> {
         let channel = self.queues[Lane::Small as usize].link.channel();
         if channel.is_some_and(|channel| channel.is_serving()) {
             self.poll(network, Lane::Small)?;
         }
-        self.arm(Lane::Small, false).map(|()| true)
+        self.arm(Lane::Small, false)
     }
 
     /// Leaves `lane` to the engine. After an event, the channel has to be armed even if it is idle.

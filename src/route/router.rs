@@ -87,8 +87,14 @@ impl Router {
             && let Some(write) = ShortWrite::of(&transfer)
         {
             self.check_target(target)?;
-            let node = target.member.node as usize;
-            if network.with_peer(node, |peer| peer.exchange(network, &write))? {
+            let (node, mut is_posted) = (target.member.node as usize, false);
+            // A failure lasts, so `run` reports one that came before. A later one may have come
+            // after the answer too.
+            let _ = network.with_peer(node, |peer| {
+                is_posted = peer.send_short(network, &write)?;
+                peer.look_for_answer(network)
+            });
+            if is_posted {
                 return Ok(());
             }
         }

@@ -121,7 +121,9 @@ impl Plan {
     #[inline]
     pub fn prefetches_blocks(&self) -> bool {
         let row_bytes = self.row_bytes();
-        matches!(self.levels(), [inner, _, ..] if row_bytes * inner.count <= 16 << 10)
+        // Elsewhere `prefetch` does nothing.
+        cfg!(target_arch = "x86_64")
+            && matches!(self.levels(), [inner, _, ..] if row_bytes * inner.count <= 16 << 10)
             && (64..=512).contains(&row_bytes)
             && self.bytes() >= 256 << 10
     }

@@ -216,12 +216,12 @@ fn blocks_match_the_reference_with_any_strides() {
                     (from as usize, to as usize)
                 })
                 .collect();
-            let prefetches = random.below(2) == 0;
+            let prefetching = random.below(4);
             // SAFETY: `check_updates` allocates the rows.
             let run = &|update: &Update, src, dst| unsafe {
                 match level.count {
                     1 => update.apply_block(&block, src, dst),
-                    _ => update.apply_blocks((&block, level), prefetches, src, dst),
+                    _ => update.apply_blocks((&block, level), prefetching, src, dst),
                 }
             };
             check_updates(

@@ -220,7 +220,8 @@ impl Memory {
             }
             (self.map(rank).find(address)).and_then(|found| found.value.find(address, rank))
         } else {
-            // SAFETY: the reference lasts for one call, and no thread frees what another addresses.
+            // SAFETY: a later call uses it only if no block has gone, and no thread frees what
+            // another addresses.
             let unbound = |block: &Block| unsafe { &*std::ptr::from_ref(block) };
             (blocks.search(address, rank)).map(|found| found.with(unbound(found.value)))
         };

@@ -25,7 +25,8 @@ pub(super) struct LastAccesses {
 
 impl LastAccesses {
     /// Notes the short `access`, and returns whether it is ordered after all those noted before that
-    /// may overlap it. `knows` says whether its origin knew that an operation had taken effect.
+    /// may overlap it. `knows` says whether its origin knew that an operation had taken effect, and
+    /// with it all that the operation was ordered after.
     #[inline]
     pub(super) fn note(&mut self, access: &RemoteAccess, knows: impl Fn(Entry) -> bool) -> bool {
         if self.slots.is_empty() {

@@ -10,6 +10,9 @@
 //! a fence or a change of context. It needs no clock to know that a context's blocking calls are in
 //! order, so a run of them sends nothing but the accesses.
 //!
+//! Unless the order is OpenSHMEM's weak one, a clock that covers an access also covers all that the
+//! access was ordered after. [`last_accesses`] relies on that.
+//!
 //! Accesses are sent in batches, but always before a clock that covers them is released. So a
 //! target gets ordered accesses in their order. Wherever the checker is imprecise its clocks are
 //! too far ahead, so it may miss a race but does not invent one.

@@ -6,7 +6,7 @@ use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use super::access::{CLASSES, Effect, RemoteAccess, Role, is_blocking};
-use super::buffer::{BufferReader, SourceBuffer, WatchedBuffer};
+use super::buffer::{BufferReader, BufferState, SourceBuffer, WatchedBuffer};
 use super::byte_set::ByteSet;
 use super::clock::{Entry, Series, VectorClock};
 use super::outbox::Outbox;
@@ -339,7 +339,11 @@ impl OriginChecker {
         let Some(reader) = self.reader.as_mut().filter(|_| !self.returned.is_empty()) else {
             return;
         };
-        for watched in reader.changed(&self.returned) {
+        for (state, watched) in reader.check(&self.returned).zip(&self.returned) {
+            self.unwatched += u64::from(state == BufferState::Unreadable);
+            if state != BufferState::Changed {
+                continue;
+            }
             let Range { start, end } = watched.buffer.span();
             let target = watched.access.series.target();
             self.outbox.add(target, item::CHANGED_BUFFER, |batch| {

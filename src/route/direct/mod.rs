@@ -125,8 +125,8 @@ impl DirectChannel {
 
     /// Gives back the chunks whose work is complete. The last is started anew instead, if it may be kept.
     fn return_chunks(&mut self) {
-        while (self.chunks.front()).is_some_and(|(_, work)| *work <= self.completed) {
-            if self.chunks.len() == 1 && self.registry.may_keep_chunks() {
+        while let Some((chunk, _)) = (self.chunks.front()).filter(|it| it.1 <= self.completed) {
+            if self.chunks.len() == 1 && chunk.may_be_kept() {
                 self.chunk_used = 0;
                 return;
             }
@@ -390,6 +390,7 @@ impl Channel for DirectChannel {
     }
 
     fn retire(&mut self) {
+        (self.chunks.drain(..)).for_each(|(chunk, _)| self.registry.return_chunk(chunk));
         self.link.endpoint.retire();
     }
 

@@ -18,7 +18,8 @@ use crate::transport::{DirectCapabilities, Need, Piece, Registration, Transport}
 pub(super) const CHUNK_BYTES: usize = 64 << 10;
 /// The most idle chunks that stay registered.
 const IDLE_CHUNKS: usize = 64;
-/// While no more chunks than this are mapped, an idle channel keeps one, which saves it two locks.
+/// While there are no more essential chunks than this, an idle channel keeps its own, which saves
+/// it two locks for each transfer.
 const KEPT_CHUNKS: usize = 32;
 
 pub(super) struct Chunk {
@@ -27,10 +28,15 @@ pub(super) struct Chunk {
     span: Span<'static>,
     need: Need,
     _memory: MmapRaw,
-    _count: Arc<()>,
+    /// The registry's `essential_chunks`, if it is one.
+    count: Option<Arc<()>>,
 }
 
 impl Chunk {
+    pub(super) fn may_be_kept(&self) -> bool {
+        (self.count.as_ref()).is_some_and(|count| Arc::strong_count(count) <= KEPT_CHUNKS)
+    }
+
     /// The caller keeps the chunk until the work that uses the piece is complete.
     pub(super) fn piece(&self, offset: usize, bytes: usize) -> Piece {
         Piece {
@@ -57,8 +63,8 @@ pub(in crate::route) struct Registry {
     /// By first address.
     own: Mutex<BTreeMap<usize, OwnAllocation>>,
     idle: Mutex<Vec<Chunk>>,
-    /// Each chunk holds a reference.
-    chunk_count: Arc<()>,
+    /// Each of them holds a reference.
+    essential_chunks: Arc<()>,
     arena: Arc<Arena>,
 }
 
@@ -72,7 +78,7 @@ impl Registry {
             transport,
             own: Mutex::default(),
             idle: Mutex::default(),
-            chunk_count: Arc::default(),
+            essential_chunks: Arc::default(),
             arena,
         }
     }
@@ -199,12 +205,8 @@ impl Registry {
             span,
             need,
             _memory: memory,
-            _count: self.chunk_count.clone(),
+            count: (need == Need::Essential).then(|| self.essential_chunks.clone()),
         })
-    }
-
-    pub(super) fn may_keep_chunks(&self) -> bool {
-        Arc::strong_count(&self.chunk_count) <= KEPT_CHUNKS
     }
 
     pub(super) fn return_chunk(&self, chunk: Chunk) {

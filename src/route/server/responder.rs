@@ -145,7 +145,7 @@ impl Responder {
     }
 
     /// Carries out the next request if it is a [`ShortWrite`] to one allocation in host memory.
-    /// Otherwise it changes nothing, and so it does if the request is to be refused.
+    /// Otherwise, or if the request is to be refused, it changes nothing.
     fn take_short_write(&mut self, framing: &mut Framing) -> Option<()> {
         let (write, flags, header_bytes) = ShortWrite::decode(framing.inbox.bytes())?;
         (self.delay.is_none() && self.unanswered_bytes < MAX_UNANSWERED_BYTES).then_some(())?;

@@ -1,7 +1,7 @@
 //! Every row copier under every instruction set, which the public functions cannot select.
 
 use super::copy_bytes;
-use super::transfer::{self, PlanRange, Rows};
+use super::transfer::{self, PlanRange};
 use crate::cpu::InstructionSet;
 use crate::{Level, Places, Plan, Vector};
 
@@ -57,6 +57,7 @@ fn long_rows_are_copied_at_any_distance_within_a_page() {
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
 fn rows_that_prefetch_are_memmoves_in_order() {
     let before = noise(3 << 20);
     for len in [64, 100, 128, 256, 512, 513, 767, 768, 1000, 2048] {
@@ -67,7 +68,7 @@ fn rows_that_prefetch_are_memmoves_in_order() {
         };
         let levels = [level(7, len + 1), level((1 << 20) / (7 * len) + 1, 8 * len)];
         let plan = Plan::new(len, levels).unwrap();
-        assert!(plan.prefetches_blocks() || plan.exceeds_cache() && len > 512);
+        assert!(plan.prefetches_blocks() || transfer::Rows::exceeds_cache(&plan) && len > 512);
         for (from, to) in [(3, 3), (len / 2, 0), (1, 3 << 19)] {
             let mut expected = before.clone();
             for row in 0..plan.bytes() / len {

@@ -92,7 +92,7 @@ pub(super) trait Rows {
     fn row_bytes(&self) -> usize;
 
     /// Whether its rows are too many for a core's first cache. Within that, `memmove` beats prefetching.
-    #[cfg(any(target_arch = "x86_64", test))]
+    #[cfg(target_arch = "x86_64")]
     fn exceeds_cache(&self) -> bool {
         false
     }
@@ -241,7 +241,7 @@ impl Rows for Plan {
         self.row_bytes()
     }
 
-    #[cfg(any(target_arch = "x86_64", test))]
+    #[cfg(target_arch = "x86_64")]
     fn exceeds_cache(&self) -> bool {
         self.bytes() >= 64 << 10
     }
