@@ -69,7 +69,7 @@ fn main() -> Result<()> {
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/fabric/plain.c");
     let plain = concat!(env!("CARGO_TARGET_TMPDIR"), "/plain-fabric");
     keep_best(
-        Command::new("cc").args(["-O2", source, "-lfabric", "-o", plain]),
+        Command::new("cc").args(["-O2", "-pthread", source, "-lfabric", "-o", plain]),
         &mut [],
     );
     let [mut ours, mut spinning, mut waitable] = [[f64::INFINITY; 4]; 3];
@@ -79,7 +79,7 @@ fn main() -> Result<()> {
         keep_best(Command::new(plain).arg("waitable"), &mut waitable);
     }
     println!(
-        "| Case | farspan, µs | / plain C | / plain C with a waitable queue |\n|---|--:|--:|--:|"
+        "| Case | farspan, µs | / plain C | / plain C with a waitable queue and a thread |\n|---|--:|--:|--:|"
     );
     for (at, case) in CASES.iter().enumerate() {
         let [to_spinning, to_waitable] = [spinning, waitable].map(|theirs| ours[at] / theirs[at]);

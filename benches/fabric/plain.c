@@ -1,8 +1,10 @@
 /* The cases of main.rs as plain libfabric calls, on the provider that FI_PROVIDER names.
  *
  * The process forks its target, which only polls. A write is complete when the target has it, as
- * after a fence. It prints the seconds that each case takes for one transfer. With an argument it asks
- * for a completion queue that can be slept on, as farspan does, though it never sleeps. */
+ * after a fence. It prints the seconds that each case takes for one transfer. With an argument it has
+ * what farspan needs to sleep when idle and to serve while the program computes, though it uses
+ * neither: a completion queue that can be slept on, and a second thread, which makes locks atomic. */
+#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -61,6 +63,11 @@ static void transfer(int writes, size_t bytes, int count) {
     }
 }
 
+static void *idle(void *unused) {
+    pause();
+    return unused;
+}
+
 int main(int arguments, char **values) {
     (void)values;
     int channel[2];
@@ -68,6 +75,7 @@ int main(int arguments, char **values) {
     pid_t child = fork();
     CHECK(child);
 
+    if (arguments > 1) CHECK(-pthread_create(&(pthread_t){0}, NULL, idle, NULL));
     struct fi_info *hints = fi_allocinfo(), *info;
     hints->caps = FI_MSG | FI_RMA;
     hints->mode = FI_CONTEXT | FI_CONTEXT2;

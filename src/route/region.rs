@@ -29,6 +29,22 @@ pub(super) enum Rows {
     },
 }
 
+impl Rows {
+    /// The pieces of a [`Places::Listed`].
+    fn listed(piece_bytes: usize, indices: &[usize], origin: usize, unit: usize) -> Self {
+        let steps = indices.iter().map(|index| index.wrapping_sub(origin));
+        // Without the product the loop becomes vector instructions.
+        let offsets = match unit {
+            1 => steps.collect(),
+            _ => steps.map(|steps| steps.wrapping_mul(unit)).collect(),
+        };
+        Self::Listed {
+            piece_bytes,
+            offsets,
+        }
+    }
+}
+
 #[derive(Clone)]
 pub(super) struct Side {
     pub(super) rows: Rows,
@@ -60,22 +76,21 @@ impl Side {
             Shape::Strided(plan) => return (Self::strided(plan, is_source), 0),
             Shape::Vector(vector) => {
                 let piece_bytes = vector.piece_bytes();
-                let (places, offset): (_, fn(_, _) -> _) = match is_source {
-                    true => (vector.src(), Vector::src_offset),
-                    false => (vector.dst(), Vector::dst_offset),
-                };
-                if matches!(places, Places::Packed) {
-                    let first = offset(vector, pieces.start);
-                    (Rows::Contiguous(pieces.len() * piece_bytes), first)
+                let places = if is_source {
+                    vector.src()
                 } else {
-                    let offsets = pieces.map(|piece| offset(vector, piece)).collect();
-                    (
-                        Rows::Listed {
-                            piece_bytes,
-                            offsets,
-                        },
-                        0,
-                    )
+                    vector.dst()
+                };
+                match places {
+                    Places::Packed => (
+                        Rows::Contiguous(pieces.len() * piece_bytes),
+                        pieces.start * piece_bytes,
+                    ),
+                    Places::Listed {
+                        indices,
+                        origin,
+                        unit,
+                    } => (Rows::listed(piece_bytes, &indices[pieces], origin, unit), 0),
                 }
             }
         };

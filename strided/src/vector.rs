@@ -2,7 +2,7 @@ use std::ops::Range;
 
 use crate::LayoutError;
 use crate::error::checked_size;
-use crate::kernels::{index_bits, index_bounds};
+use crate::kernels::{Bits, Bounds, summarize};
 
 /// Where the pieces of one side of a [`Vector`] lie, relative to a base pointer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +28,8 @@ pub struct Vector<'a> {
     count: usize,
     src: Places<'a>,
     dst: Places<'a>,
+    /// Of a listed destination, if it has been worked out ahead.
+    dst_summary: Option<(Bounds, Bits)>,
 }
 
 impl<'a> Vector<'a> {
@@ -55,7 +57,22 @@ impl<'a> Vector<'a> {
             count,
             src,
             dst,
+            dst_summary: None,
         })
+    }
+
+    /// The same, after one pass that answers all later checks of its destination. An accumulate
+    /// makes three.
+    #[doc(hidden)]
+    #[inline]
+    pub fn with_dst_summary(mut self) -> Self {
+        if let Places::Listed {
+            indices, origin, ..
+        } = self.dst
+        {
+            self.dst_summary = Some(summarize(indices, origin));
+        }
+        self
     }
 
     /// The length of each piece.
@@ -105,14 +122,14 @@ impl<'a> Vector<'a> {
     /// read. An empty transfer passes with `0..0`.
     #[inline]
     pub fn check_src(&self, len: usize) -> Result<Range<usize>, LayoutError> {
-        self.check(self.src, len)
+        self.check(self.src, None, len)
     }
 
     /// Checks that every piece goes to the first `len` bytes, and returns the span that is
     /// written. An empty transfer passes with `0..0`.
     #[inline]
     pub fn check_dst(&self, len: usize) -> Result<Range<usize>, LayoutError> {
-        self.check(self.dst, len)
+        self.check(self.dst, self.dst_summary.map(|it| it.0), len)
     }
 
     /// Whether every destination offset is a multiple of `align`.
@@ -127,7 +144,9 @@ impl<'a> Vector<'a> {
                 origin,
                 unit,
             } if align.is_power_of_two() => {
-                index_bits(indices, origin).wrapping_mul(unit) & (align - 1) == 0
+                let Bits(bits) =
+                    (self.dst_summary).map_or_else(|| summarize(indices, origin), |it| it.1);
+                bits.wrapping_mul(unit) & (align - 1) == 0
             }
             Places::Listed {
                 indices,
@@ -147,6 +166,7 @@ impl<'a> Vector<'a> {
             count,
             src,
             dst,
+            ..
         } = *self;
         if piece_bytes == 0 {
             return;
@@ -212,7 +232,12 @@ impl<'a> Vector<'a> {
         }
     }
 
-    fn check(&self, places: Places<'_>, len: usize) -> Result<Range<usize>, LayoutError> {
+    fn check(
+        &self,
+        places: Places<'_>,
+        bounds: Option<Bounds>,
+        len: usize,
+    ) -> Result<Range<usize>, LayoutError> {
         if self.bytes() == 0 {
             return Ok(0..0);
         }
@@ -236,7 +261,7 @@ impl<'a> Vector<'a> {
             let end = steps.checked_mul(unit)?.checked_add(self.piece_bytes)?;
             (end <= len).then_some(end)
         };
-        let (lowest, highest) = index_bounds(indices, origin);
+        let Bounds(lowest, highest) = bounds.unwrap_or_else(|| summarize(indices, origin));
         if let Some(end) = end_of(highest) {
             return Ok(lowest * unit..end);
         }

@@ -56,7 +56,11 @@ impl<'a> Run<'a> {
             Action::Get => (remote, local),
             _ => (local, remote),
         };
-        Ok(Vector::new(self.bytes, self.local.len(), src, dst)?)
+        let vector = Vector::new(self.bytes, self.local.len(), src, dst)?;
+        Ok(match action {
+            Action::Accumulate(_) => vector.with_dst_summary(),
+            _ => vector,
+        })
     }
 
     /// Says which part of the list `error` is about.

@@ -5,27 +5,44 @@ use std::marker::PhantomData;
 use crate::cpu::{InstructionSet, Kernel};
 
 /// Sums up the wrapping distances of indices from an origin.
-trait Summary {
+pub(crate) trait Summary {
     const NONE: Self;
 
     fn with(self, distance: usize) -> Self;
 }
 
-impl Summary for (usize, usize) {
-    const NONE: Self = (usize::MAX, 0);
+/// The lowest and the highest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Bounds(pub(crate) usize, pub(crate) usize);
+
+impl Summary for Bounds {
+    const NONE: Self = Self(usize::MAX, 0);
 
     #[inline(always)]
     fn with(self, distance: usize) -> Self {
-        (self.0.min(distance), self.1.max(distance))
+        Self(self.0.min(distance), self.1.max(distance))
     }
 }
 
-impl Summary for usize {
-    const NONE: Self = 0;
+/// The bits that are set in any.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Bits(pub(crate) usize);
+
+impl Summary for Bits {
+    const NONE: Self = Self(0);
 
     #[inline(always)]
     fn with(self, distance: usize) -> Self {
-        self | distance
+        Self(self.0 | distance)
+    }
+}
+
+impl<A: Summary, B: Summary> Summary for (A, B) {
+    const NONE: Self = (A::NONE, B::NONE);
+
+    #[inline(always)]
+    fn with(self, distance: usize) -> Self {
+        (self.0.with(distance), self.1.with(distance))
     }
 }
 
@@ -51,19 +68,14 @@ impl<'a, S: Summary> Kernel for Summarize<'a, S> {
     }
 }
 
-fn summarize<S: Summary>(indices: &[usize], origin: usize) -> S {
+pub(crate) fn summarize<S: Summary>(indices: &[usize], origin: usize) -> S {
     let unused = std::ptr::null_mut();
     // SAFETY: the CPU has its best set, and this kernel reads only the slice.
     unsafe { InstructionSet::best().compile::<Summarize<S>>()(indices, unused, unused, origin) }
 }
 
-/// The lowest and the highest distance of `indices` from `origin`.
-pub(crate) fn index_bounds(indices: &[usize], origin: usize) -> (usize, usize) {
-    summarize(indices, origin)
-}
-
 /// The bits that are set in the distance of any of `indices` from `origin`.
 #[doc(hidden)]
 pub fn index_bits(indices: &[usize], origin: usize) -> usize {
-    summarize(indices, origin)
+    summarize::<Bits>(indices, origin).0
 }

@@ -8,6 +8,6 @@ mod tiles;
 mod transfer;
 
 pub use lists::index_bits;
-pub(crate) use lists::index_bounds;
+pub(crate) use lists::{Bits, Bounds, summarize};
 pub use row::copy_bytes;
 pub use transfer::{copy, copy_vector, pack, prefetch, prefetch_row, unpack};

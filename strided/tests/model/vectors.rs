@@ -41,6 +41,7 @@ fn vectors_match_the_model() {
         let (src_places, from) = random_places(rng, piece_bytes, &mut src_list);
         let (dst_places, to) = random_places(rng, piece_bytes, &mut dst_list);
         let vector = Vector::new(piece_bytes, count, src_places, dst_places).unwrap();
+        let vector = [vector, vector.with_dst_summary()][rng.usize(..2)];
 
         let span = |at: &[usize]| *at.iter().min().unwrap()..at.iter().max().unwrap() + piece_bytes;
         let (src_len, dst_len) = (span(&from).end, span(&to).end);
