@@ -38,7 +38,8 @@ int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     ARMCI_Init();
     if (armci_msg_nproc() != 2) ARMCI_Error("this needs 2 ranks", 2);
-    for (int round = 0; round < 2; round++) {
+    /* Under a hypervisor that takes free pages back, whoever uses them first pays for that. */
+    for (int round = 0; round < 5; round++) {
         report("fresh_1GiB", with_armci, armci_msg_me());
         report("fresh_1GiB_malloc", with_malloc, armci_msg_me());
     }

@@ -29,7 +29,7 @@ mod transfer;
 pub use device::DeviceStream;
 pub(crate) use direct::IN_PLACE_BYTES;
 pub(crate) use group::{Group, Member};
-pub(crate) use peer::is_in_waker;
+pub(crate) use peer::{Requests, is_in_waker};
 pub(crate) use router::Router;
 pub(crate) use runtime::Runtime;
 #[cfg(fuzzing)]

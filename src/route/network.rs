@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use super::direct::{DirectChannel, Registry};
-use super::peer::Peer;
+use super::peer::{Peer, Requests};
 use super::pool::Pool;
 use super::release::Relay;
 use super::request::Channel;
@@ -274,7 +274,7 @@ impl Network {
     fn fail_peer(&self, node: usize, mut peer: MutexGuard<Peer>, cause: io::Error) -> Error {
         let error = self.link_error(node, &cause.to_string());
         // A process that has merely exited is for the launcher to report.
-        let all_arrived = peer.has_reached(&peer.quiescence());
+        let all_arrived = peer.has_reached(&peer.quiescence(Requests::All));
         (self.has_lost_requests).fetch_or(!all_arrived, Ordering::AcqRel);
         if cause.kind() != io::ErrorKind::UnexpectedEof || !all_arrived {
             self.fail_soon(error.to_string());

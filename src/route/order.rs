@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use super::direct::IN_PLACE_BYTES;
 use super::group::Member;
 use super::network::Network;
-use super::peer::{Goal, Peer};
+use super::peer::{Goal, Peer, Requests};
 use super::request::{Request, Terms, Urgency};
 use super::select::{LANES, Lane};
 use super::server::protocol::{ShortWrite, Task};
@@ -404,9 +404,9 @@ fn unless_ended_whole(network: &Network, coverage: Coverage, error: Error) -> Re
     }
 }
 
-/// Waits until all that this process has issued, on any context, has taken effect.
-pub(super) fn quiesce(runtime: &Runtime, network: &Arc<Network>) -> Result<()> {
-    let goal = |node| network.with_peer(node, |peer| Ok((node, peer.quiescence())));
+/// Waits until the `requests` that this process has issued, on any context, have taken effect.
+pub(super) fn quiesce(runtime: &Runtime, network: &Arc<Network>, requests: Requests) -> Result<()> {
+    let goal = |node| network.with_peer(node, |peer| Ok((node, peer.quiescence(requests))));
     let (goals, failures): (Vec<_>, Vec<_>) =
         network.used_nodes().map(goal).partition(Result::is_ok);
     pursue_all(runtime, &goals.into_iter().flatten().collect::<Vec<_>>())?;

@@ -30,6 +30,15 @@ pub(super) struct Goal {
     pub(super) applied: bool,
 }
 
+/// Which of a process's requests are to be completed.
+#[derive(Clone, Copy)]
+pub(crate) enum Requests {
+    All,
+    /// This may leave out the messages of collectives. Their targets wait for them within the same
+    /// call, so a round trip to confirm them would be wasted.
+    Operations,
+}
+
 impl Goal {
     /// The lanes in which it has a request.
     #[inline(always)]
@@ -52,6 +61,8 @@ struct Queue {
     /// The last request that was submitted, and the last one that is posted whole.
     submitted: u64,
     posted: u64,
+    /// The last that was submitted, apart from the messages of `send_short`.
+    last_operation: u64,
     /// Somebody waits for the requests up to this one to take effect.
     wanted: u64,
     /// Somebody waits for the requests up to this one to leave, so none is held back for a burst.
@@ -167,7 +178,7 @@ impl Peer {
     pub(super) fn close(&mut self, cause: String) {
         let answered = Goal {
             applied: false,
-            ..self.quiescence()
+            ..self.quiescence(Requests::All)
         };
         if !self.has_reached(&answered) {
             // A source is lent until its reply, and the program may change it after this failure.
@@ -197,9 +208,12 @@ impl Peer {
         }
     }
 
-    /// That every request so far, of any context, has taken effect.
-    pub(super) fn quiescence(&self) -> Goal {
-        let posted = self.queues.each_ref().map(|queue| queue.submitted);
+    /// That the `requests` so far, of any context, have taken effect.
+    pub(super) fn quiescence(&self, requests: Requests) -> Goal {
+        let posted = self.queues.each_ref().map(|queue| match requests {
+            Requests::All => queue.submitted,
+            Requests::Operations => queue.last_operation,
+        });
         Goal {
             posted,
             answered: true,
@@ -268,7 +282,7 @@ impl Peer {
         request.number = self.issued;
         let is_blocked = must_wait(request, &self.applied());
         let queue = &mut self.queues[lane as usize];
-        queue.submitted = self.issued;
+        (queue.submitted, queue.last_operation) = (self.issued, self.issued);
         if queue.has_nothing_to_post()
             && !is_blocked
             && let Some(channel) = queue.link.accepting()
@@ -290,6 +304,12 @@ impl Peer {
         write: &ShortWrite,
         terms: &Terms,
     ) -> io::Result<Option<u64>> {
+        let number = self.post_short(write, terms)?;
+        Ok(number.inspect(|&number| self.queues[Lane::Small as usize].last_operation = number))
+    }
+
+    #[inline(always)]
+    fn post_short(&mut self, write: &ShortWrite, terms: &Terms) -> io::Result<Option<u64>> {
         let (queue, number) = (&mut self.queues[Lane::Small as usize], self.issued + 1);
         if terms.after == [0; LANES]
             && queue.has_nothing_to_post()
@@ -414,15 +434,15 @@ impl Peer {
         Ok(())
     }
 
-    /// Posts `write` and flushes the small lane, if it can be posted at once, and returns whether
-    /// it can. The caller then arms the lane.
+    /// Posts a collective's message and flushes the small lane, if it can be posted at once, and
+    /// returns whether it can. The caller then arms the lane.
     #[inline(always)]
     pub(super) fn send_short(
         &mut self,
         network: &Arc<Network>,
         write: &ShortWrite,
     ) -> io::Result<bool> {
-        if self.submit_short(write, &Terms::NONE)?.is_none() {
+        if self.post_short(write, &Terms::NONE)?.is_none() {
             return Ok(false);
         }
         self.advance(network, Lane::Small, true).map(|()| true)

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
+use super::Requests;
 use super::direct::Registry;
 use super::network::Network;
 use super::order;
@@ -195,9 +196,14 @@ impl Runtime {
 
     /// Completes everything that any context of this rank has issued.
     pub(crate) fn quiesce(&self) -> Result<()> {
+        self.quiesce_only(Requests::All)
+    }
+
+    /// As `quiesce`, for some of the `requests`.
+    pub(crate) fn quiesce_only(&self, requests: Requests) -> Result<()> {
         std::sync::atomic::fence(Ordering::SeqCst);
         if let Some(network) = &self.network {
-            order::quiesce(self, network)?;
+            order::quiesce(self, network, requests)?;
         }
         self.observer
             .iter()

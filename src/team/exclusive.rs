@@ -6,12 +6,13 @@ use bytemuck::Pod;
 
 use super::{Call, Collective, Misuse, Team};
 use crate::access::Allocation;
+use crate::route::Requests;
 use crate::{Error, Result, Window};
 
 impl Collective<'_> {
     /// Meets the other members once none of them has an operation under way, on any context.
     pub fn quiesce(&mut self) -> Result<()> {
-        self.team.runtime().quiesce()?;
+        self.team.runtime().quiesce_only(Requests::Operations)?;
         self.sync()
     }
 

@@ -178,6 +178,13 @@ fn main() -> std::process::ExitCode {
         )
         .with("FARSPAN_STATS", "1")
         .only_on(&["tcp"]),
+        Suite::cases(
+            "fences",
+            &[2],
+            cases![windows::a_barrier_on_a_window_fences_only_operations],
+        )
+        .with("FARSPAN_STATS", "1")
+        .only_on(&["tcp"]),
         Suite::cases("stats", &[2], cases![footprint::one_put_each])
             .with("FARSPAN_STATS", "1")
             .judged_by(|job| {

@@ -174,6 +174,21 @@ pub fn memory_does_not_grow_with_the_team(world: &Team) -> Result<()> {
     Ok(())
 }
 
+pub fn a_barrier_on_a_window_fences_only_operations(world: &Team) -> Result<()> {
+    let (window, context) = (world.allocate::<u64>(1)?, world.new_context());
+    let fences = || {
+        let before = world.stats().fences;
+        (world.barrier_on(&window)).map(|()| world.stats().fences - before)
+    };
+    // What was sent while the connection opened counts as an operation.
+    fences()?;
+    assert_eq!([fences()?, fences()?], [0, 0]);
+    context.put_value(window.at(1 - world.rank(), 0)?, 7)?;
+    assert_eq!(fences()?, 1);
+    assert_eq!(world.get_value(window.at(world.rank(), 0)?)?, 7);
+    Ok(())
+}
+
 pub fn messages_grow_with_the_logarithm(world: &Team) -> Result<()> {
     let rounds = u64::from(world.size().ilog2());
     // Servers send messages for other ranks' drops, so a count spans a barrier too.
