@@ -7,6 +7,8 @@ use crate::transport::DirectCapabilities;
 pub(super) const CROSSOVER_BYTES: usize = 1024;
 /// So few requests take less time than a server needs to notice one.
 const FEW_ROWS: usize = 8;
+/// Up to here an aligned put or get must not tear.
+const WORD_BYTES: usize = size_of::<u64>();
 /// Up to here the server's copies cost less than the round trip between a direct put and its signal.
 const SIGNALLED_BYTES: usize = 32 << 10;
 /// A longer non-blocking transfer is bulk.
@@ -80,6 +82,7 @@ impl Selector {
         let has_few_rows = mode != Mode::Aggregate && bytes <= FEW_ROWS * row_bytes;
         (row_bytes >= self.crossover || has_few_rows)
             && bytes > transfer.signal.map_or(0, |_| SIGNALLED_BYTES)
+            && (bytes > WORD_BYTES || direct.keeps_words_whole)
             && !matches!(transfer.action, Action::Accumulate(_))
             && transfer.remote.target.best_route == Route::Rdma
             && !transfer.is_from_device()

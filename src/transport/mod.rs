@@ -81,6 +81,9 @@ pub(crate) struct DirectCapabilities {
     /// Whether a write's completion proves that the target's memory has it. If not, it proves that
     /// the write is in memory before any read is served that is posted afterwards.
     pub(crate) completion_is_visible: bool,
+    /// Whether an aligned read or write of up to 8 bytes is one access to the target's memory. A
+    /// copy that the target's kernel makes is not, since it may go byte by byte.
+    pub(crate) keeps_words_whole: bool,
     /// Whether local pieces that are not inline must be registered.
     pub(crate) registers_local: bool,
     /// Whether each completion is an event of the [`SharedEndpoint`], asked for or not.

@@ -35,6 +35,8 @@ fn exchange(world: &Team, window_len: usize) -> Result<Route> {
     world.accumulate(remote, 0, &values)?;
     world.get(remote, &mut back)?;
     assert_eq!(back, values);
+    let word = world.explain(Operation::Get, window.at(other, 0)?, &[0])?;
+    assert_eq!(word.route, Route::Server, "a provider may tear a word");
     Ok(world.explain(Operation::Get, remote, &back)?.route)
 }
 
@@ -87,9 +89,12 @@ fn a_window_cannot_be_registered() {
 }
 
 fn transfer_for_ever(world: &Team) -> Result<()> {
-    let window = world.allocate::<u64>(1)?;
+    let window = world.allocate::<u64>(2)?;
     loop {
-        world.get_value(window.at((world.rank() + 1) % world.size(), 0)?)?;
+        world.get(
+            window.at((world.rank() + 1) % world.size(), ..)?,
+            &mut [0; 2],
+        )?;
     }
 }
 

@@ -7,7 +7,7 @@ use farspan::{Rdma, Result, Route, Team, raw};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use crate::direct::pattern;
-use crate::faults::{assert_refused, options, route};
+use crate::faults::{assert_refused, exchange, options, route};
 use crate::support::Job;
 
 /// The element `index` of one of the shim's counters.
@@ -51,6 +51,11 @@ fn use_two_rails(world: &Team) -> Result<()> {
 pub fn ranks_take_the_nearest_fast_port() {
     let in_turn = |world: &Team| {
         assert_eq!(port(world), ["shim1:1", "shim2:2", "shim1:1"][world.rank()]);
+        assert_eq!(
+            exchange(world, 1000, 1)?,
+            Route::Rdma,
+            "a word on an adapter"
+        );
         Ok(world.rank())
     };
     let rank = options(Rdma::Require).run(in_turn).unwrap();
@@ -59,7 +64,7 @@ pub fn ranks_take_the_nearest_fast_port() {
     sched_setaffinity(None, &cores).expect("two cores");
     options(Rdma::Require).run(use_two_rails).unwrap();
 
-    let absent = route(options(Rdma::Require).rdma_pkey(0x56), 1);
+    let absent = route(options(Rdma::Require).rdma_pkey(0x56), 2);
     let table = "0x56 (FARSPAN_RDMA_PKEY), only in 0xffff, 0x12, 0x8012, 0x8034";
     assert_refused(absent, &[table]);
 }
@@ -67,7 +72,12 @@ pub fn ranks_take_the_nearest_fast_port() {
 pub fn separate_subnets_leave_one_port() {
     let one_port = |world: &Team| {
         assert_eq!(port(world), "shim1:1");
-        crate::faults::exchange(world, 1000, 1)
+        assert_eq!(
+            exchange(world, 1000, 1)?,
+            Route::Server,
+            "a word on Soft-RoCE"
+        );
+        exchange(world, 1000, 2)
     };
     assert_eq!(options(Rdma::Require).run(one_port).unwrap(), Route::Rdma);
 }

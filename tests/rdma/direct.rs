@@ -18,7 +18,7 @@ pub fn the_shape_picks_the_route(world: &Team) -> Result<()> {
     let scattered: Vec<usize> = (0..9).map(|at| 200 * at).collect();
     let layouts = [rows(8, 1), rows(9, 127), rows(9, 128)];
     let forms: [(Selection, Route); 8] = [
-        (0.into(), Route::Rdma),
+        ((..2).into(), Route::Rdma),
         ((..).into(), Route::Rdma),
         ((&layouts[0]).into(), Route::Rdma),
         ((&layouts[1]).into(), Route::Server),
@@ -153,11 +153,14 @@ pub fn one_route_adds_no_message(world: &Team) -> Result<()> {
                 after.fences - before.fences,
             )
         };
-        let puts = || (0..500).try_for_each(|at| world.put_value(window.at(last, at)?, at as u64));
+        // A single word takes the direct route only on some devices.
+        let pair = |at: usize| window.at(last, at..at + 2);
+        let puts = || (0..499).try_for_each(|at| world.put(pair(at)?, &[at as u64; 2]));
         let get = || {
-            world
-                .get_value(window.at(last, 499)?)
-                .map(|got| assert_eq!(got, 499))
+            let mut got = [0; 2];
+            world.get(pair(498)?, &mut got)?;
+            assert_eq!(got, [498; 2]);
+            Ok(())
         };
         let fences = || world.fence(last).and(world.fence_all());
         assert_eq!(added(&|| puts().and(get()).and(puts())), (0, 0));
@@ -174,7 +177,7 @@ pub fn one_route_adds_no_message(world: &Team) -> Result<()> {
         assert_eq!(added(&fences), (0, 0));
         // Only a target's own operations are ordered.
         if world.node_of(last - 1)? == world.node_of(last)? {
-            let other = || world.get_value(window.at(last - 1, 0)?).map(drop);
+            let other = || world.get(window.at(last - 1, ..2)?, &mut [0; 2]);
             assert_eq!(added(&|| accumulates().and(other())), (5, 0));
         }
     }

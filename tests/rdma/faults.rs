@@ -61,7 +61,7 @@ pub fn settings_choose() {
         .rdma_pkey(0x7fff);
     assert_eq!(route(named.rdma_crossover(8), 100).unwrap(), Route::Rdma);
     let link_only = options(Rdma::Off).link(Link::Verbs);
-    assert_eq!(route(link_only, 1).unwrap(), Route::Server);
+    assert_eq!(route(link_only, 2).unwrap(), Route::Server);
 
     let unknown = port_of(options(Rdma::Auto).rdma_device("none0"));
     assert_refused(
@@ -167,9 +167,9 @@ pub fn lack_memory_then_a_device() {
         let to_last = world.node_of(world.rank())? == 0;
         for _ in 0..2 {
             let expected = if to_last { Route::Server } else { Route::Rdma };
-            assert_eq!(exchange(world, 1 << 20, 1)?, expected);
+            assert_eq!(exchange(world, 1 << 20, 2)?, expected);
         }
-        assert_eq!(exchange(world, 1000, 1)?, Route::Rdma);
+        assert_eq!(exchange(world, 1000, 2)?, Route::Rdma);
         // Neither can this buffer be registered, nor the pool grow as far as it would.
         const LEN: usize = 1 << 18;
         let window = world.allocate::<u64>(if is_last { LEN - (1 << 15) } else { LEN })?;
@@ -186,18 +186,18 @@ pub fn lack_memory_then_a_device() {
         let refusal = world.allocate::<u64>(1 << 20);
         assert!(matches!(refusal, Err(Error::OutOfMemory(_))));
         assert_refused(refusal, &remedy);
-        exchange(world, 1000, 1)
+        exchange(world, 1000, 2)
     };
     assert_eq!(options(Rdma::Require).run(refuses).unwrap(), Route::Rdma);
 
     is_last.then(|| limit_locked_memory(64 << 10));
-    assert_eq!(route(options(Rdma::Auto), 1).unwrap(), Route::Server);
-    assert_refused(route(options(Rdma::Require), 1), &remedy);
+    assert_eq!(route(options(Rdma::Auto), 2).unwrap(), Route::Server);
+    assert_refused(route(options(Rdma::Require), 2), &remedy);
 
     hide_devices();
-    assert_eq!(route(options(Rdma::Auto), 1).unwrap(), Route::Server);
+    assert_eq!(route(options(Rdma::Auto), 2).unwrap(), Route::Server);
     assert_refused(
-        route(options(Rdma::Require), 1),
+        route(options(Rdma::Require), 2),
         &["no RDMA device", "ibv_devinfo"],
     );
 }
@@ -251,14 +251,14 @@ fn destroy_own_queue_pairs() {
 /// The last rank's queue pairs vanish, so the packets of rank 0's second `operation` go unanswered.
 fn lose_the_queue_pairs(
     world: &Team,
-    operation: fn(&Team, &Window<u64>) -> Result<u64>,
+    operation: fn(&Team, &Window<u64>) -> Result<()>,
 ) -> Result<()> {
-    let (window, last) = (world.allocate::<u64>(1)?, world.size() - 1);
+    let (window, last) = (world.allocate::<u64>(2)?, world.size() - 1);
     let mut processes = vec![0; world.size()];
     world.fcollect(&[std::process::id() as i32], &mut processes)?;
     if world.rank() == 0 {
         operation(world, &window)?;
-        world.put_value(window.at(last, 0)?, 1)?;
+        world.put(window.at(last, ..)?, &[1; 2])?;
         await_stop(&processes[last])?;
         operation(world, &window)?;
         panic!("the operation did not fail");
@@ -273,13 +273,15 @@ fn lose_the_queue_pairs(
 
 pub fn lose_a_direct_connection(world: &Team) -> Result<()> {
     lose_the_queue_pairs(world, |world, window| {
-        world.get_value(window.at(world.size() - 1, 0)?)
+        world.get(window.at(world.size() - 1, ..)?, &mut [0; 2])
     })
 }
 
 pub fn lose_a_message_connection(world: &Team) -> Result<()> {
     lose_the_queue_pairs(world, |world, window| {
-        world.fetch_add(window.at(world.size() - 1, 0)?, 0)
+        world
+            .fetch_add(window.at(world.size() - 1, 0)?, 0)
+            .map(drop)
     })
 }
 

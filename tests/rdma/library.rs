@@ -31,9 +31,9 @@ pub fn judge_unloadable(job: Job) {
 }
 
 pub fn no_library_is_no_device() {
-    assert_eq!(route(options(Rdma::Auto), 1).unwrap(), Route::Server);
+    assert_eq!(route(options(Rdma::Auto), 2).unwrap(), Route::Server);
     assert_refused(
-        route(options(Rdma::Require), 1),
+        route(options(Rdma::Require), 2),
         &["FARSPAN_RDMA=require", "libibverbs.so.1", "rdma-core"],
     );
 }
@@ -51,7 +51,7 @@ pub fn judge_old(job: Job) {
 }
 
 pub fn an_old_library_finds_a_routable_gid() {
-    assert_eq!(route(options(Rdma::Require), 1).unwrap(), Route::Rdma);
+    assert_eq!(route(options(Rdma::Require), 2).unwrap(), Route::Rdma);
     assert!(loaded_path().contains("farspan-old"));
     let chosen = options(Rdma::Require).run(|world| Ok(raw::rdma_port(world)));
     let (device, port, gid) = chosen.unwrap().expect("a port");

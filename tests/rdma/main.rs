@@ -25,7 +25,11 @@ fn main() -> std::process::ExitCode {
             .only_on(routes)
     };
     support::main([
-        on_adapters("ports", adapters::ranks_take_the_nearest_fast_port, "ports"),
+        on_adapters(
+            "ports",
+            adapters::ranks_take_the_nearest_fast_port,
+            "adapter,ports",
+        ),
         on_adapters(
             "subnets",
             adapters::separate_subnets_leave_one_port,

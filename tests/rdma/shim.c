@@ -5,6 +5,7 @@
  * FARSPAN_TEST_VERBS has any of these, with commas:
  *   no-inline   refuses over 64 bytes of inline space and grants none
  *   irdma       an inline request may have only one entry, since no more would be copied
+ *   adapter     the vendor is one whose devices need no CPU, though words may still tear here
  *   one-entry   a request has one scatter entry
  *   pairs=N     a device has N queue pairs, of which the job's processes may take half together
  *   no-srq      there are no shared receive queues, though the device's attributes say so
@@ -135,6 +136,7 @@ static typeof(ibv_query_device) *real_ibv_query_device;
 static int shim_ibv_query_device(struct ibv_context *context, struct ibv_device_attr *into) {
     int status = real_ibv_query_device(context, into);
     into->phys_port_cnt = active_port(context);
+    if (has("adapter")) into->vendor_id = 0x02c9;
     if (has("one-entry")) into->max_sge = into->max_sge_rd = 1;
     if (has("short-srq")) into->max_srq_wr = SHORT_SRQ;
     if (most_pairs()) into->max_qp = most_pairs();

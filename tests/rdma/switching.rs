@@ -6,14 +6,18 @@ use farspan::{Compare, Result, Team};
 const LEN: usize = 1 << 15;
 
 pub fn direct_operations_wait_for_the_server(world: &Team) -> Result<()> {
-    let (window, last) = (world.allocate::<u64>(1)?, world.size() - 1);
-    let word = window.at(last, 0)?;
+    let (window, last) = (world.allocate::<u64>(2)?, world.size() - 1);
+    // A single word takes the direct route only on some devices.
+    let (word, pair, mut got) = (window.at(last, 0)?, window.at(last, ..)?, [0; 2]);
     for round in (0..3).filter(|_| world.rank() == 0) {
+        let before = world.stats();
         world.accumulate(word, 1, &[5])?;
-        assert_eq!(world.get_value(word)?, round + 5, "a get overtook");
+        world.get(pair, &mut got)?;
+        assert_eq!(got, [round + 5, round], "a get overtook");
         world.scope(|scope| scope.accumulate(word, 1, &[100]).map(drop))?;
-        world.put_value(word, round + 1)?;
+        world.put(pair, &[round + 1; 2])?;
         assert_eq!(world.fetch_add(word, 0)?, round + 1, "a put overtook");
+        assert_eq!(world.stats().rdma - before.rdma, 2);
     }
     world.barrier()
 }

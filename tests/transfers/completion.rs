@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use farspan::{Compare, Result, Route, Signal, Team, Window};
+use farspan::{Compare, Operation, Result, Route, Signal, Team, Window};
 
 use crate::support::counts_messages;
 
@@ -101,16 +101,36 @@ pub fn a_returned_put_arrives_by_itself(world: &Team) -> Result<()> {
     world.barrier()
 }
 
-pub fn small_words_never_tear(world: &Team) -> Result<()> {
-    let window = world.allocate::<u64>(1)?;
-    let word = window.at(far_rank(world), 0)?;
-    let near = world.explain(farspan::Operation::Put, word, &[0])?.route == Route::Shm;
-    for round in 0..if near { 20_000 } else { 200 } {
-        world.put_value(word, u64::from_ne_bytes([(round + world.rank()) as u8; 8]))?;
-        let bytes = world.get_value(word)?.to_ne_bytes();
-        assert_eq!(bytes, [bytes[0]; 8]);
+/// The word's own node keeps at it until the other ranks are done, since they are far slower.
+fn race_on_a_word<const BYTES: usize>(world: &Team) -> Result<()> {
+    let (window, finished) = (world.allocate::<u8>(BYTES)?, world.allocate::<usize>(1)?);
+    let (word, finished) = (
+        window.at(far_rank(world), ..)?,
+        finished.at(far_rank(world), 0)?,
+    );
+    let race = |rounds| -> Result<()> {
+        (0..rounds).try_for_each(|round: usize| {
+            let mut bytes = [(round + world.rank()) as u8; BYTES];
+            world.put(word, &bytes)?;
+            world.get(word, &mut bytes)?;
+            assert_eq!(bytes, [bytes[0]; BYTES]);
+            Ok(())
+        })
+    };
+    race(100)?;
+    world.fetch_add(finished, 1)?;
+    let is_near = world.explain(Operation::Put, word, &[0; BYTES])?.route == Route::Shm;
+    while is_near && world.get_value(finished)? < world.size() {
+        race(100)?;
+        std::thread::yield_now();
     }
-    Ok(())
+    world.barrier()
+}
+
+pub fn small_words_never_tear(world: &Team) -> Result<()> {
+    race_on_a_word::<2>(world)?;
+    race_on_a_word::<4>(world)?;
+    race_on_a_word::<8>(world)
 }
 
 /// The others hear of the fence on new connections, which can overtake the slow one.

@@ -129,6 +129,8 @@ impl Provider {
                         ep.max_order_raw_size,
                     ),
                     completion_is_visible: true,
+                    // libfabric promises it for no read or write, and `tcp` does tear them.
+                    keeps_words_whole: false,
                     registers_local: domain.mr_mode & FI_MR_LOCAL != 0,
                     completes_on_shared_endpoint: true,
                 },

@@ -57,6 +57,8 @@ struct Verbs {
     nodes: Vec<(u32, u8)>,
     node: usize,
     most_opened: usize,
+    /// Whether every port of the job [moves data by itself](port::Port::is_adapter).
+    are_all_adapters: bool,
 }
 
 impl Verbs {
@@ -76,6 +78,7 @@ impl Transport for Verbs {
                 places_in_order: true,
                 orders_read_after_write: true,
                 completion_is_visible: false,
+                keeps_words_whole: self.are_all_adapters,
                 registers_local: true,
                 completes_on_shared_endpoint: false,
             }),

@@ -12,6 +12,8 @@ use crate::{Error, Options, Result};
 
 /// The bit of a partition key that marks a full member. Two limited members cannot communicate.
 const FULL_MEMBER: u16 = 0x8000;
+/// NVIDIA (two numbers), Intel's Ethernet, Broadcom and Chelsio.
+const ADAPTER_VENDORS: [u32; 5] = [0x02c9, 0x15b3, 0x8086, 0x14e4, 0x1425];
 
 /// An active port of an open device, and what the settings ask of its packets.
 #[derive(Clone)]
@@ -192,6 +194,12 @@ impl Port {
         let is_required = self.attributes.flags & sys::IBV_QPF_GRH_REQUIRED != 0;
         let other_subnet = gid[..8] != self.gid.bytes[..8];
         is_roce(&self.attributes) || other_subnet || is_required
+    }
+
+    /// Whether the device is known to serve reads and writes by itself. For Soft-RoCE, Soft-iWARP
+    /// and Omni-Path the kernel copies the bytes, and verbs has no flag that tells them apart.
+    pub(super) fn is_adapter(&self) -> bool {
+        ADAPTER_VENDORS.contains(&self.device.attributes.vendor_id)
     }
 
     /// InfiniBand comes first, as an Ethernet port beside it is most often for management.

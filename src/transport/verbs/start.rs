@@ -109,7 +109,15 @@ fn start_on(
         rail_of.insert(rank, used.iter().position(is_its).unwrap_or(0));
     }
     let rails = boot.gather(used.len() as u8)?;
-    let opened = open(environment, &used, rail_of, &rails, service);
+    let are_all_adapters = !boot.gather(u8::from(own.is_adapter()))?.contains(&0);
+    let opened = open(
+        environment,
+        &used,
+        rail_of,
+        &rails,
+        service,
+        are_all_adapters,
+    );
     let verbs = boot.agree(opened.map_err(|cause| Error::Start(cause.to_string())))?;
 
     let next = (verbs.node + 1) % topology.nodes.len();
@@ -128,6 +136,7 @@ fn open(
     rail_of: HashMap<usize, usize>,
     rails: &[u8],
     service: Service,
+    are_all_adapters: bool,
 ) -> io::Result<Verbs> {
     let (topology, control) = (environment.topology, environment.control.clone());
     let spare_bytes = Arc::new(AtomicUsize::new(0));
@@ -178,6 +187,7 @@ fn open(
         nodes: first_ranks.map(|it| (it, rails[it as usize])).collect(),
         node: topology.node(),
         most_opened: budget.bound.opened,
+        are_all_adapters,
     })
 }
 

@@ -120,7 +120,8 @@ pub struct ibv_qp {
 #[repr(C)]
 pub struct ibv_device_attr {
     _identity: [u64; 12],
-    _vendor: [u32; 3],
+    pub vendor_id: u32,
+    _part_and_version: [u32; 2],
     pub max_qp: c_int,
     pub max_qp_wr: c_int,
     _flags: u32,

@@ -312,8 +312,9 @@ impl DirectEndpoint for HostileDirect {
             return Ok(false);
         }
 
-        // Adapters do not tear aligned words, so a part ends at a multiple of 16 remote bytes.
-        let cut = (work.offset + queue.rng.usize(..len)).next_multiple_of(16) - work.offset;
+        // Adapters do not tear aligned words, so their parts end at multiples of 16 remote bytes.
+        let unit = if queue.declared.keeps_words_whole { 16 } else { 1 };
+        let cut = (work.offset + queue.rng.usize(..len)).next_multiple_of(unit) - work.offset;
         let mut parts = vec![0..len; 1];
         if (1..len).contains(&cut) && queue.rng.u8(..4) == 0 {
             parts = vec![0..cut, cut..len];

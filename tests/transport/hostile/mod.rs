@@ -8,6 +8,7 @@
 //! | Word | Effect |
 //! |---|---|
 //! | `in-order`, `read-after-write`, `visible`, `register` | Declares that direct capability |
+//! | `tear` | Does not declare that it keeps words whole, and splits them |
 //! | `sleep`, `duplex` | Declares that it can sleep, and that it prefers one connection to two |
 //! | `cut-messages=N`, `cut-direct=N` | Each endpoint of rank 0 fails at its Nth send or post |
 //!
@@ -51,6 +52,7 @@ pub(in crate::transport) fn start(environment: &Environment) -> Result<Option<Ar
             places_in_order: has("in-order"),
             orders_read_after_write: has("read-after-write"),
             completion_is_visible: has("visible"),
+            keeps_words_whole: !has("tear"),
             registers_local: has("register"),
             completes_on_shared_endpoint: false,
         }),
