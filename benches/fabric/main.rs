@@ -79,7 +79,7 @@ fn main() -> Result<()> {
         keep_best(Command::new(plain).arg("waitable"), &mut waitable);
     }
     println!(
-        "| Case | farspan, µs | / plain C | / plain C with a waitable queue and a thread |\n|---|--:|--:|--:|"
+        "| Case | farspan, µs | / plain C | / C that can sleep, and sends words as messages |\n|---|--:|--:|--:|"
     );
     for (at, case) in CASES.iter().enumerate() {
         let [to_spinning, to_waitable] = [spinning, waitable].map(|theirs| ours[at] / theirs[at]);

@@ -3,13 +3,15 @@
  * The process forks its target, which only polls. A write is complete when the target has it, as
  * after a fence. It prints the seconds that each case takes for one transfer. With an argument it has
  * what farspan needs to sleep when idle and to serve while the program computes, though it uses
- * neither: a completion queue that can be slept on, and a second thread, which makes locks atomic. */
+ * neither: a completion queue that can be slept on, and a second thread, which makes locks atomic.
+ * A word is then a message and its answer, since the provider's reads and writes may tear it. */
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -26,7 +28,7 @@ enum { LONG = 1 << 20, DEPTH = 8, BATCHES = 7 };
 static struct {
     char name[256];
     uint64_t address, key;
-} target;
+} own, target;
 static struct fid_ep *endpoint;
 static struct fid_cq *queue;
 static struct fid_mr *region;
@@ -63,6 +65,20 @@ static void transfer(int writes, size_t bytes, int count) {
     }
 }
 
+static void post_receive(void) {
+    static struct fi_context2 context;
+    CHECK(fi_recv(endpoint, memory, 8, fi_mr_desc(region), FI_ADDR_UNSPEC, &context));
+}
+
+/* Sends a word, and waits for the next that comes. */
+static void exchange(void) {
+    ssize_t status;
+    while ((status = fi_inject(endpoint, memory, 8, peer)) == -FI_EAGAIN) completions();
+    CHECK(status);
+    post_receive();
+    while (!completions()) {}
+}
+
 static void *idle(void *unused) {
     pause();
     return unused;
@@ -70,12 +86,12 @@ static void *idle(void *unused) {
 
 int main(int arguments, char **values) {
     (void)values;
-    int channel[2];
-    CHECK(pipe(channel));
+    int channel[2], like_farspan = arguments > 1;
+    CHECK(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, channel));
     pid_t child = fork();
     CHECK(child);
 
-    if (arguments > 1) CHECK(-pthread_create(&(pthread_t){0}, NULL, idle, NULL));
+    if (like_farspan) CHECK(-pthread_create(&(pthread_t){0}, NULL, idle, NULL));
     struct fi_info *hints = fi_allocinfo(), *info;
     hints->caps = FI_MSG | FI_RMA;
     hints->mode = FI_CONTEXT | FI_CONTEXT2;
@@ -90,7 +106,7 @@ int main(int arguments, char **values) {
     CHECK(fi_fabric(info->fabric_attr, &fabric, NULL));
     CHECK(fi_domain(fabric, info, &domain, NULL));
     CHECK(fi_av_open(domain, &(struct fi_av_attr){.type = info->domain_attr->av_type}, &addresses, NULL));
-    struct fi_cq_attr attributes = {.format = FI_CQ_FORMAT_CONTEXT, .wait_obj = arguments > 1 ? FI_WAIT_FD : FI_WAIT_NONE};
+    struct fi_cq_attr attributes = {.format = FI_CQ_FORMAT_CONTEXT, .wait_obj = like_farspan ? FI_WAIT_FD : FI_WAIT_NONE};
     CHECK(fi_cq_open(domain, &attributes, &queue, NULL));
     CHECK(fi_endpoint(domain, info, &endpoint, NULL));
     CHECK(fi_ep_bind(endpoint, &addresses->fid, 0));
@@ -100,17 +116,19 @@ int main(int arguments, char **values) {
     uint64_t access = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
     CHECK(fi_mr_reg(domain, memory, sizeof memory, access, 0, 1, 0, &region, NULL));
 
+    CHECK(fi_getname(&endpoint->fid, own.name, &(size_t){sizeof own.name}));
+    own.address = info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)memory : 0;
+    own.key = fi_mr_key(region);
+    close(channel[!!child]);
+    CHECK(write(channel[!child], &own, sizeof own));
+    CHECK(read(channel[!child], &target, sizeof target) - (ssize_t)sizeof target);
+    CHECK(fi_av_insert(addresses, target.name, 1, &peer, 0, NULL) - 1);
     if (!child) {
         CHECK(prctl(PR_SET_PDEATHSIG, SIGKILL));
-        CHECK(fi_getname(&endpoint->fid, target.name, &(size_t){sizeof target.name}));
-        target.address = info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)memory : 0;
-        target.key = fi_mr_key(region);
-        CHECK(write(channel[1], &target, sizeof target));
-        for (;;) completions();
+        post_receive();
+        while (!completions()) {}
+        for (;;) exchange();
     }
-    close(channel[1]);
-    CHECK(read(channel[0], &target, sizeof target) - (ssize_t)sizeof target);
-    CHECK(fi_av_insert(addresses, target.name, 1, &peer, 0, NULL) - 1);
     transfer(0, LONG, 1);
     CHECK(memory[LONG - 1] - 2);
 
@@ -120,7 +138,10 @@ int main(int arguments, char **values) {
             double best = 1e30;
             for (int batch = 0; batch < BATCHES; batch++) {
                 double start = now();
-                for (int call = 0; call < calls; call++) transfer(writes, is_long ? LONG : 8, count);
+                for (int call = 0; call < calls; call++) {
+                    if (like_farspan && !is_long) exchange();
+                    else transfer(writes, is_long ? LONG : 8, count);
+                }
                 double seconds = (now() - start) / calls / count;
                 best = seconds < best ? seconds : best;
             }

@@ -171,12 +171,40 @@ impl Engine {
         tokens.append(&mut deferred.tokens);
         drop(deferred);
         self.has_run_round.store(true, Ordering::Relaxed);
-        tokens.extend(self.shared_token());
+        let Some(shared) = self.shared_token() else {
+            return self.poll_handlers(tokens);
+        };
+        tokens.retain(|&token| token != shared);
+        self.poll_handlers(tokens) | self.poll_shared(shared, tokens)
+    }
+
+    /// Polls the handlers of `tokens` once each, and returns whether any had work.
+    fn poll_handlers(&self, tokens: &mut Vec<u64>) -> bool {
         tokens.sort_unstable();
         tokens.dedup();
         let handled = tokens.drain(..).filter(|&token| token > TIMER);
         let worked = handled.filter(|&token| self.poll_handler(token));
         worked.count() > 0
+    }
+
+    /// Polls the shared handler, and at once those that it has woken. Their messages would
+    /// otherwise wait for a round and another poll of the provider.
+    fn poll_shared(&self, shared: u64, tokens: &mut Vec<u64>) -> bool {
+        let worked = self.poll_handler(shared);
+        if worked {
+            self.handover.take_due(tokens);
+            self.poll_handlers(tokens);
+        }
+        worked
+    }
+
+    fn poll_busiest(&self) -> bool {
+        let busiest = self.busiest.load(Ordering::Relaxed);
+        let round = (self.shared_token() == Some(busiest)).then(|| self.round.try_lock());
+        match round {
+            Some(Ok(mut tokens)) => self.poll_shared(busiest, &mut tokens),
+            _ => self.poll_handler(busiest),
+        }
     }
 
     fn shared_token(&self) -> Option<u64> {
@@ -281,8 +309,7 @@ impl Driver<'_> {
         let engine = self.engine;
         self.polls += 1;
         if self.polls < POLLS_PER_ROUND {
-            let worked =
-                !has_own_connection && engine.poll_handler(engine.busiest.load(Ordering::Relaxed));
+            let worked = !has_own_connection && engine.poll_busiest();
             // Others may have been waiting meanwhile, so a round comes next.
             self.polls = if worked { POLLS_PER_ROUND } else { self.polls };
             return worked;

@@ -206,7 +206,8 @@ impl Outstanding {
         };
         if mode != Mode::Internal {
             if !is_confirmed {
-                terms.acknowledged = self.note_write() && mode.blocks() && !lane.is_direct();
+                terms.acknowledged =
+                    self.note_write() && mode != Mode::Aggregate && !lane.is_direct();
             }
             // Without the direct route, all unconfirmed writes are in the small lane.
             if (lane != Lane::Small || network.selector.direct.is_some()) && self.is_busy() {

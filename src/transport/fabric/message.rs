@@ -9,6 +9,8 @@ use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
+use smallvec::{SmallVec, smallvec};
+
 use super::buffers::{Buffer, SMALL_BYTES};
 use super::queue::EndpointId;
 use super::worker::{Header, Kind, Wakeup, Worker};
@@ -22,7 +24,8 @@ const SENDS_IN_FLIGHT: usize = 16;
 /// The payload of a message that has not been read to its end.
 enum Payload {
     InPlace(Buffer, Span<'static>),
-    Copied(Vec<u8>),
+    /// A request or a reply about a few words needs no allocation.
+    Copied(SmallVec<[u8; 128]>),
 }
 
 impl Payload {
@@ -103,7 +106,7 @@ impl Worker {
             let payload = match (bytes.len() > SMALL_BYTES).then(spare).flatten() {
                 Some(spare) => Payload::InPlace(std::mem::replace(&mut buffer, spare), bytes),
                 None => {
-                    let mut copy = vec![0; bytes.len()];
+                    let mut copy = smallvec![0; bytes.len()];
                     Span::from(&mut copy[..]).copy_from(bytes);
                     Payload::Copied(copy)
                 }
@@ -112,7 +115,7 @@ impl Worker {
             stream.arrived.insert(at, (position, payload));
         }
         let has_news = stream.has_bytes() || stream.wants_room;
-        self.post_receive(buffer).map(|()| has_news.then_some(id))
+        self.renew_receive(buffer).map(|()| has_news.then_some(id))
     }
 
     fn stream(&mut self, id: EndpointId) -> &mut Stream {

@@ -53,6 +53,7 @@ impl Endpoint for FabricShared {
         let mut worker = lock(&self.worker);
         worker.check()?;
         self.deadline = None;
+        worker.post_spent_receive()?;
         let quiet = Duration::from_nanos(clock::now() - worker.last_traffic);
         if worker.queue.has_backlog() {
             return Ok(Readiness::Poll);

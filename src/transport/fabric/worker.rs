@@ -89,6 +89,8 @@ pub(super) struct Worker {
     pub(super) sleeps_long: bool,
     /// When an operation was last submitted, or completed without its endpoint looking.
     pub(super) last_traffic: u64,
+    /// The buffer of the last message, whose receive is posted again only after that is answered.
+    spent: Option<Buffer>,
     last_number: u32,
     /// Why the endpoint is closed.
     failure: Option<String>,
@@ -113,6 +115,7 @@ impl Worker {
             sleeper: Wakeup::new(Waker::noop().clone()),
             sleeps_long: false,
             last_traffic: clock::now(),
+            spent: None,
             last_number: 0,
             failure: None,
         };
@@ -162,7 +165,19 @@ impl Worker {
         Ok(())
     }
 
-    pub(super) fn post_receive(&mut self, buffer: Buffer) -> io::Result<()> {
+    /// Has the receive of `buffer` posted again, at the next poll at the latest.
+    pub(super) fn renew_receive(&mut self, buffer: Buffer) -> io::Result<()> {
+        self.post_spent_receive()?;
+        self.spent = Some(buffer);
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn post_spent_receive(&mut self) -> io::Result<()> {
+        (self.spent.take()).map_or(Ok(()), |buffer| self.post_receive(buffer))
+    }
+
+    fn post_receive(&mut self, buffer: Buffer) -> io::Result<()> {
         let bytes = LARGE_BYTES.min(self.queue.domain.provider.message_bytes);
         let arguments = Arguments::new(Call::Receive, &[buffer.piece(bytes)], Remote::zeroed());
         // SAFETY: the operation holds the buffer, whose memory outlives the domain.
@@ -214,6 +229,7 @@ impl Worker {
     /// not woken, since it is about to look.
     pub(super) fn poll(&mut self, caller: Option<EndpointId>) -> io::Result<()> {
         self.check()?;
+        self.post_spent_receive()?;
         let mut step = || {
             if let Some((completion, cause)) = self.queue.poll()? {
                 self.complete_in_error(completion, cause)?;
@@ -281,14 +297,14 @@ impl Worker {
         Ok(())
     }
 
-    /// Posts the receive again, and returns the endpoint that has news.
+    /// Renews the receive, and returns the endpoint that has news.
     #[inline(never)]
     fn take_message(&mut self, buffer: Buffer, len: usize) -> io::Result<Option<EndpointId>> {
         let (message, mut start) = (buffer.memory().slice(..len), [0; HEADER_BYTES]);
         let is_whole = Span::from(&mut start[..]).copy_from(message) == HEADER_BYTES;
         let header: Header = pod_read_unaligned(&start);
         if !is_whole || header.job != self.job || header.rank as usize >= self.queue.ranks() {
-            return self.post_receive(buffer).map(|()| None);
+            return self.renew_receive(buffer).map(|()| None);
         }
         let (rank, number) = (header.rank, header.endpoint_and_kind >> 2 ^ 1);
         let (id, rest) = (EndpointId { rank, number }, message.slice(HEADER_BYTES..));
@@ -299,6 +315,6 @@ impl Worker {
             Kind::Found => Some(self.take_key(id, header, rest)),
             Kind::Notice => None,
         };
-        self.post_receive(buffer).map(|()| moved)
+        self.renew_receive(buffer).map(|()| moved)
     }
 }
