@@ -51,6 +51,9 @@ fn rank_bit(target: &Member) -> u64 {
 #[derive(Default)]
 struct NodeState {
     last_request: [u64; LANES],
+    /// Of all lanes, the last request that is complete only with its reply. Later ones may have
+    /// asked for one too, for the sake of a fence.
+    last_needing_reply: u64,
     ordered: [OrderedWrites; LANES],
 }
 
@@ -71,8 +74,8 @@ pub(super) struct Outstanding {
     state: Mutex<SmallMap<usize, NodeState>>,
     /// Whether `state` has any nodes.
     is_busy: AtomicBool,
-    /// Whether the program fenced its last write before the next. If so, a blocking write asks for its
-    /// acknowledgement itself, and the fence only waits. Both are hints, so updates may race.
+    /// Whether the program fenced its last write before the next. If so, a blocking or a small write asks
+    /// for its acknowledgement itself, and the fence only waits. Both are hints, so updates may race.
     fences_each_write: AtomicBool,
     writes_since_fence: AtomicU64,
 }
@@ -206,8 +209,8 @@ impl Outstanding {
         };
         if mode != Mode::Internal {
             if !is_confirmed {
-                terms.acknowledged =
-                    self.note_write() && mode != Mode::Aggregate && !lane.is_direct();
+                let may_ask = (mode.blocks() || urgency == Urgency::Soon) && !lane.is_direct();
+                terms.acknowledged = self.note_write() && may_ask;
             }
             // Without the direct route, all unconfirmed writes are in the small lane.
             if (lane != Lane::Small || network.selector.direct.is_some()) && self.is_busy() {
@@ -226,7 +229,7 @@ impl Outstanding {
         };
         let _driver = may_wake.then(|| runtime.waiter.drive());
         let mut goal = Goal {
-            answered: needs_reply,
+            answered: if needs_reply { u64::MAX } else { 0 },
             ..Goal::default()
         };
         let (mut applied, mut is_complete) = ([0; LANES], false);
@@ -255,9 +258,13 @@ impl Outstanding {
             let mut state = lock(&self.state);
             let NodeState {
                 last_request,
+                last_needing_reply,
                 ordered,
             } = state.get_or_default(node);
             last_request[lane as usize] = number.max(last_request[lane as usize]);
+            if needs_reply {
+                *last_needing_reply = number.max(*last_needing_reply);
+            }
             for (writes, applied) in std::iter::zip(&mut *ordered, applied) {
                 writes.ranks = if writes.last <= applied {
                     0
@@ -299,10 +306,13 @@ impl Outstanding {
         then: impl FnOnce(&[(usize, Goal)]) -> Result<R>,
     ) -> Result<R> {
         let goal = |(node, state): (usize, &NodeState)| {
-            let (posted, answered) = (state.last_request, true);
             let goal = Goal {
-                posted,
-                answered,
+                posted: state.last_request,
+                answered: if applied {
+                    u64::MAX
+                } else {
+                    state.last_needing_reply
+                },
                 applied,
             };
             (node, goal)
@@ -378,7 +388,7 @@ impl Outstanding {
     /// Forgets the nodes on which `reached` shows that all operations have taken effect.
     #[inline]
     fn forget(&self, reached: &[(usize, Goal)]) {
-        if !reached.iter().any(|(_, goal)| goal.answered) {
+        if reached.iter().all(|(_, goal)| goal.answered == 0) {
             return;
         }
         let mut state = lock(&self.state);
@@ -386,7 +396,7 @@ impl Outstanding {
             let has_no_writes = |now: &NodeState| now.ordered.iter().all(|it| it.ranks == 0);
             // Another thread may have issued more meanwhile.
             if let Some(now) = state.get(node).filter(|it| it.last_request == goal.posted)
-                && (goal.applied || goal.answered && has_no_writes(now))
+                && (goal.applied || goal.answered >= now.last_needing_reply && has_no_writes(now))
             {
                 state.remove(node);
             }

@@ -24,8 +24,8 @@ const KEPT_REQUESTS: usize = 64;
 pub(super) struct Goal {
     /// These requests and the earlier ones have been posted.
     pub(super) posted: [u64; LANES],
-    /// Those of them that need a reply have it.
-    pub(super) answered: bool,
+    /// Those of them up to this number that have asked for a reply have it.
+    pub(super) answered: u64,
     /// All of them have taken effect at the target.
     pub(super) applied: bool,
 }
@@ -203,7 +203,7 @@ impl Peer {
         let number = ticket.number(self.issued);
         Goal {
             posted: Lane::ALL.map(|lane| number * u64::from(ticket.has_lane(lane))),
-            answered: ticket.needs_reply(),
+            answered: number * u64::from(ticket.needs_reply()),
             applied: false,
         }
     }
@@ -216,7 +216,7 @@ impl Peer {
         });
         Goal {
             posted,
-            answered: true,
+            answered: u64::MAX,
             applied: true,
         }
     }
@@ -238,7 +238,7 @@ impl Peer {
                 .requests
                 .front()
                 .is_none_or(|first| first.number > number)
-                && (!goal.answered || unanswered.is_none_or(|first| first > number))
+                && unanswered.is_none_or(|first| first > number.min(goal.answered))
                 && (!goal.applied || applied >= number)
         })
     }

@@ -54,6 +54,7 @@ fn main() -> std::process::ExitCode {
             &[3],
             cases![
                 progress::a_stopped_target_holds_up_only_its_own_work,
+                progress::a_wait_needs_no_confirmation,
                 progress::gets_finish_while_the_program_sleeps,
                 progress::writes_leave_without_a_wait,
                 progress::small_operations_pass_bulk_transfers,

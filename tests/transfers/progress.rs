@@ -6,7 +6,9 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use farspan::{Result, Team};
+use farspan::{Link, Result, Team, raw};
+
+use crate::support::is_hostile;
 
 /// Of `u64`. Far more than sockets or queue pairs hold.
 const BULK: usize = 2 << 20;
@@ -134,6 +136,35 @@ pub fn a_stopped_target_holds_up_only_its_own_work(world: &Team) -> Result<()> {
         let mut parts = own.chunks(BULK).zip([1, 7, 5]);
         assert!(!is_last || parts.all(|(part, value)| part.iter().all(|&word| word == value)));
     })
+}
+
+/// After a fenced write, the next asks for its confirmation ahead of time. Only a fence waits for that.
+pub fn a_wait_needs_no_confirmation(world: &Team) -> Result<()> {
+    let (window, (last, _)) = (world.allocate::<u64>(4096)?, last_rank(world)?);
+    // Other transports may have no room for so much while their target is stopped.
+    let is_tcp = raw::link(world).0 == Link::Tcp && !is_hostile();
+    let long = if is_tcp { 4096 } else { 2 };
+    for (len, blocks) in [(1, true), (1, false), (long, false)] {
+        let (word, remote, ones) = (window.at(last, 0)?, window.at(last, ..len)?, vec![1; len]);
+        world.accumulate(word, 1, &[1])?;
+        world.fence(last)?;
+        while_the_last_rank_is_stopped(world, |resume| {
+            world.scope(|scope| {
+                match blocks {
+                    true => world.accumulate(remote, 1, &ones)?,
+                    false => drop(scope.accumulate(remote, 1, &ones)?),
+                }
+                scope.wait_rank(last).and(scope.wait_all())
+            })?;
+            resume();
+            Ok(())
+        })?;
+    }
+    assert_eq!(
+        world.get_value(window.at(last, 0)?)?,
+        3 * world.size() as u64 + 3
+    );
+    Ok(())
 }
 
 /// In one queue a small operation would never finish first, however often it tried.
