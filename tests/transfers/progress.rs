@@ -84,11 +84,17 @@ pub fn while_the_last_rank_is_stopped(
     let mut name = [fastrand::u64(..)];
     world.broadcast(0, &mut name)?;
     let stopped = std::env::temp_dir().join(format!("farspan-stopped-{}", name[0]));
+    let has_left = |rank: usize| stopped.with_extension(rank.to_string());
     world.barrier()?;
+    std::fs::write(has_left(world.rank()), "")?;
     if world.rank() == 0 {
         sleep_until(|| Path::exists(&stopped));
         body(&|| std::fs::remove_file(&stopped).expect("it is there"))?;
     } else if world.rank() == world.size() - 1 {
+        // Until the others have left the barrier, this rank may still have messages to send them.
+        for rank in 0..world.size() {
+            sleep_until(|| std::fs::remove_file(has_left(rank)).is_ok());
+        }
         // The ranks may be in different process namespaces, but they share files.
         let script = r#"kill -STOP $PPID; : >"$0"
             while [ -e "$0" ] && kill -0 $PPID; do sleep 0.01; done; kill -CONT $PPID"#;
