@@ -158,7 +158,7 @@ pub fn a_wait_needs_no_confirmation(world: &Team) -> Result<()> {
             world.scope(|scope| {
                 match blocks {
                     true => world.accumulate(remote, 1, &ones)?,
-                    false => drop(scope.accumulate(remote, 1, &ones)?),
+                    false => scope.accumulate(remote, 1, &ones).map(drop)?,
                 }
                 scope.wait_rank(last).and(scope.wait_all())
             })?;

@@ -313,7 +313,11 @@ impl DirectEndpoint for HostileDirect {
         }
 
         // Adapters do not tear aligned words, so their parts end at multiples of 16 remote bytes.
-        let unit = if queue.declared.keeps_words_whole { 16 } else { 1 };
+        let unit = if queue.declared.keeps_words_whole {
+            16
+        } else {
+            1
+        };
         let cut = (work.offset + queue.rng.usize(..len)).next_multiple_of(unit) - work.offset;
         let mut parts = vec![0..len; 1];
         if (1..len).contains(&cut) && queue.rng.u8(..4) == 0 {
