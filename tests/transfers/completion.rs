@@ -1,10 +1,14 @@
 //! When data arrives, and who has to do what for it.
 
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use farspan::{Compare, Operation, Result, Route, Signal, Team, Window};
 
 use crate::support::counts_messages;
+
+/// An aggregate that has gathered for this long leaves by itself, so a stalled rank sends it in parts.
+const GATHERING_TIME: Duration = Duration::from_millis(100);
 
 /// Rank 0 and the last rank are on different nodes on every route but `shm`.
 fn far_rank(world: &Team) -> usize {
@@ -29,23 +33,30 @@ pub fn aggregates_and_clean_fences_save_messages(world: &Team) -> Result<()> {
         let far = u64::from(world.node_of(target)? != world.node_of(0)?);
         world.fetch_add(window.at(target, 199)?, 1)?;
         let values: Vec<u64> = (1..=100).collect();
-        let mut back = [0; 100];
-        let before = world.stats();
-        world.scope(|scope| {
-            let mut puts = scope.aggregate();
-            for (at, value) in values.chunks(1).enumerate() {
-                puts.put(window.at(target, at)?, value)?;
+        let (before, between) = loop {
+            let (mut back, before) = ([0; 100], world.stats());
+            let (between, longest) = world.scope(|scope| {
+                let (mut puts, start) = (scope.aggregate(), Instant::now());
+                for (at, value) in values.chunks(1).enumerate() {
+                    puts.put(window.at(target, at)?, value)?;
+                }
+                let putting = start.elapsed();
+                puts.wait()?;
+                let between = world.stats();
+                let (mut gets, start) = (scope.aggregate(), Instant::now());
+                for (at, value) in back.chunks_mut(1).enumerate() {
+                    gets.get(window.at(target, at)?, value)?;
+                }
+                let longest = putting.max(start.elapsed());
+                gets.wait().map(|()| (between, longest))
+            })?;
+            assert_eq!(back[..], values);
+            if longest < GATHERING_TIME {
+                break (before, between);
             }
-            puts.wait()?;
-            assert!(world.stats().messages - before.messages == far || !counts_messages());
-            let mut gets = scope.aggregate();
-            for (at, value) in back.chunks_mut(1).enumerate() {
-                gets.get(window.at(target, at)?, value)?;
-            }
-            gets.wait()
-        })?;
-        assert_eq!(back[..], values);
+        };
         let after = world.stats();
+        assert!(between.messages - before.messages == far || !counts_messages());
         assert!(after.messages - before.messages == 2 * far || !counts_messages());
         assert_eq!(after.shm + after.server - before.shm - before.server, 200);
 
@@ -117,9 +128,9 @@ fn race_on_a_word<const BYTES: usize>(world: &Team) -> Result<()> {
             Ok(())
         })
     };
-    race(100)?;
-    world.fetch_add(finished, 1)?;
     let is_near = world.explain(Operation::Put, word, &[0; BYTES])?.route == Route::Shm;
+    race(if is_near { 20_000 } else { 200 })?;
+    world.fetch_add(finished, 1)?;
     while is_near && world.get_value(finished)? < world.size() {
         race(100)?;
         std::thread::yield_now();
