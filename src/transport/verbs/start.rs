@@ -108,8 +108,9 @@ fn start_on(
         }
         rail_of.insert(rank, used.iter().position(is_its).unwrap_or(0));
     }
-    let rails = boot.gather(used.len() as u8)?;
-    let are_all_adapters = !boot.gather(u8::from(own.is_adapter()))?.contains(&0);
+    let all = boot.gather([used.len() as u8, own.is_adapter().into()])?;
+    let rails: Vec<u8> = all.iter().map(|&[rails, _]| rails).collect();
+    let are_all_adapters = all.iter().all(|&[_, is_adapter]| is_adapter != 0);
     let opened = open(
         environment,
         &used,
