@@ -7,8 +7,8 @@ use std::ops::RangeBounds;
 #[derive(Clone, Copy)]
 pub(crate) struct Span<'a> {
     start: *mut u8,
-    len: usize,
-    writable: bool,
+    /// The length times 2, plus 1 if it is writable, so that a span is passed in two registers.
+    len_and_writable: usize,
     memory: PhantomData<&'a [u8]>,
 }
 
@@ -36,16 +36,23 @@ impl Span<'_> {
     /// The bytes stay readable, and writable if `writable`, for as long as the span, or a
     /// registration or work that was made from it, is in use.
     pub(crate) unsafe fn new(start: *mut u8, len: usize, writable: bool) -> Self {
+        Self::from_parts(start, len, writable)
+    }
+
+    fn from_parts(start: *mut u8, len: usize, writable: bool) -> Self {
         Self {
             start,
-            len,
-            writable,
+            len_and_writable: len << 1 | usize::from(writable),
             memory: PhantomData,
         }
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.len
+        self.len_and_writable >> 1
+    }
+
+    fn is_writable(&self) -> bool {
+        self.len_and_writable & 1 != 0
     }
 
     pub(crate) fn as_ptr(&self) -> *const u8 {
@@ -54,7 +61,7 @@ impl Span<'_> {
 
     /// Panics unless the bytes may be written.
     pub(crate) fn as_mut_ptr(&self) -> *mut u8 {
-        assert!(self.writable);
+        assert!(self.is_writable());
         self.start
     }
 
@@ -69,29 +76,23 @@ impl Span<'_> {
         let to = match range.end_bound() {
             Included(&last) => last + 1,
             Excluded(&to) => to,
-            Unbounded => self.len,
+            Unbounded => self.len(),
         };
-        assert!(from <= to && to <= self.len);
-        Self {
-            start: self.start.wrapping_add(from),
-            len: to - from,
-            ..self
-        }
+        assert!(from <= to && to <= self.len());
+        Self::from_parts(self.start.wrapping_add(from), to - from, self.is_writable())
     }
 
     /// Both spans as one, if `next` starts where this one ends.
     pub(crate) fn join(self, next: Self) -> Option<Self> {
-        (self.start.wrapping_add(self.len) == next.start).then_some(Self {
-            len: self.len + next.len,
-            writable: self.writable && next.writable,
-            ..self
-        })
+        let writable = self.is_writable() && next.is_writable();
+        let both = Self::from_parts(self.start, self.len() + next.len(), writable);
+        (self.start.wrapping_add(self.len()) == next.start).then_some(both)
     }
 
     /// Copies as much of `source` as fits, and returns how much that was. An aligned word does not
     /// tear.
     pub(crate) fn copy_from(self, source: Span) -> usize {
-        let len = self.len.min(source.len);
+        let len = self.len().min(source.len());
         // SAFETY: both spans are valid for `len` bytes, and `as_mut_ptr` checks the permission.
         unsafe { farspan_strided::copy_bytes(source.start, self.as_mut_ptr(), len) };
         len
