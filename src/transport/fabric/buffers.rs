@@ -23,6 +23,12 @@ impl Buffer {
         self.0.memory
     }
 
+    /// For a holder that has not given it to an operation.
+    pub(super) fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the memory is mapped, no other buffer has it, and an operation would own `self`.
+        unsafe { std::slice::from_raw_parts_mut(self.0.memory.as_mut_ptr(), self.0.memory.len()) }
+    }
+
     pub(super) fn piece(&self, bytes: usize) -> Piece {
         let memory = self.0.memory.slice(..bytes);
         Piece { memory, ..self.0 }
@@ -41,6 +47,7 @@ pub(super) struct Buffers {
 
 impl Buffers {
     /// Makes `count` buffers of `bytes` each.
+    #[cold]
     pub(super) fn make(
         &mut self,
         domain: &mut Domain,
@@ -61,6 +68,7 @@ impl Buffers {
         Ok(memory.map(|memory| Buffer(Piece { memory, key })).collect())
     }
 
+    #[inline(always)]
     pub(super) fn take_small(&mut self, domain: &mut Domain) -> io::Result<Buffer> {
         if self.small.is_empty() {
             self.small = self.make(domain, 64, SMALL_BYTES)?;
@@ -68,6 +76,7 @@ impl Buffers {
         Ok(self.small.pop().expect("there are some"))
     }
 
+    #[inline(never)]
     pub(super) fn take_large(&mut self, domain: &mut Domain) -> Option<Buffer> {
         if self.large.is_empty() && self.made_large < MAX_LARGE {
             // If no more memory can be locked, small buffers have to do.

@@ -9,9 +9,9 @@ use std::task::Waker;
 
 use bytemuck::{Zeroable, bytes_of, bytes_of_mut, cast};
 
-use super::domain::{Arguments, Call, Region, Remote};
+use super::domain::{Call, Region, Remote};
 use super::queue::{EndpointId, Purpose};
-use super::worker::{Header, Kind, Wakeup, Worker, unless_failed};
+use super::worker::{Caller, Header, Kind, Wakeup, Worker, unless_failed};
 use crate::boot::clock::{self, MICROSECOND};
 use crate::memory::{Key, Span, lock};
 use crate::transport::{DirectEndpoint, Endpoint, Interest, Limits, Readiness, Verb, Work};
@@ -195,7 +195,7 @@ impl DirectEndpoint for FabricDirect {
         let purpose = Purpose::Work(id.number, state.completed + state.posted.len() as u64);
         remote.address += work.offset as u64;
         // SAFETY: a piece is valid until its work is complete or `drop`, which then calls `fail`.
-        unsafe { worker.submit(id.rank, Arguments::new(call, work.local, remote), purpose) }?;
+        unsafe { worker.submit(id.rank, (call, work.local, remote), purpose) }?;
         if let Some(last) = &mut self.last_notice
             && worker.last_traffic > *last + NOTICE_INTERVAL
         {
@@ -213,7 +213,7 @@ impl DirectEndpoint for FabricDirect {
         let mut worker = lock(&self.worker);
         let state = worker.direct_state(self.id)?;
         if !state.has_news && (state.is_fetching || !state.posted.is_empty()) {
-            worker.poll(Some(self.id))?;
+            worker.poll(&mut Caller::Direct(self.id))?;
         }
         let state = worker.direct_state(self.id)?;
         state.has_news = false;

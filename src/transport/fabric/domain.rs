@@ -108,31 +108,38 @@ pub(super) struct Arguments {
 }
 
 impl Arguments {
-    pub(super) fn new(call: Call, pieces: &[Piece], remote: Remote) -> Self {
-        let empty = libc::iovec {
+    pub(super) const EMPTY: Self = Self {
+        context: [0; 8],
+        local: [libc::iovec {
             iov_base: null_mut(),
             iov_len: 0,
-        };
-        let (mut local, mut descriptors) = ([empty; MAX_PIECES], [0; MAX_PIECES]);
+        }; MAX_PIECES],
+        descriptors: [0; MAX_PIECES],
+        count: 0,
+        remote: fi_rma_iov {
+            addr: 0,
+            len: 0,
+            key: 0,
+        },
+        call: Call::Send,
+    };
+
+    /// It writes only what the provider reads.
+    #[inline(always)]
+    pub(super) fn set(&mut self, (call, pieces, remote): (Call, &[Piece], Remote)) {
         for (at, Piece { memory, key }) in pieces.iter().enumerate() {
-            local[at].iov_base = match call {
+            self.local[at].iov_base = match call {
                 Call::Receive | Call::Read => memory.as_mut_ptr().cast(),
                 Call::Send | Call::Write => memory.as_ptr().cast_mut().cast(),
             };
-            (local[at].iov_len, descriptors[at]) = (memory.len(), *key);
+            (self.local[at].iov_len, self.descriptors[at]) = (memory.len(), *key);
         }
-        Self {
-            context: [0; 8],
-            local,
-            descriptors,
-            count: pieces.len(),
-            remote: fi_rma_iov {
-                addr: remote.address,
-                len: local.iter().map(|piece| piece.iov_len).sum(),
-                key: remote.key,
-            },
-            call,
-        }
+        (self.call, self.count) = (call, pieces.len());
+        self.remote = fi_rma_iov {
+            addr: remote.address,
+            len: pieces.iter().map(|piece| piece.memory.len()).sum(),
+            key: remote.key,
+        };
     }
 }
 
@@ -315,6 +322,7 @@ impl Domain {
     /// # Safety
     /// `arguments` and the memory that they name stay valid and in place until the operation is
     /// complete or the endpoint is closed.
+    #[inline(always)]
     pub(super) unsafe fn post(
         &mut self,
         arguments: *mut Arguments,
@@ -358,6 +366,7 @@ impl Domain {
     }
 
     /// Lets the provider make progress, and fills the start of `into`.
+    #[inline(always)]
     pub(super) fn read(&mut self, into: &mut [fi_cq_msg_entry]) -> Result<Completions, CallError> {
         let queue = self.queue.0;
         // SAFETY: the queue is open and has this format, and `text` is as long as is said.

@@ -3,7 +3,7 @@
 //! Each message says where in its stream it belongs. A sender stays within a window of what its
 //! receiver has read, so a stream that nobody reads holds bounded memory, and no receive.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
@@ -13,7 +13,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::buffers::{Buffer, SMALL_BYTES};
 use super::queue::EndpointId;
-use super::worker::{Header, Kind, Wakeup, Worker};
+use super::worker::{Caller, Header, Kind, Wakeup, Worker};
 use crate::memory::{Span, lock};
 use crate::transport::{Endpoint, Interest, MessageEndpoint, Readiness};
 
@@ -84,21 +84,65 @@ impl Stream {
     }
 }
 
+/// All streams that a process has had. An endpoint has its stream's index, so only what arrives
+/// unasked takes a search.
+#[derive(Default)]
+pub(super) struct Streams {
+    pub(super) all: Vec<Stream>,
+    indices: BTreeMap<EndpointId, usize>,
+}
+
+impl Streams {
+    fn add(&mut self, id: EndpointId, waker: Waker) -> usize {
+        self.indices.insert(id, self.all.len());
+        self.all.push(Stream::new(waker));
+        self.all.len() - 1
+    }
+
+    pub(super) fn find(&mut self, id: EndpointId) -> Option<&mut Stream> {
+        Some(&mut self.all[*self.indices.get(&id)?])
+    }
+}
+
 impl Worker {
     /// Takes a message of [`Kind::Bytes`], of which `bytes` lie in `buffer`.
+    #[inline(always)]
     pub(super) fn take_bytes(
+        &mut self,
+        (id, header): (EndpointId, Header),
+        (buffer, bytes): (Buffer, Span<'static>),
+        caller: &mut Caller,
+    ) -> io::Result<Option<EndpointId>> {
+        let [position, acknowledged] = header.words;
+        if let Caller::Reader(reader, index, room) = caller
+            && let stream = &mut self.streams.all[*index]
+            && (id, position) == (*reader, stream.read)
+            && bytes.len() <= room.len()
+        {
+            **room = room.slice(room.copy_from(bytes)..);
+            stream.read += bytes.len() as u64;
+            stream.acknowledged = stream.acknowledged.max(acknowledged);
+            return self.renew_receive(buffer).map(|()| Some(id));
+        }
+        self.keep_bytes(id, header, buffer, bytes)
+    }
+
+    /// `take_bytes` for those that cannot be read yet.
+    #[inline(never)]
+    fn keep_bytes(
         &mut self,
         id: EndpointId,
         header: Header,
         mut buffer: Buffer,
         bytes: Span<'static>,
     ) -> io::Result<Option<EndpointId>> {
-        let stream = self.streams.entry(id).or_insert_with(|| {
-            self.incoming.push_back(id);
+        let index = self.streams.indices.get(&id).copied().unwrap_or_else(|| {
+            let index = self.streams.add(id, Waker::noop().clone());
+            self.incoming.push_back((id, index));
             self.acceptor.wake();
-            Stream::new(Waker::noop().clone())
+            index
         });
-        let [position, acknowledged] = header.words;
+        let (stream, [position, acknowledged]) = (&mut self.streams.all[index], header.words);
         stream.acknowledged = stream.acknowledged.max(acknowledged);
         if bytes.len() > 0 && !stream.is_closed {
             let queue = &mut self.queue;
@@ -118,31 +162,29 @@ impl Worker {
         self.renew_receive(buffer).map(|()| has_news.then_some(id))
     }
 
-    fn stream(&mut self, id: EndpointId) -> &mut Stream {
-        self.streams.get_mut(&id).expect("it is never removed")
-    }
-
-    /// Fills the start of `into` with bytes that have arrived, and returns how many.
-    fn read_stream(&mut self, id: EndpointId, into: Span) -> usize {
-        let (stream, mut filled) = (self.streams.get_mut(&id).expect("it is never removed"), 0);
-        while filled < into.len() && stream.has_bytes() {
+    /// Fills the start of `room` with bytes that have been kept, and returns the rest of it.
+    #[inline(always)]
+    fn read_stream<'a>(&mut self, index: usize, mut room: Span<'a>) -> Span<'a> {
+        let stream = &mut self.streams.all[index];
+        while stream.has_bytes() && room.len() > 0 {
             let (position, payload) = &stream.arrived[0];
             let rest = payload.bytes().slice((stream.read - position) as usize..);
-            let count = into.slice(filled..).copy_from(rest);
-            (filled, stream.read) = (filled + count, stream.read + count as u64);
+            let count = room.copy_from(rest);
+            (room, stream.read) = (room.slice(count..), stream.read + count as u64);
             if count == rest.len()
                 && let Some((_, Payload::InPlace(buffer, _))) = stream.arrived.pop_front()
             {
                 self.queue.buffers.give_back(buffer);
             }
         }
-        filled
+        room
     }
 }
 
 pub(super) struct FabricMessages {
     worker: Arc<Mutex<Worker>>,
     id: EndpointId,
+    index: usize,
 }
 
 impl FabricMessages {
@@ -150,19 +192,18 @@ impl FabricMessages {
     pub(super) fn connect(shared: &Arc<Mutex<Worker>>, rank: usize, waker: Waker) -> Self {
         let mut worker = lock(shared);
         let id = worker.new_endpoint(rank);
-        worker.streams.insert(id, Stream::new(waker));
-        let worker = shared.clone();
-        Self { worker, id }
+        let (worker, index) = (shared.clone(), worker.streams.add(id, waker));
+        Self { worker, id, index }
     }
 
     pub(super) fn accept(shared: &Arc<Mutex<Worker>>, waker: &Waker) -> Option<(usize, Self)> {
         let mut worker = lock(shared);
         worker.acceptor.waker.clone_from(waker);
         worker.acceptor.is_armed = true;
-        let id = worker.incoming.pop_front()?;
-        worker.stream(id).wakeup = Wakeup::new(waker.clone());
+        let (id, index) = worker.incoming.pop_front()?;
+        worker.streams.all[index].wakeup = Wakeup::new(waker.clone());
         let worker = shared.clone();
-        Some((id.rank as usize, Self { worker, id }))
+        Some((id.rank as usize, Self { worker, id, index }))
     }
 }
 
@@ -174,7 +215,7 @@ impl Endpoint for FabricMessages {
     fn arm(&mut self, interest: Interest) -> io::Result<Readiness> {
         let mut worker = lock(&self.worker);
         worker.check()?;
-        let stream = worker.stream(self.id);
+        let stream = &mut worker.streams.all[self.index];
         stream.wants_room = interest == Interest::ReadWrite;
         if stream.has_bytes() || stream.wants_room && stream.has_room() {
             return Ok(Readiness::Now);
@@ -188,17 +229,17 @@ impl MessageEndpoint for FabricMessages {
     fn send(&mut self, parts: [Span; 2]) -> io::Result<usize> {
         let (mut worker, [mut first, mut second]) = (lock(&self.worker), parts);
         let mut total = 0;
-        if !worker.stream(self.id).has_room() {
+        if !worker.streams.all[self.index].has_room() {
             // It may take bytes too, for which this endpoint has to be woken.
-            worker.poll(None)?;
+            worker.poll(&mut Caller::Nobody)?;
         }
-        while let stream = worker.stream(self.id)
+        while let stream = &mut worker.streams.all[self.index]
             && stream.has_room()
             && first.len() + second.len() > 0
         {
             let words = [stream.sent, stream.read];
             let count = worker.send((self.id, Kind::Bytes), words, [first, second])?;
-            let stream = worker.stream(self.id);
+            let stream = &mut worker.streams.all[self.index];
             (stream.sent, stream.reported) = (stream.sent + count as u64, stream.read);
             stream.sends_in_flight += 1;
             second = second.slice(count.saturating_sub(first.len())..);
@@ -210,30 +251,31 @@ impl MessageEndpoint for FabricMessages {
 
     fn receive(&mut self, into: Span) -> io::Result<usize> {
         let mut worker = lock(&self.worker);
-        let mut filled = worker.read_stream(self.id, into);
+        let mut room = worker.read_stream(self.index, into);
+        let filled = into.len() - room.len();
         // After a long message the next is likely to be there.
         if filled == 0 || (SMALL_BYTES..into.len()).contains(&filled) {
-            worker.poll(Some(self.id))?;
-            filled += worker.read_stream(self.id, into.slice(filled..));
+            worker.poll(&mut Caller::Reader(self.id, self.index, &mut room))?;
+            room = worker.read_stream(self.index, room);
         }
-        let stream = worker.stream(self.id);
+        let stream = &mut worker.streams.all[self.index];
         if stream.read - stream.reported >= WINDOW_BYTES / 2 {
             stream.reported = stream.read;
             let words = [stream.sent, stream.read];
             worker.tell((self.id, Kind::Bytes), words, &[])?;
         }
-        Ok(filled)
+        Ok(into.len() - room.len())
     }
 
     fn set_waker(&mut self, waker: Waker) {
-        lock(&self.worker).stream(self.id).wakeup.waker = waker;
+        lock(&self.worker).streams.all[self.index].wakeup.waker = waker;
     }
 }
 
 impl Drop for FabricMessages {
     fn drop(&mut self) {
         let mut worker = lock(&self.worker);
-        let stream = worker.stream(self.id);
+        let stream = &mut worker.streams.all[self.index];
         (stream.is_closed, stream.wakeup) = (true, Wakeup::new(Waker::noop().clone()));
         for (_, payload) in std::mem::take(&mut stream.arrived) {
             if let Payload::InPlace(buffer, _) = payload {

@@ -6,8 +6,9 @@ use std::io;
 use std::ops::Range;
 
 use super::buffers::{Buffer, Buffers};
-use super::domain::{Arguments, Completions, Domain};
+use super::domain::{Arguments, Call, Completions, Domain, Remote};
 use super::sys::fi_cq_msg_entry;
+use crate::transport::Piece;
 
 /// The peer of a receive, and its `FI_ADDR_UNSPEC`.
 pub(super) const ANY_RANK: u32 = u32::MAX;
@@ -42,7 +43,8 @@ struct Operation {
     purpose: Option<Purpose>,
 }
 
-/// An operation that `Queue::operations` owns. The provider writes to it, so it is never borrowed whole.
+/// An operation that `Queue::operations` owns. The provider writes to it, so it is
+/// borrowed whole only while it is unused.
 #[derive(Clone, Copy)]
 struct OperationPointer(*mut Operation);
 
@@ -56,8 +58,8 @@ pub(super) struct Completion {
     pub(super) len: usize,
 }
 
+#[derive(Default)]
 struct Peer {
-    address: u64,
     unfinished: usize,
     finished: u64,
 }
@@ -69,7 +71,9 @@ pub(super) struct Queue {
     /// Every rank's address, all equally long.
     names: Vec<u8>,
     name_bytes: usize,
-    /// The ranks that are in the address vector.
+    /// By rank, its `fi_addr_t` plus one, or 0 until it is in the address vector.
+    addresses: Vec<u64>,
+    /// The ranks that have had operations.
     peers: BTreeMap<u32, Peer>,
     backlogs: BTreeMap<u32, VecDeque<OperationPointer>>,
     operations: Vec<OperationPointer>,
@@ -86,6 +90,7 @@ impl Queue {
         Self {
             domain,
             buffers: Buffers::default(),
+            addresses: vec![0; names.len() / name_bytes],
             names,
             name_bytes,
             peers: BTreeMap::new(),
@@ -99,7 +104,7 @@ impl Queue {
     }
 
     pub(super) fn ranks(&self) -> usize {
-        self.names.len() / self.name_bytes
+        self.addresses.len()
     }
 
     pub(super) fn has_backlog(&self) -> bool {
@@ -112,24 +117,29 @@ impl Queue {
         busy.map(|(&rank, peer)| (rank, peer.finished))
     }
 
-    /// Counts an operation with `rank`, and returns that rank's `fi_addr_t`.
-    fn enter(&mut self, rank: u32) -> io::Result<u64> {
-        use std::collections::btree_map::Entry;
-        let peer = match self.peers.entry(rank) {
-            _ if rank == ANY_RANK => return Ok(ANY_ADDRESS),
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => {
-                let name = &self.names[rank as usize * self.name_bytes..][..self.name_bytes];
-                new.insert(Peer {
-                    address: self.domain.insert(name)?,
-                    unfinished: 0,
-                    finished: 0,
-                })
-            }
-        };
-        peer.unfinished += 1;
-        self.unfinished += 1;
-        Ok(peer.address)
+    /// The `fi_addr_t` of `rank`, which enters the address vector on first use.
+    #[inline(always)]
+    fn address(&mut self, rank: u32) -> io::Result<u64> {
+        if rank == ANY_RANK {
+            return Ok(ANY_ADDRESS);
+        }
+        let (at, bytes) = (rank as usize, self.name_bytes);
+        if self.addresses[at] == 0 {
+            std::hint::cold_path();
+            self.addresses[at] = self.domain.insert(&self.names[at * bytes..][..bytes])? + 1;
+        }
+        Ok(self.addresses[at] - 1)
+    }
+
+    #[cold]
+    fn new_operation(&mut self) -> OperationPointer {
+        let slot = OperationPointer(Box::into_raw(Box::new(Operation {
+            arguments: Arguments::EMPTY,
+            rank: ANY_RANK,
+            purpose: None,
+        })));
+        self.operations.push(slot);
+        slot
     }
 
     /// Starts an operation, now or after those before it. After an error the domain must be closed.
@@ -140,32 +150,25 @@ impl Queue {
     pub(super) unsafe fn submit(
         &mut self,
         rank: u32,
-        arguments: Arguments,
+        arguments: (Call, &[Piece], Remote),
         purpose: Purpose,
     ) -> io::Result<()> {
-        let (address, purpose) = (self.enter(rank)?, Some(purpose));
-        let operation = Operation {
-            arguments,
-            rank,
-            purpose,
-        };
-        let slot = match self.unused.pop() {
-            Some(slot) => {
-                // SAFETY: the provider is done with an unused operation.
-                unsafe { slot.0.write(operation) };
-                slot
-            }
-            None => {
-                let slot = OperationPointer(Box::into_raw(Box::new(operation)));
-                self.operations.push(slot);
-                slot
-            }
-        };
+        let address = self.address(rank)?;
+        let slot = self.unused.pop().unwrap_or_else(|| self.new_operation());
+        // SAFETY: the provider is done with an unused operation.
+        let operation = unsafe { &mut *slot.0 };
+        operation.arguments.set(arguments);
+        (operation.rank, operation.purpose) = (rank, Some(purpose));
         if self.backlogs.contains_key(&rank)
             // SAFETY: an operation is freed only after the domain is closed, and reused once complete.
             || !unsafe { self.domain.post(slot.0.cast(), address) }?
         {
             self.backlogs.entry(rank).or_default().push_back(slot);
+        }
+        // The operation is on its way, so this does not add to its latency.
+        if rank != ANY_RANK {
+            self.peers.entry(rank).or_default().unfinished += 1;
+            self.unfinished += 1;
         }
         Ok(())
     }
@@ -173,7 +176,7 @@ impl Queue {
     /// Offers the provider each backlog again.
     pub(super) fn retry(&mut self) -> io::Result<()> {
         for (rank, backlog) in &mut self.backlogs {
-            let address = self.peers.get(rank).map_or(ANY_ADDRESS, |it| it.address);
+            let address = (self.addresses.get(*rank as usize)).map_or(ANY_ADDRESS, |it| it - 1);
             while let Some(slot) = backlog.front()
                 // SAFETY: `submit` has the promise for its memory, and the operation stays in place.
                 && unsafe { self.domain.post(slot.0.cast(), address) }?
@@ -228,7 +231,8 @@ impl Queue {
         // SAFETY: a completion's context is the address of the operation that `post` was given.
         let (rank, purpose) = unsafe { ((*slot.0).rank, (*slot.0).purpose.take()?) };
         self.unused.push(slot);
-        if let Some(peer) = self.peers.get_mut(&rank) {
+        if rank != ANY_RANK {
+            let peer = self.peers.get_mut(&rank).expect("`submit` has counted it");
             (peer.unfinished, peer.finished) = (peer.unfinished - 1, peer.finished + 1);
             self.unfinished -= 1;
         }
@@ -240,7 +244,7 @@ impl Drop for Queue {
     fn drop(&mut self) {
         self.domain.close();
         for slot in self.operations.drain(..) {
-            // SAFETY: `submit` made it as a box, and the closed endpoint has let go of it.
+            // SAFETY: `new_operation` made it as a box, and the closed endpoint has let go of it.
             drop(unsafe { Box::from_raw(slot.0) });
         }
     }

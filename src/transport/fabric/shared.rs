@@ -7,7 +7,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::stall::StallDetector;
-use super::worker::{Wakeup, Worker};
+use super::worker::{Caller, Wakeup, Worker};
 use crate::boot::clock::{self, MICROSECOND};
 use crate::boot::is_readable;
 use crate::memory::lock;
@@ -79,7 +79,7 @@ impl SharedEndpoint for FabricShared {
         // Another rank's read or write completes nothing here. Only the descriptor shows it.
         let has_event =
             now - worker.last_traffic > RECENT && self.descriptor().is_some_and(is_readable);
-        worker.poll(None)?;
+        worker.poll(&mut Caller::Nobody)?;
         if has_event {
             worker.last_traffic = now;
             if !was_armed && self.descriptor().is_some_and(is_readable) {

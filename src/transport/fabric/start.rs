@@ -14,7 +14,7 @@ use super::domain::Domain;
 use super::provider::{Provider, Wish, may_have_native};
 use super::queue::Queue;
 use super::sys::{FI_READ, FI_REMOTE_READ};
-use super::worker::{RECEIVES, Worker};
+use super::worker::{Caller, RECEIVES, Worker};
 use crate::boot::{random, say};
 use crate::memory::{Key, Span, lock};
 use crate::transport::{Environment, Piece, Transport, Verb, Work};
@@ -129,7 +129,9 @@ fn open(environment: &Environment, provider: io::Result<Provider>) -> Result<Fab
         std::thread::scope(|scope| {
             // Other ranks' trials need this one's progress until all have agreed.
             scope.spawn(|| {
-                while !is_over.load(Ordering::Relaxed) && lock(&fabric.worker).poll(None).is_ok() {
+                while !is_over.load(Ordering::Relaxed)
+                    && lock(&fabric.worker).poll(&mut Caller::Nobody).is_ok()
+                {
                     std::thread::sleep(TRIAL_POLL_GAP);
                 }
             });

@@ -9,11 +9,12 @@ use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 
 use super::buffers::{Buffer, LARGE_BYTES};
 use super::direct::{DirectState, Keys};
-use super::domain::{Arguments, Call, Remote};
-use super::message::Stream;
+use super::domain::{Call, Remote};
+use super::message::{Stream, Streams};
 use super::queue::{ANY_RANK, Completion, EndpointId, Purpose, Queue};
 use crate::boot::clock;
 use crate::memory::Span;
+use crate::transport::Piece;
 
 /// The receives that are posted for all peers together.
 pub(super) const RECEIVES: usize = 32;
@@ -64,6 +65,14 @@ impl Wakeup {
     }
 }
 
+/// The endpoint that polls. It is not woken, since it is about to look.
+pub(super) enum Caller<'a, 'b> {
+    Nobody,
+    Direct(EndpointId),
+    /// With its stream's index, and the room that is left for the stream's next bytes.
+    Reader(EndpointId, usize, &'a mut Span<'b>),
+}
+
 #[inline(always)]
 pub(super) fn unless_failed(failure: &Option<String>) -> io::Result<()> {
     (failure.as_deref()).map_or(
@@ -77,11 +86,11 @@ pub(super) struct Worker {
     pub(super) queue: Queue,
     pub(super) job: u64,
     rank: u32,
-    pub(super) streams: BTreeMap<EndpointId, Stream>,
+    pub(super) streams: Streams,
     pub(super) direct: BTreeMap<EndpointId, DirectState>,
     pub(super) keys: Keys,
     /// Streams that `accept` has yet to take, and whom to tell of more.
-    pub(super) incoming: VecDeque<EndpointId>,
+    pub(super) incoming: VecDeque<(EndpointId, usize)>,
     pub(super) acceptor: Wakeup,
     /// The shared endpoint's. While it is armed, no thread is looking at the completion queue.
     pub(super) sleeper: Wakeup,
@@ -104,7 +113,7 @@ impl Worker {
             queue,
             job,
             rank: rank as u32,
-            streams: BTreeMap::new(),
+            streams: Streams::default(),
             direct: BTreeMap::new(),
             keys: Keys {
                 exposed: HashMap::new(),
@@ -137,7 +146,7 @@ impl Worker {
     /// Closes the provider's endpoint, so that every endpoint of ours fails with the first `cause`.
     pub(super) fn fail(&mut self, cause: impl ToString) -> io::Error {
         self.queue.domain.close();
-        let streams = self.streams.values_mut().map(|it| &mut it.wakeup);
+        let streams = self.streams.all.iter_mut().map(|it| &mut it.wakeup);
         let direct = self.direct.values_mut().map(|it| &mut it.wakeup);
         streams.chain(direct).for_each(Wakeup::wake);
         self.sleeper.wake();
@@ -152,7 +161,7 @@ impl Worker {
     pub(super) unsafe fn submit(
         &mut self,
         rank: u32,
-        arguments: Arguments,
+        arguments: (Call, &[Piece], Remote),
         purpose: Purpose,
     ) -> io::Result<()> {
         self.check()?;
@@ -166,6 +175,7 @@ impl Worker {
     }
 
     /// Has the receive of `buffer` posted again, at the next poll at the latest.
+    #[inline(always)]
     pub(super) fn renew_receive(&mut self, buffer: Buffer) -> io::Result<()> {
         self.post_spent_receive()?;
         self.spent = Some(buffer);
@@ -179,12 +189,13 @@ impl Worker {
 
     fn post_receive(&mut self, buffer: Buffer) -> io::Result<()> {
         let bytes = LARGE_BYTES.min(self.queue.domain.provider.message_bytes);
-        let arguments = Arguments::new(Call::Receive, &[buffer.piece(bytes)], Remote::zeroed());
+        let arguments = (Call::Receive, &[buffer.piece(bytes)][..], Remote::zeroed());
         // SAFETY: the operation holds the buffer, whose memory outlives the domain.
         unsafe { self.submit(ANY_RANK, arguments, Purpose::Receive(buffer)) }
     }
 
     /// Sends a message with what fits of `parts`, and returns how many of their bytes that was.
+    #[inline(always)]
     pub(super) fn send(
         &mut self,
         (to, kind): (EndpointId, Kind),
@@ -196,7 +207,7 @@ impl Worker {
         } = &mut self.queue;
         let wanted = HEADER_BYTES + first.len() + second.len();
         let large = (wanted > super::buffers::SMALL_BYTES).then(|| buffers.take_large(domain));
-        let buffer = (large.flatten()).map_or_else(|| buffers.take_small(domain), Ok)?;
+        let mut buffer = (large.flatten()).map_or_else(|| buffers.take_small(domain), Ok)?;
         let room = buffer.memory().len().min(domain.provider.message_bytes);
         let header = Header {
             job: self.job,
@@ -204,11 +215,13 @@ impl Worker {
             endpoint_and_kind: to.number << 2 | kind as u32,
             words,
         };
+        buffer.bytes()[..HEADER_BYTES].copy_from_slice(bytes_of(&header));
         let append = |filled, part| filled + buffer.memory().slice(filled..room).copy_from(part);
-        let bytes = [bytes_of(&header).into(), first, second]
-            .into_iter()
-            .fold(0, append);
-        let arguments = Arguments::new(Call::Send, &[buffer.piece(bytes)], Remote::zeroed());
+        let mut bytes = append(HEADER_BYTES, first);
+        if second.len() > 0 {
+            bytes = append(bytes, second);
+        }
+        let arguments = (Call::Send, &[buffer.piece(bytes)][..], Remote::zeroed());
         let stream = (kind == Kind::Bytes && bytes > HEADER_BYTES).then_some(to.number);
         // SAFETY: the operation holds the buffer, whose memory outlives the domain.
         unsafe { self.submit(to.rank, arguments, Purpose::Send(buffer, stream)) }?;
@@ -225,9 +238,8 @@ impl Worker {
         (self.send(about, words, [bytes.into(), (&[][..]).into()])).map(drop)
     }
 
-    /// Lets the provider make progress, and takes a batch of completions. The endpoint `caller` is
-    /// not woken, since it is about to look.
-    pub(super) fn poll(&mut self, caller: Option<EndpointId>) -> io::Result<()> {
+    /// Lets the provider make progress, and takes a batch of completions.
+    pub(super) fn poll(&mut self, caller: &mut Caller) -> io::Result<()> {
         self.check()?;
         self.post_spent_receive()?;
         let mut step = || {
@@ -263,21 +275,21 @@ impl Worker {
                 if let Some(state) = self.direct.get_mut(&EndpointId { rank, number }) {
                     state.failure.get_or_insert(cause);
                 }
-                return self.complete(completion, None);
+                return self.complete(completion, &mut Caller::Nobody);
             }
         };
         Err(io::Error::other(lost))
     }
 
     #[inline(always)]
-    fn complete(&mut self, completion: Completion, caller: Option<EndpointId>) -> io::Result<()> {
+    fn complete(&mut self, completion: Completion, caller: &mut Caller) -> io::Result<()> {
         let Completion { rank, purpose, len } = completion;
         let moved = match purpose {
-            Purpose::Receive(buffer) => self.take_message(buffer, len)?,
+            Purpose::Receive(buffer) => self.take_message(buffer, len, caller)?,
             Purpose::Send(buffer, stream) => {
                 self.queue.buffers.give_back(buffer);
                 let id = stream.map(|number| EndpointId { rank, number });
-                id.filter(|id| self.streams.get_mut(id).is_some_and(Stream::note_sent))
+                id.filter(|id| self.streams.find(*id).is_some_and(Stream::note_sent))
             }
             Purpose::Work(number, work) => {
                 let id = EndpointId { rank, number };
@@ -285,12 +297,14 @@ impl Worker {
                 state.map(|it| it.complete(work)).map(|()| id)
             }
         };
-        if caller.is_some() && moved == caller {
+        if let Caller::Direct(id) | Caller::Reader(id, ..) = caller
+            && moved == Some(*id)
+        {
             return Ok(());
         }
         self.last_traffic = clock::now();
         if let Some(id) = moved {
-            let stream = self.streams.get_mut(&id).map(|it| &mut it.wakeup);
+            let stream = self.streams.find(id).map(|it| &mut it.wakeup);
             let direct = self.direct.get_mut(&id).map(|it| &mut it.wakeup);
             stream.or(direct).into_iter().for_each(Wakeup::wake);
         }
@@ -298,19 +312,26 @@ impl Worker {
     }
 
     /// Renews the receive, and returns the endpoint that has news.
-    #[inline(never)]
-    fn take_message(&mut self, buffer: Buffer, len: usize) -> io::Result<Option<EndpointId>> {
-        let (message, mut start) = (buffer.memory().slice(..len), [0; HEADER_BYTES]);
-        let is_whole = Span::from(&mut start[..]).copy_from(message) == HEADER_BYTES;
-        let header: Header = pod_read_unaligned(&start);
-        if !is_whole || header.job != self.job || header.rank as usize >= self.queue.ranks() {
+    #[inline(always)]
+    fn take_message(
+        &mut self,
+        mut buffer: Buffer,
+        len: usize,
+        caller: &mut Caller,
+    ) -> io::Result<Option<EndpointId>> {
+        let header = (buffer.bytes()[..len].get(..HEADER_BYTES)).map(pod_read_unaligned::<Header>);
+        let is_ours = |it: &Header| it.job == self.job && (it.rank as usize) < self.queue.ranks();
+        let Some(header) = header.filter(is_ours) else {
             return self.renew_receive(buffer).map(|()| None);
-        }
+        };
         let (rank, number) = (header.rank, header.endpoint_and_kind >> 2 ^ 1);
-        let (id, rest) = (EndpointId { rank, number }, message.slice(HEADER_BYTES..));
+        let (id, rest) = (
+            EndpointId { rank, number },
+            buffer.memory().slice(HEADER_BYTES..len),
+        );
         let kinds = [Kind::Bytes, Kind::LookUp, Kind::Found, Kind::Notice];
         let moved = match kinds[header.endpoint_and_kind as usize % 4] {
-            Kind::Bytes => return self.take_bytes(id, header, buffer, rest),
+            Kind::Bytes => return self.take_bytes((id, header), (buffer, rest), caller),
             Kind::LookUp => self.answer_look_up(id, header).map(|()| None)?,
             Kind::Found => Some(self.take_key(id, header, rest)),
             Kind::Notice => None,
