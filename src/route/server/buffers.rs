@@ -111,6 +111,12 @@ impl ByteQueue {
         BUFFER_BYTES - self.filled.len()
     }
 
+    /// Whether `bytes` can be added. If there is no memory for a buffer, `reserve` says so.
+    #[inline(always)]
+    pub(super) fn has_room(&mut self, bytes: usize) -> bool {
+        self.room() >= bytes && self.reserve().is_ok()
+    }
+
     /// Space after the content for `bytes`, for which there is room.
     #[inline(always)]
     fn spare(&mut self, bytes: usize) -> &mut [u8] {
@@ -143,6 +149,7 @@ impl ByteQueue {
     }
 
     /// Offers `bytes` of its room to `source`, which returns how much of that it has filled.
+    #[inline(always)]
     pub(super) fn read(
         &mut self,
         bytes: usize,

@@ -129,7 +129,11 @@ impl Connection {
             });
             return requester.take_reply(framing);
         }
-        let is_whole = responder.take_request(framing)?;
+        let queued = framing.outbox.bytes().len();
+        let is_whole = responder.take_request(framing, !requester.is_sending)?;
+        if framing.outbox.bytes().len() > queued {
+            self.urgency = Some(Urgency::Now);
+        }
         self.send_replies().map(|()| is_whole)
     }
 

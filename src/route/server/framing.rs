@@ -132,13 +132,23 @@ impl Framing {
     }
 
     /// Sends what it can of the outbox.
+    #[inline(always)]
     pub(super) fn flush(&mut self) -> io::Result<()> {
-        self.send((&[][..]).into(), LongPart::default()).map(drop)
+        let queued = self.outbox.bytes();
+        if self.may_send > 0 && !queued.is_empty() {
+            let sent = self
+                .link
+                .endpoint
+                .send([queued.into(), queued[..0].into()])?;
+            self.count_sent(sent, queued.len());
+            self.outbox.consume(sent);
+        }
+        Ok(())
     }
 
     /// Whether the outbox has room for `bytes`, if need be after sending some of it. The caller
     /// adds them, now or as soon as it can.
-    #[inline]
+    #[inline(always)]
     pub(super) fn make_room(&mut self, bytes: usize) -> io::Result<bool> {
         self.outbox.reserve()?;
         if self.outbox.room() < bytes {
@@ -228,6 +238,7 @@ impl Framing {
         }
     }
 
+    #[inline(always)]
     fn fill_inbox(&mut self) -> io::Result<bool> {
         let room = match self.was_unbuffered {
             true => self.inbox.room().min(HEAD_BYTES),
@@ -241,6 +252,7 @@ impl Framing {
 
     /// Moves `position` through the destination `into` as far as bytes have come, and returns
     /// whether all are in place. With `updater` they are accumulated.
+    #[inline(always)]
     pub(super) fn absorb<'a>(
         &mut self,
         into: &Payload,

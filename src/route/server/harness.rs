@@ -154,8 +154,9 @@ impl ProtocolHarness {
 
         let (mut framing, output) = self.connect(input, cuts);
         let mut responder = Responder::new(arena.clone(), Arc::default(), None);
+        let mut can_reply = cuts.map(|cut| cut % 4 != 0).into_iter().cycle();
         let end = run(&mut framing, |framing| {
-            responder.take_request(framing)?;
+            responder.take_request(framing, can_reply.next() == Some(true))?;
             responder.send_replies(framing)
         });
         run(&mut framing, |framing| {

@@ -182,6 +182,41 @@ impl<'a> ShortWrite<'a> {
     }
 }
 
+/// A [`Task::Read`] of consecutive bytes whose reply is too short to be padded. A server answers it
+/// in one piece.
+#[derive(Clone, Copy)]
+pub(super) struct ShortRead {
+    pub(super) key: Key,
+    pub(super) offset: usize,
+    pub(super) bytes: usize,
+    pub(super) flags: Flags,
+}
+
+impl ShortRead {
+    pub(super) const ENCODED_BYTES: usize = size_of::<Header>();
+
+    #[inline(always)]
+    pub(super) fn side(&self) -> Side {
+        let (rows, is_source) = (Rows::Contiguous(self.bytes), true);
+        Side { rows, is_source }
+    }
+
+    /// The request at the start of `bytes`, if that is one and all there.
+    #[inline(always)]
+    pub(super) fn decode(bytes: &[u8]) -> Option<Self> {
+        let header: Header = pod_read_unaligned(bytes.get(..Self::ENCODED_BYTES)?);
+        let is_short = (header.task, header.form, header.count) == (READ, STRIDED, 0)
+            && header.flags & !HAS_ALL_REPLIES == WANTS_REPLY | FETCHES
+            && header.row_bytes < PADDED_FROM as u64;
+        is_short.then(|| Self {
+            key: header.key,
+            offset: header.offset as usize,
+            bytes: header.row_bytes as usize,
+            flags: header.flags(),
+        })
+    }
+}
+
 /// What a request says about replies.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Flags {

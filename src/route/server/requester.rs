@@ -50,6 +50,7 @@ impl Requester {
     }
 
     /// Encodes as much of `request` as there is room for, and returns whether that was all.
+    #[inline(always)]
     pub(super) fn post(
         &mut self,
         framing: &mut Framing,
@@ -78,7 +79,11 @@ impl Requester {
                 fetches: into.is_some(),
                 has_all_replies: self.expected.is_empty(),
             };
-            task.encode(flags, |part| framing.outbox.append(part));
+            task.encode(
+                flags,
+                #[inline(always)]
+                |part| framing.outbox.append(part),
+            );
         }
         let position = posted.get_or_insert(0);
         self.is_sending = is_write && !framing.emit(local, position, lending)?;
@@ -132,6 +137,7 @@ impl Requester {
     }
 
     /// Takes as much of the next reply as has come, and returns whether that was all.
+    #[inline(always)]
     pub(super) fn take_reply(&mut self, framing: &mut Framing) -> io::Result<bool> {
         if self.received.is_none() {
             let start_bytes =

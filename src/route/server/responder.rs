@@ -9,8 +9,8 @@ use farspan_accumulate::Update;
 
 use super::framing::{Framing, Lending};
 use super::protocol::{
-    Flags, MAX_UNANSWERED_BYTES, Purpose, Received, Refusal, RemoteSide, ShortWrite, Task, WordOp,
-    reply,
+    Flags, MAX_UNANSWERED_BYTES, Purpose, REPLY_BYTES, Received, Refusal, RemoteSide, ShortRead,
+    ShortWrite, Task, WordOp, reply,
 };
 use crate::memory::{Arena, Key, RankBlock, Segment, Updater, ordering};
 #[cfg(feature = "cuda")]
@@ -135,20 +135,48 @@ impl Responder {
         !self.replies.is_empty()
     }
 
-    /// Carries out as much of the next request as has come, and returns whether that was all.
-    #[inline]
-    pub(super) fn take_request(&mut self, framing: &mut Framing) -> io::Result<bool> {
-        match self.is_receiving() || self.take_short_write(framing).is_none() {
-            true => self.take_any_request(framing),
-            false => Ok(true),
-        }
+    /// Carries out as much of the next request as has come, and returns whether that was all. If the
+    /// other half `is_between_requests`, a short one may have its reply added to the outbox at once.
+    #[inline(always)]
+    pub(super) fn take_request(
+        &mut self,
+        framing: &mut Framing,
+        is_between_requests: bool,
+    ) -> io::Result<bool> {
+        let can_reply = is_between_requests && !self.has_replies();
+        let short = match ShortRead::decode(framing.inbox.bytes()) {
+            _ if self.is_receiving() => None,
+            Some(read) => self.take_short_read(read, framing, can_reply),
+            None => self.take_short_write(framing, can_reply),
+        };
+        short.map_or_else(|| self.take_any_request(framing), |()| Ok(true))
     }
 
-    /// Carries out the next request if it is a [`ShortWrite`] to one allocation in host memory.
-    /// Otherwise, or if the request is to be refused, it changes nothing.
-    fn take_short_write(&mut self, framing: &mut Framing) -> Option<()> {
+    /// Answers `read` if it is from host memory, and the outbox can take its reply. Otherwise, or if
+    /// it is to be refused, this changes nothing.
+    fn take_short_read(
+        &self,
+        read: ShortRead,
+        framing: &mut Framing,
+        can_reply: bool,
+    ) -> Option<()> {
+        (can_reply && framing.outbox.has_room(REPLY_BYTES + read.bytes)).then_some(())?;
+        let arena = &*self.arena;
+        let (segment, _) = (arena.table().find(read.key)).filter(|it| !it.0.is_on_device())?;
+        let region = Region::requested(arena, &segment, read.offset, read.side(), Action::Get)?;
+
+        ordering::before_read();
+        framing.outbox.append(reply(0));
+        framing.outbox.fill(read.bytes, |into| region.pack(0, into));
+        framing.take_request(ShortRead::ENCODED_BYTES, read.flags);
+        Some(())
+    }
+
+    /// The same for the next request, if that is a [`ShortWrite`] to one allocation.
+    fn take_short_write(&self, framing: &mut Framing, can_reply: bool) -> Option<()> {
         let (write, flags, header_bytes) = ShortWrite::decode(framing.inbox.bytes())?;
-        (self.delay.is_none() && self.unanswered_bytes < MAX_UNANSWERED_BYTES).then_some(())?;
+        let is_answerable = !flags.wants_reply || can_reply && framing.outbox.has_room(REPLY_BYTES);
+        (self.delay.is_none() && is_answerable).then_some(())?;
         let (arena, update) = (&*self.arena, write.update.as_ref());
         let (segment, owner) = (arena.table().find(write.key)).filter(|it| !it.0.is_on_device())?;
         if let Some(WordOp { key, offset, op }) = write.signal {
@@ -168,11 +196,9 @@ impl Responder {
             shm::requested_atomic(arena, (&segment, owner), *offset, op).expect("it was checked");
         }
         framing.take_request(header_bytes + bytes, flags);
-        self.queue(flags.wants_reply.then_some(PendingReply {
-            header_bytes,
-            payload: Payload::NONE,
-            key: None,
-        }));
+        if flags.wants_reply {
+            framing.outbox.append(reply(0));
+        }
         Some(())
     }
 
