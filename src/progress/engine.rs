@@ -22,6 +22,10 @@ const LONGEST_POLL_GAP: Duration = Duration::from_millis(4);
 /// A driver runs a round at every so many polls. A round costs a system call more than a direct
 /// poll of the one connection that it is waiting on.
 const POLLS_PER_ROUND: u32 = 4;
+/// The same with a shared endpoint, where a poll of any connection finds the messages of all.
+const POLLS_PER_SHARED_ROUND: u32 = 8;
+/// A count of polls that has the next one run a round.
+const ROUND_IS_DUE: u32 = POLLS_PER_SHARED_ROUND + 1;
 /// A driver that leaves runs a round first if there has been none for this long. Otherwise a series
 /// of short waits could keep the engine to itself without ever running one.
 const ROUND_INTERVAL: u64 = 40 * MICROSECOND;
@@ -63,7 +67,8 @@ pub(crate) struct Engine {
     /// Hints that spare each poll a reading of the clock.
     has_worked: AtomicBool,
     has_run_round: AtomicBool,
-    /// The token of the handler that last had work.
+    /// The token of the handler that last had work. `shared` takes its place only once that is idle,
+    /// since a connection that polls for itself gets its bytes sooner than one that has to be woken.
     busiest: AtomicU64,
     /// The token of the handler that every round polls, or `TIMER`. Only a thread that is no driver
     /// arms it: the engine's own, or one that is handing back.
@@ -145,20 +150,20 @@ impl Engine {
                 last_work = Instant::now();
             }
         }
-        if self.leave(false) {
+        if self.leave(false, clock::now()) {
             after_work();
         }
     }
 
     /// Hands back, unless a wait within one of this thread's rounds has. Returns whether it had work.
-    fn leave(&self, will_return: bool) -> bool {
+    fn leave(&self, will_return: bool, now: u64) -> bool {
         if !IS_DRIVING.replace(false) {
             return false;
         }
         // If it is to return and does not, the alarm brings a round.
         let shared = self.shared_token().filter(|_| !will_return);
         let worked = shared.is_some_and(|token| self.poll_handler(token));
-        self.handover.hand_back(will_return);
+        self.handover.hand_back(will_return, now);
         worked
     }
 
@@ -175,7 +180,7 @@ impl Engine {
             return self.poll_handlers(tokens);
         };
         tokens.retain(|&token| token != shared);
-        self.poll_handlers(tokens) | self.poll_shared(shared, tokens)
+        self.poll_handlers(tokens) | self.poll_handler(shared) | self.poll_woken(tokens)
     }
 
     /// Polls the handlers of `tokens` once each, and returns whether any had work.
@@ -187,24 +192,11 @@ impl Engine {
         worked.count() > 0
     }
 
-    /// Polls the shared handler, and at once those that it has woken. Their messages would
-    /// otherwise wait for a round and another poll of the provider.
-    fn poll_shared(&self, shared: u64, tokens: &mut Vec<u64>) -> bool {
-        let worked = self.poll_handler(shared);
-        if worked {
-            self.handover.take_due(tokens);
-            self.poll_handlers(tokens);
-        }
-        worked
-    }
-
-    fn poll_busiest(&self) -> bool {
-        let busiest = self.busiest.load(Ordering::Relaxed);
-        let round = (self.shared_token() == Some(busiest)).then(|| self.round.try_lock());
-        match round {
-            Some(Ok(mut tokens)) => self.poll_shared(busiest, &mut tokens),
-            _ => self.poll_handler(busiest),
-        }
+    /// Polls the handlers that a poll of the shared queue has woken. Their messages would otherwise
+    /// wait for a round.
+    fn poll_woken(&self, tokens: &mut Vec<u64>) -> bool {
+        self.handover.take_due(tokens);
+        !tokens.is_empty() && self.poll_handlers(tokens)
     }
 
     fn shared_token(&self) -> Option<u64> {
@@ -231,7 +223,9 @@ impl Engine {
         let worked = self.boot.without_unwinding("the progress engine", poll);
         self.polls_under_way.fetch_sub(1, Ordering::Release);
         if worked {
-            self.busiest.store(token, Ordering::Relaxed);
+            if self.shared_token() != Some(token) {
+                self.busiest.store(token, Ordering::Relaxed);
+            }
             self.has_worked.store(true, Ordering::Relaxed);
         }
         worked
@@ -256,6 +250,12 @@ impl Engine {
         }
     }
 
+    /// Whether events leave the engine's thread asleep. That may change at any time.
+    #[inline]
+    pub(crate) fn is_muted(&self) -> bool {
+        self.handover.sleeper.is_muted()
+    }
+
     /// Takes the engine over from its thread, which saves that thread's wake-ups.
     #[inline]
     pub(crate) fn drive(&self) -> Driver<'_> {
@@ -274,8 +274,9 @@ impl Engine {
     /// Ends all drivers of this thread, which is about to sleep.
     pub(super) fn hand_back(&self) {
         if IS_DRIVING.get() {
-            self.predictor.note_hand_back(clock::now());
-            self.leave(false);
+            let now = clock::now();
+            self.predictor.note_hand_back(now);
+            self.leave(false, now);
         }
     }
 
@@ -307,12 +308,23 @@ impl Driver<'_> {
     /// connection of its own, the one that last had work is the likeliest to have more.
     pub(crate) fn poll(&mut self, has_own_connection: bool) -> bool {
         let engine = self.engine;
+        let shared = engine.shared_token();
         self.polls += 1;
-        if self.polls < POLLS_PER_ROUND {
-            let worked = !has_own_connection && engine.poll_busiest();
+        if self.polls < shared.map_or(POLLS_PER_ROUND, |_| POLLS_PER_SHARED_ROUND) {
+            let busiest = engine.busiest.load(Ordering::Relaxed);
+            let mut worked = !has_own_connection && engine.poll_handler(busiest);
+            if shared.is_some()
+                && let Ok(mut tokens) = engine.round.try_lock()
+            {
+                worked |= engine.poll_woken(&mut tokens);
+            }
             // Others may have been waiting meanwhile, so a round comes next.
-            self.polls = if worked { POLLS_PER_ROUND } else { self.polls };
+            self.polls = if worked { ROUND_IS_DUE } else { self.polls };
             return worked;
+        }
+        if let Some(shared) = shared.filter(|_| self.polls < ROUND_IS_DUE) {
+            // The busiest has been idle since the last round, and may not even poll the queue.
+            engine.busiest.store(shared, Ordering::Relaxed);
         }
         self.polls = 0;
         let Ok(mut tokens) = engine.round.try_lock() else {
@@ -323,11 +335,12 @@ impl Driver<'_> {
         engine.run_round(&mut tokens)
     }
 
-    /// Has the next poll be a round if one will soon be due. At the start of a wait for a reply it
-    /// costs nothing, whereas on leaving it would delay the caller's next request.
-    pub(super) fn start_with_round_if_due(&mut self, now: u64) {
+    /// Brings forward a round or a renewal of the alarm that will soon be due. At the start of a wait
+    /// for a reply they cost nothing, whereas on leaving they would delay the caller's next request.
+    pub(super) fn await_reply(&mut self, now: u64) {
+        self.engine.handover.renew_alarm(now);
         if now > self.engine.last_round.load(Ordering::Relaxed) + ROUND_INTERVAL / 2 {
-            self.polls = POLLS_PER_ROUND;
+            self.polls = ROUND_IS_DUE;
         }
     }
 
@@ -337,11 +350,11 @@ impl Driver<'_> {
             engine.last_round.store(now, Ordering::Relaxed);
         } else if now > engine.last_round.load(Ordering::Relaxed) + ROUND_INTERVAL {
             engine.last_round.store(now, Ordering::Relaxed);
-            self.polls = POLLS_PER_ROUND;
+            self.polls = ROUND_IS_DUE;
             self.poll(true);
         }
         engine.has_run_round.store(false, Ordering::Relaxed);
-        engine.leave(engine.predictor.note_hand_back(now));
+        engine.leave(engine.predictor.note_hand_back(now), now);
     }
 }
 

@@ -7,19 +7,17 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create};
 
-use super::handover::Sleeper;
-use crate::boot::{clock, prepare_descriptors, say};
+use super::handover::{ALARM_TIME, Sleeper};
+use crate::boot::{prepare_descriptors, say};
 use crate::memory::lock;
 
-/// The longest time for which events wait for a driver that does not return.
-const ALARM_TIME: u64 = 300 * clock::MICROSECOND;
 /// Taking a descriptor out of the set and putting it back costs what this many messages save.
 const STREAK: u32 = 16;
 /// The token of the notifier and of the inner set, which no handler has.
@@ -35,8 +33,8 @@ pub(super) struct EventSets {
     notifier: OwnedFd,
     timer: OwnedFd,
     alarm: OwnedFd,
-    /// Only used under the hand-over's lock.
-    alarm_expiry: AtomicU64,
+    /// Whether events are off. It changes under the lock of `busiest`.
+    is_muted: AtomicBool,
     busiest: Mutex<Busiest>,
     /// The token of `busiest` while that is detached. It spares each message the lock.
     detached_token: AtomicU64,
@@ -46,7 +44,6 @@ pub(super) struct EventSets {
 /// taken out while it alone has traffic and events are off. Every round then reports its token.
 #[derive(Default)]
 struct Busiest {
-    is_muted: bool,
     token: u64,
     /// How often it has had traffic since another had, or events were on.
     streak: u32,
@@ -78,7 +75,7 @@ impl EventSets {
             notifier: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
             timer: timer()?,
             alarm: timer()?,
-            alarm_expiry: AtomicU64::new(0),
+            is_muted: AtomicBool::new(false),
             busiest: Mutex::default(),
             detached_token: AtomicU64::new(NO_HANDLER),
         };
@@ -117,6 +114,11 @@ impl EventSets {
         let _ = epoll::delete(&self.inner, descriptor);
     }
 
+    #[inline]
+    pub(super) fn is_muted(&self) -> bool {
+        self.is_muted.load(Relaxed)
+    }
+
     /// Whether the descriptor of `token` is out of the set, so that its traffic changes nothing.
     #[inline]
     pub(super) fn is_detached(&self, token: u64) -> bool {
@@ -130,7 +132,7 @@ impl EventSets {
             self.reattach(&mut busiest);
             busiest.token = token;
         }
-        if busiest.is_muted && busiest.detached.is_none() {
+        if self.is_muted() && busiest.detached.is_none() {
             busiest.streak += 1;
             if busiest.streak == STREAK && epoll::delete(&self.inner, descriptor).is_ok() {
                 busiest.detached = Some((descriptor.as_raw_fd(), events));
@@ -188,7 +190,7 @@ impl EventSets {
 impl Sleeper for EventSets {
     fn wake_on_events(&self, on: bool) {
         let mut busiest = lock(&self.busiest);
-        busiest.is_muted = !on;
+        self.is_muted.store(!on, Relaxed);
         let flags = if on {
             self.reattach(&mut busiest);
             EventFlags::IN
@@ -203,12 +205,7 @@ impl Sleeper for EventSets {
         let _ = rustix::io::write(&self.notifier, &1_u64.to_ne_bytes());
     }
 
-    /// While drivers keep returning, the alarm is put off before it expires, so it wakes nobody.
     fn set_alarm(&self) {
-        let now = clock::now();
-        if self.alarm_expiry.load(Relaxed) < now + ALARM_TIME / 4 {
-            self.alarm_expiry.store(now + ALARM_TIME, Relaxed);
-            start_timer(&self.alarm, Duration::from_nanos(ALARM_TIME));
-        }
+        start_timer(&self.alarm, Duration::from_nanos(ALARM_TIME));
     }
 }

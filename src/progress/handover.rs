@@ -2,6 +2,9 @@
 
 use super::primitives::{Mutex, lock};
 
+/// The longest time for which events wait for a driver that does not return, in nanoseconds.
+pub(super) const ALARM_TIME: u64 = 300_000;
+
 /// Where the engine's thread sleeps.
 pub(super) trait Sleeper {
     /// Sets whether events wake the thread. Those that come meanwhile stay pending.
@@ -10,7 +13,8 @@ pub(super) trait Sleeper {
     /// Makes an event pending.
     fn notify(&self);
 
-    /// Makes sure that the thread calls `take_alarm` at some time after this call, events or not.
+    /// Has the thread call `take_alarm` after `ALARM_TIME`, events or not, in place of any alarm
+    /// that has yet to expire.
     fn set_alarm(&self);
 }
 
@@ -33,6 +37,8 @@ struct State {
     is_muted: bool,
     /// The alarm is to bring a round even if there is a driver.
     is_round_owed: bool,
+    /// About when the alarm expires, or 0 if the thread has taken it since it was set.
+    alarm_expiry: u64,
     /// The handlers to poll in the next round. While there are any, an event is pending, or a
     /// driver has yet to hand back.
     due: Vec<u64>,
@@ -64,14 +70,14 @@ impl<S: Sleeper> Handover<S> {
 
     /// If the caller `will_return` in a moment, events stay off until the alarm. That saves two
     /// system calls, which would add an eighth to a round trip.
-    pub(super) fn hand_back(&self, will_return: bool) {
+    pub(super) fn hand_back(&self, will_return: bool, now: u64) {
         let mut state = lock(&self.state);
         state.drivers -= 1;
         if state.drivers > 0 {
             // Its rounds may have undone the arming of another driver, which is about to leave.
             if will_return {
                 state.is_round_owed = true;
-                self.sleeper.set_alarm();
+                self.keep_alarm_ahead(&mut state, now, ALARM_TIME / 4);
             }
             return;
         }
@@ -80,13 +86,30 @@ impl<S: Sleeper> Handover<S> {
         }
         state.is_muted = will_return;
         match will_return {
-            true => self.sleeper.set_alarm(),
+            true => self.keep_alarm_ahead(&mut state, now, ALARM_TIME / 4),
             false => self.sleeper.wake_on_events(true),
+        }
+    }
+
+    /// While drivers keep returning, the alarm is put off before it expires, so it wakes nobody.
+    fn keep_alarm_ahead(&self, state: &mut State, now: u64, margin: u64) {
+        if state.alarm_expiry < now + margin {
+            state.alarm_expiry = now + ALARM_TIME;
+            self.sleeper.set_alarm();
+        }
+    }
+
+    /// Puts the alarm off now if `hand_back` would soon have to.
+    pub(super) fn renew_alarm(&self, now: u64) {
+        let mut state = lock(&self.state);
+        if state.alarm_expiry > now {
+            self.keep_alarm_ahead(&mut state, now, ALARM_TIME / 3);
         }
     }
 
     pub(super) fn take_alarm(&self) -> Alarm {
         let mut state = lock(&self.state);
+        state.alarm_expiry = 0;
         let is_round_owed = std::mem::take(&mut state.is_round_owed);
         if state.drivers == 0 && std::mem::take(&mut state.is_muted) {
             self.sleeper.wake_on_events(true);

@@ -157,9 +157,7 @@ impl Waiter {
                 if driver.is_none() {
                     driver = self.drive();
                     let awaits_reply = driver.as_mut().filter(|_| has_own_connection);
-                    awaits_reply
-                        .into_iter()
-                        .for_each(|it| it.start_with_round_if_due(now));
+                    awaits_reply.into_iter().for_each(|it| it.await_reply(now));
                 }
                 has_worked = (driver.as_mut()).is_some_and(|it| it.poll(has_own_connection));
             }

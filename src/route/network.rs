@@ -262,6 +262,7 @@ impl Network {
         }
     }
 
+    #[inline(always)]
     fn unlock_and_wake(&self, mut peer: MutexGuard<Peer>) {
         let due = (!peer.wakers.is_empty()).then(|| peer.take_due_wakers());
         drop(peer);

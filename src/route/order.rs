@@ -75,7 +75,7 @@ pub(super) struct Outstanding {
     /// Whether `state` has any nodes.
     is_busy: AtomicBool,
     /// Whether the program fenced its last write before the next. If so, a blocking or a small write asks
-    /// for its acknowledgement itself, and the fence only waits. Both are hints, so updates may race.
+    /// for its acknowledgement itself and leaves at once, and the fence only waits. Both are hints, so updates may race.
     fences_each_write: AtomicBool,
     writes_since_fence: AtomicU64,
 }
@@ -88,6 +88,7 @@ impl Outstanding {
 
     /// Queues the `requests` of one operation on `target`, and waits for them if `mode` blocks.
     /// Returns their ticket, and the number of the last.
+    #[inline(always)]
     pub(super) fn issue(
         &self,
         runtime: &Runtime,
@@ -211,6 +212,10 @@ impl Outstanding {
             if !is_confirmed {
                 let may_ask = (mode.blocks() || urgency == Urgency::Soon) && !lane.is_direct();
                 terms.acknowledged = self.note_write() && may_ask;
+                if terms.acknowledged {
+                    // The fence is expected before another write, so no burst will gather.
+                    terms.urgency = Urgency::Now;
+                }
             }
             // Without the direct route, all unconfirmed writes are in the small lane.
             if (lane != Lane::Small || network.selector.direct.is_some()) && self.is_busy() {
@@ -225,9 +230,11 @@ impl Outstanding {
         // A reply, or a request from elsewhere, that comes during the send would wake the engine's thread.
         let may_wake = match network.selector.direct.filter(|_| lane.is_direct()) {
             Some(direct) => direct.completes_on_shared_endpoint,
-            None => urgency == Urgency::Now || fetches && urgency == Urgency::Soon,
+            None => terms.urgency == Urgency::Now || fetches && urgency == Urgency::Soon,
         };
-        let _driver = may_wake.then(|| runtime.waiter.drive());
+        // If events are off already, taking over can wait until a small request has left.
+        let can_wait = outline.first_bytes <= BATCHED_BYTES && network.engine.is_muted();
+        let driver = (may_wake && !can_wait).then(|| network.engine.drive());
         let mut goal = Goal {
             answered: if needs_reply { u64::MAX } else { 0 },
             ..Goal::default()
@@ -248,6 +255,7 @@ impl Outstanding {
             Ok(true)
         };
         let mut outcome = wait_on_peer(runtime, node, "room to send", submit);
+        let _driver = driver.or_else(|| may_wake.then(|| network.engine.drive()));
         if mode.blocks() && !is_complete && outcome.is_ok() {
             outcome = pursue(runtime, node, &goal);
         }
@@ -361,6 +369,7 @@ impl Outstanding {
     }
 
     /// Waits until the buffers of `coverage` are reusable.
+    #[inline(always)]
     pub(super) fn wait(&self, runtime: &Runtime, coverage: Coverage) -> Result<()> {
         if !self.is_busy() {
             return Ok(());
@@ -371,6 +380,7 @@ impl Outstanding {
     }
 
     /// Waits until the operations of `coverage`, which is no ticket, have taken effect.
+    #[inline(always)]
     pub(super) fn fence(&self, runtime: &Runtime, coverage: Coverage) -> Result<()> {
         if !self.is_busy() {
             return Ok(());
@@ -386,7 +396,7 @@ impl Outstanding {
     }
 
     /// Forgets the nodes on which `reached` shows that all operations have taken effect.
-    #[inline]
+    #[inline(always)]
     fn forget(&self, reached: &[(usize, Goal)]) {
         if reached.iter().all(|(_, goal)| goal.answered == 0) {
             return;
@@ -458,6 +468,7 @@ fn pursue_all(runtime: &Runtime, goals: &[(usize, Goal)]) -> Result<()> {
     outcomes.fold(Ok(()), Result::and)
 }
 
+#[inline(always)]
 fn pursue(runtime: &Runtime, node: usize, goal: &Goal) -> Result<()> {
     let what = if goal.applied {
         "a fence's acknowledgement"
@@ -470,6 +481,7 @@ fn pursue(runtime: &Runtime, node: usize, goal: &Goal) -> Result<()> {
 }
 
 /// Repeats `step` until it returns true. Its second argument says whether the next follows at once.
+#[inline(always)]
 fn wait_on_peer(
     runtime: &Runtime,
     node: usize,

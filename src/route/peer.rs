@@ -264,6 +264,7 @@ impl Peer {
     }
 
     /// Posts `request`, or else takes it into the queue, and returns its number. The caller then advances the lane.
+    #[inline(always)]
     pub(super) fn submit(
         &mut self,
         network: &Arc<Network>,
@@ -415,6 +416,7 @@ impl Peer {
     }
 
     /// Takes what has come in `lane`, and posts whatever that allows, in other lanes too.
+    #[inline(always)]
     pub(super) fn poll(&mut self, network: &Arc<Network>, lane: Lane) -> io::Result<()> {
         let queue = &mut self.queues[lane as usize];
         let before = queue.completion.applied;

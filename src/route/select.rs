@@ -57,6 +57,7 @@ pub(super) struct Selector {
 }
 
 impl Selector {
+    #[inline(always)]
     pub(super) fn select(&self, transfer: &Transfer, mode: Mode) -> Lane {
         let bytes = transfer.shape.bytes();
         let is_bulk = match mode {

@@ -105,7 +105,7 @@ impl Engine {
     fn drive(&self, chains: bool) {
         self.handover.take_over();
         self.round(chains);
-        self.handover.hand_back(false);
+        self.handover.hand_back(false, 0);
     }
 
     fn check(&self) {
@@ -154,7 +154,7 @@ fn the_alarm_stands_in_for_a_driver_that_does_not_return() {
         1 => (0..2).for_each(|_| {
             engine.handover.take_over();
             engine.round(true);
-            engine.handover.hand_back(true);
+            engine.handover.hand_back(true, 0);
         }),
         _ => (engine.handover.sleeper).change(|events| events.ready.push(1)),
     };
@@ -169,7 +169,7 @@ fn a_driver_that_leaves_beside_another_is_owed_a_round() {
             // The first driver stays, and runs no round.
             (0..2).for_each(|_| engine.handover.take_over());
             (engine.handover.sleeper).change(|events| events.ready.extend([1, 2]));
-            engine.handover.hand_back(true);
+            engine.handover.hand_back(true, 0);
         }
     };
     explore(2, body, |engine| assert_eq!(engine.polled.load(SeqCst), 3));
