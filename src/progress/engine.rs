@@ -22,7 +22,7 @@ const LONGEST_POLL_GAP: Duration = Duration::from_millis(4);
 /// A driver runs a round at every so many polls. A round costs a system call more than a direct
 /// poll of the one connection that it is waiting on.
 const POLLS_PER_ROUND: u32 = 4;
-/// The same with a shared endpoint, where a poll of any connection finds the messages of all.
+/// The same where all traffic comes on one queue, so that a poll of any connection finds it.
 const POLLS_PER_SHARED_ROUND: u32 = 8;
 /// A count of polls that has the next one run a round.
 const ROUND_IS_DUE: u32 = POLLS_PER_SHARED_ROUND + 1;
@@ -67,12 +67,14 @@ pub(crate) struct Engine {
     /// Hints that spare each poll a reading of the clock.
     has_worked: AtomicBool,
     has_run_round: AtomicBool,
-    /// The token of the handler that last had work. `shared` takes its place only once that is idle,
-    /// since a connection that polls for itself gets its bytes sooner than one that has to be woken.
+    /// The token of the handler that last had work. That of an only queue takes its place once it is
+    /// idle, since a connection that polls for itself gets its bytes sooner than one that is woken.
     busiest: AtomicU64,
     /// The token of the handler that every round polls, or `TIMER`. Only a thread that is no driver
     /// arms it: the engine's own, or one that is handing back.
     pub(super) shared: AtomicU64,
+    /// Whether all of the job's messages and completions come on the queue of `shared`.
+    pub(super) has_one_queue: AtomicBool,
     /// Held for the length of a round, which keeps its tokens here.
     round: Mutex<Vec<u64>>,
     stopping: AtomicBool,
@@ -105,6 +107,7 @@ impl Engine {
             has_run_round: AtomicBool::new(false),
             busiest: AtomicU64::new(TIMER),
             shared: AtomicU64::new(TIMER),
+            has_one_queue: AtomicBool::new(false),
             round: Mutex::default(),
             stopping: AtomicBool::new(false),
             polls_under_way: AtomicU64::new(0),
@@ -203,6 +206,10 @@ impl Engine {
         Some(self.shared.load(Ordering::Relaxed)).filter(|&token| token != TIMER)
     }
 
+    fn only_queue_token(&self) -> Option<u64> {
+        (self.shared_token()).filter(|_| self.has_one_queue.load(Ordering::Relaxed))
+    }
+
     /// Whether the calling thread has taken the engine over.
     pub(super) fn is_driving() -> bool {
         IS_DRIVING.get()
@@ -223,7 +230,7 @@ impl Engine {
         let worked = self.boot.without_unwinding("the progress engine", poll);
         self.polls_under_way.fetch_sub(1, Ordering::Release);
         if worked {
-            if self.shared_token() != Some(token) {
+            if self.only_queue_token() != Some(token) {
                 self.busiest.store(token, Ordering::Relaxed);
             }
             self.has_worked.store(true, Ordering::Relaxed);
@@ -308,12 +315,13 @@ impl Driver<'_> {
     /// connection of its own, the one that last had work is the likeliest to have more.
     pub(crate) fn poll(&mut self, has_own_connection: bool) -> bool {
         let engine = self.engine;
-        let shared = engine.shared_token();
+        let only_queue = engine.only_queue_token();
         self.polls += 1;
-        if self.polls < shared.map_or(POLLS_PER_ROUND, |_| POLLS_PER_SHARED_ROUND) {
+        if self.polls < only_queue.map_or(POLLS_PER_ROUND, |_| POLLS_PER_SHARED_ROUND) {
             let busiest = engine.busiest.load(Ordering::Relaxed);
             let mut worked = !has_own_connection && engine.poll_handler(busiest);
-            if shared.is_some()
+            if engine.shared_token().is_some()
+                && engine.handover.has_due()
                 && let Ok(mut tokens) = engine.round.try_lock()
             {
                 worked |= engine.poll_woken(&mut tokens);
@@ -322,7 +330,7 @@ impl Driver<'_> {
             self.polls = if worked { ROUND_IS_DUE } else { self.polls };
             return worked;
         }
-        if let Some(shared) = shared.filter(|_| self.polls < ROUND_IS_DUE) {
+        if let Some(shared) = only_queue.filter(|_| self.polls < ROUND_IS_DUE) {
             // The busiest has been idle since the last round, and may not even poll the queue.
             engine.busiest.store(shared, Ordering::Relaxed);
         }

@@ -130,6 +130,10 @@ impl<S: Sleeper> Handover<S> {
         state.due.push(token);
     }
 
+    pub(super) fn has_due(&self) -> bool {
+        !lock(&self.state).due.is_empty()
+    }
+
     /// A round calls this after it has taken the pending events.
     pub(super) fn take_due(&self, into: &mut Vec<u64>) {
         into.append(&mut lock(&self.state).due);

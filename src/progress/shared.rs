@@ -16,10 +16,11 @@ struct SharedHandler<F> {
 
 impl Engine {
     /// Polls the shared endpoint of `transport`, if it has one, in every round, and tells `fail` if
-    /// that fails. A job has at most one such transport.
+    /// that fails. A job has at most one such transport, which may be its only one.
     pub(crate) fn drive_shared(
         self: &Arc<Self>,
         transport: &dyn Transport,
+        is_only_transport: bool,
         fail: impl Fn(io::Error) + Send + Sync + 'static,
     ) {
         let source = Source::new(self);
@@ -28,6 +29,9 @@ impl Engine {
             let link = Mutex::default();
             let handler = Arc::new(SharedHandler { link, fail });
             source.set_handler(handler.clone());
+            let direct = transport.capabilities().direct;
+            let has_all = direct.is_none_or(|it| it.completes_on_shared_endpoint);
+            (self.has_one_queue).store(is_only_transport && has_all, Ordering::Relaxed);
             self.shared.store(source.token(), Ordering::Relaxed);
             *lock(&handler.link) = Some(Watched::new(endpoint, source));
             waker.wake();

@@ -147,10 +147,13 @@ impl Network {
             has_failed: AtomicBool::new(false),
             has_lost_requests: AtomicBool::new(false),
         });
+        let has_one_transport = transports.iter().count() == 1;
         for transport in transports.iter() {
             let failing = network.clone();
             let fail = move |cause| failing.fail_soon(format!("the network failed: {cause}"));
-            network.engine.drive_shared(&**transport, fail);
+            network
+                .engine
+                .drive_shared(&**transport, has_one_transport, fail);
         }
         if local_index < network.servers {
             Relay::start(&network);

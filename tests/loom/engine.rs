@@ -6,7 +6,7 @@ use loom::sync::atomic::AtomicU64;
 use loom::sync::{Condvar, Mutex};
 
 use crate::explore;
-use crate::handover::{Alarm, Handover, Sleeper};
+use crate::handover::{ALARM_TIME, Alarm, Handover, Sleeper};
 
 #[derive(Default)]
 struct Events {
@@ -149,12 +149,19 @@ fn the_last_of_two_drivers_hands_back() {
 
 #[test]
 fn the_alarm_stands_in_for_a_driver_that_does_not_return() {
+    return_once_at::<0>();
+    return_once_at::<{ ALARM_TIME - 1 }>();
+}
+
+fn return_once_at<const RETURN: u64>() {
+    // The second hand-back relies on the first one's alarm, or on its renewal, unless that is taken.
     let body = |engine: &Engine, number| match number {
         0 => engine.run_thread(true),
-        1 => (0..2).for_each(|_| {
+        1 => [0, RETURN].into_iter().for_each(|now| {
             engine.handover.take_over();
+            engine.handover.renew_alarm(now);
             engine.round(true);
-            engine.handover.hand_back(true, 0);
+            engine.handover.hand_back(true, now);
         }),
         _ => (engine.handover.sleeper).change(|events| events.ready.push(1)),
     };
