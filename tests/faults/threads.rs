@@ -27,7 +27,6 @@ pub fn checks() -> Vec<Check> {
             wait_any,
         ),
         Check::new("threads::waker_that_panics", 2, &["tcp"], waker_panics)
-            .with("FARSPAN_SERVER_DELAY", "0.05")
             .judged_by(|job| job.run().assert_failed(&["in a waker", "rank 0"])),
         Check::new("forked_child", 2, &["tcp"], forked_child),
     ]
@@ -116,9 +115,14 @@ fn waker_panics() {
     check::run(|world| {
         let (window, waker) = (world.allocate::<u8>(8)?, Arc::new(Panics).into());
         if world.rank() == 0 {
-            let mut handle = world.start_get(window.at(1, ..)?, vec![0; 8])?;
-            let polled = Pin::new(&mut handle).poll(&mut task::Context::from_waker(&waker));
-            assert!(polled.is_pending());
+            // A get that is answered before its first poll keeps no waker.
+            let _pending = loop {
+                let mut handle = world.start_get(window.at(1, ..)?, vec![0; 8])?;
+                let polled = Pin::new(&mut handle).poll(&mut task::Context::from_waker(&waker));
+                if polled.is_pending() {
+                    break handle;
+                }
+            };
             let get = || world.get_value(window.at(1, 0)?);
             let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(get));
         }
