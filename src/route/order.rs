@@ -230,7 +230,7 @@ impl Outstanding {
         // A reply, or a request from elsewhere, that comes during the send would wake the engine's thread.
         let may_wake = match network.selector.direct.filter(|_| lane.is_direct()) {
             Some(direct) => direct.completes_on_shared_endpoint,
-            None => terms.urgency == Urgency::Now || fetches && urgency == Urgency::Soon,
+            None => terms.urgency == Urgency::Now || fetches && terms.urgency == Urgency::Soon,
         };
         // If events are off already, taking over can wait until a small request has left.
         let can_wait = outline.first_bytes <= BATCHED_BYTES && network.engine.is_muted();

@@ -52,6 +52,12 @@ pub(super) struct Side {
 }
 
 impl Side {
+    #[inline(always)]
+    pub(super) fn contiguous(bytes: usize, is_source: bool) -> Self {
+        let rows = Rows::Contiguous(bytes);
+        Self { rows, is_source }
+    }
+
     /// The source or the destination of `plan`.
     pub(super) fn strided(plan: &Plan, is_source: bool) -> Self {
         // With the other side's strides gone, this one may collapse further.
@@ -189,23 +195,18 @@ unsafe impl Send for Region {}
 impl Region {
     /// The place for the value that `rmw` fetches, if it does.
     pub(super) fn fetched(rmw: &Rmw<'_, 'static>) -> Option<Self> {
-        let (base, rows) = (rmw.previous, Rows::Contiguous(rmw.op.bytes()));
-        let side = Side {
-            rows,
-            is_source: false,
-        };
+        let (base, side) = (rmw.previous, Side::contiguous(rmw.op.bytes(), false));
         (!base.is_null()).then_some(Self { base, side })
     }
 
     /// # Safety
     /// `bytes` stay borrowed until the request that gets the region is complete.
     pub(super) unsafe fn of(bytes: Span, is_source: bool) -> Self {
-        let rows = Rows::Contiguous(bytes.len());
         let base = match is_source {
             true => bytes.as_ptr().cast_mut(),
             false => bytes.as_mut_ptr(),
         };
-        let side = Side { rows, is_source };
+        let side = Side::contiguous(bytes.len(), is_source);
         Self { base, side }
     }
 

@@ -111,10 +111,10 @@ impl ByteQueue {
         BUFFER_BYTES - self.filled.len()
     }
 
-    /// Whether `bytes` can be added. If there is no memory for a buffer, `reserve` says so.
+    /// Reserves a buffer, and returns whether `bytes` can be added to it.
     #[inline(always)]
-    pub(super) fn has_room(&mut self, bytes: usize) -> bool {
-        self.room() >= bytes && self.reserve().is_ok()
+    pub(super) fn has_room(&mut self, bytes: usize) -> io::Result<bool> {
+        self.reserve().map(|()| self.room() >= bytes)
     }
 
     /// Space after the content for `bytes`, for which there is room.

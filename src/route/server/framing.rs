@@ -94,6 +94,7 @@ impl Framing {
     }
 
     /// Offers the outbox and then `more` to the endpoint, and returns how much of `more` it took.
+    #[inline(always)]
     pub(super) fn send(&mut self, more: Span, mut part: LongPart) -> io::Result<usize> {
         part.has_more |= more.len() > self.may_send;
         let more = more.slice(..more.len().min(self.may_send));
@@ -134,24 +135,14 @@ impl Framing {
     /// Sends what it can of the outbox.
     #[inline(always)]
     pub(super) fn flush(&mut self) -> io::Result<()> {
-        let queued = self.outbox.bytes();
-        if self.may_send > 0 && !queued.is_empty() {
-            let sent = self
-                .link
-                .endpoint
-                .send([queued.into(), queued[..0].into()])?;
-            self.count_sent(sent, queued.len());
-            self.outbox.consume(sent);
-        }
-        Ok(())
+        self.send((&[][..]).into(), LongPart::default()).map(drop)
     }
 
     /// Whether the outbox has room for `bytes`, if need be after sending some of it. The caller
     /// adds them, now or as soon as it can.
     #[inline(always)]
     pub(super) fn make_room(&mut self, bytes: usize) -> io::Result<bool> {
-        self.outbox.reserve()?;
-        if self.outbox.room() < bytes {
+        if !self.outbox.has_room(bytes)? {
             let (is_lent, has_more) = (false, true);
             self.send((&[][..]).into(), LongPart { is_lent, has_more })?;
         }

@@ -149,8 +149,7 @@ pub(in crate::route) struct ShortWrite<'a> {
 impl<'a> ShortWrite<'a> {
     #[inline(always)]
     pub(super) fn side(&self) -> Side {
-        let (rows, is_source) = (Rows::Contiguous(self.payload.len()), false);
-        Side { rows, is_source }
+        Side::contiguous(self.payload.len(), false)
     }
 
     #[inline(always)]
@@ -194,12 +193,6 @@ pub(super) struct ShortRead {
 
 impl ShortRead {
     pub(super) const ENCODED_BYTES: usize = size_of::<Header>();
-
-    #[inline(always)]
-    pub(super) fn side(&self) -> Side {
-        let (rows, is_source) = (Rows::Contiguous(self.bytes), true);
-        Side { rows, is_source }
-    }
 
     /// The request at the start of `bytes`, if that is one and all there.
     #[inline(always)]

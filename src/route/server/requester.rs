@@ -105,8 +105,7 @@ impl Requester {
         let task = write.task();
         let header_bytes = task.encoded_bytes();
         let bytes = header_bytes + write.payload.len();
-        outbox.reserve()?;
-        if outbox.room() < bytes {
+        if !outbox.has_room(bytes)? {
             return Ok(false);
         }
         let flags = Flags {

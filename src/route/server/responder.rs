@@ -15,7 +15,7 @@ use super::protocol::{
 use crate::memory::{Arena, Key, RankBlock, Segment, Updater, ordering};
 #[cfg(feature = "cuda")]
 use crate::route::device::{DeviceAtomic, Stage};
-use crate::route::region::{Payload, Region};
+use crate::route::region::{Payload, Region, Side};
 use crate::route::release::Relay;
 use crate::route::transfer::check_word;
 use crate::route::{Action, shm};
@@ -143,9 +143,11 @@ impl Responder {
         framing: &mut Framing,
         is_between_requests: bool,
     ) -> io::Result<bool> {
+        if self.is_receiving() {
+            return self.take_any_request(framing);
+        }
         let can_reply = is_between_requests && !self.has_replies();
         let short = match ShortRead::decode(framing.inbox.bytes()) {
-            _ if self.is_receiving() => None,
             Some(read) => self.take_short_read(read, framing, can_reply),
             None => self.take_short_write(framing, can_reply),
         };
@@ -160,10 +162,10 @@ impl Responder {
         framing: &mut Framing,
         can_reply: bool,
     ) -> Option<()> {
-        (can_reply && framing.outbox.has_room(REPLY_BYTES + read.bytes)).then_some(())?;
-        let arena = &*self.arena;
-        let (segment, _) = (arena.table().find(read.key)).filter(|it| !it.0.is_on_device())?;
-        let region = Region::requested(arena, &segment, read.offset, read.side(), Action::Get)?;
+        (can_reply && framing.outbox.has_room(REPLY_BYTES + read.bytes).ok()?).then_some(())?;
+        let (arena, side) = (&*self.arena, Side::contiguous(read.bytes, true));
+        let (segment, _) = find_on_host(arena, read.key)?;
+        let region = Region::requested(arena, &segment, read.offset, side, Action::Get)?;
 
         ordering::before_read();
         framing.outbox.append(reply(0));
@@ -175,10 +177,11 @@ impl Responder {
     /// The same for the next request, if that is a [`ShortWrite`] to one allocation.
     fn take_short_write(&self, framing: &mut Framing, can_reply: bool) -> Option<()> {
         let (write, flags, header_bytes) = ShortWrite::decode(framing.inbox.bytes())?;
-        let is_answerable = !flags.wants_reply || can_reply && framing.outbox.has_room(REPLY_BYTES);
+        let is_answerable =
+            !flags.wants_reply || can_reply && framing.outbox.has_room(REPLY_BYTES).ok()?;
         (self.delay.is_none() && is_answerable).then_some(())?;
         let (arena, update) = (&*self.arena, write.update.as_ref());
-        let (segment, owner) = (arena.table().find(write.key)).filter(|it| !it.0.is_on_device())?;
+        let (segment, owner) = find_on_host(arena, write.key)?;
         if let Some(WordOp { key, offset, op }) = write.signal {
             (key == write.key).then_some(())?;
             check_word(offset, op.bytes(), segment.bytes).ok()?;
@@ -430,6 +433,11 @@ impl Responder {
         }
         Ok(())
     }
+}
+
+#[inline(always)]
+fn find_on_host(arena: &Arena, key: Key) -> Option<(Segment, &RankBlock)> {
+    find(arena, key).ok().filter(|it| !it.0.is_on_device())
 }
 
 /// A live allocation and its owner.
